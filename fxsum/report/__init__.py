@@ -1,0 +1,1 @@
+"""The DAG of one call, its sums by module, and the saved format."""

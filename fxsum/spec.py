@@ -1,0 +1,94 @@
+"""`Spec`: an input described instead of allocated."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, SupportsIndex
+
+from fxsum.errors import FxsumError, did_you_mean
+
+if TYPE_CHECKING:
+    import torch
+
+    from fxsum.records import TensorInfo
+
+_SHORT_DTYPE_NAMES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "fp64": "float64",
+    "f64": "float64",
+    "i32": "int32",
+    "i64": "int64",
+}
+
+
+def as_dtype(given: object) -> torch.dtype:
+    """The dtype itself, or the one named, as in "bfloat16", "bf16" or "torch.long"."""
+    import torch
+
+    if isinstance(given, torch.dtype):
+        return given
+    known = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
+    name = str(given).strip().lower().removeprefix("torch.")
+    found = known.get(_SHORT_DTYPE_NAMES.get(name, name)) if isinstance(given, str) else None
+    if found is None:
+        raise FxsumError(
+            f"{given!r} is not a dtype. Pass one such as torch.bfloat16, or its name."
+            + did_you_mean(name, [*known, *_SHORT_DTYPE_NAMES])
+        )
+    return found
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dimension(size: object, shape: object) -> int | str:
+    if isinstance(size, str) and size.isidentifier():
+        return size
+    if isinstance(size, SupportsIndex) and not isinstance(size, bool) and operator.index(size) > 0:
+        return operator.index(size)
+    raise FxsumError(
+        f"The shape {shape!r} has the dimension {size!r}. Pass a whole number of 1 or more for "
+        "each dimension, the batch included, as in (1, 3, 224, 224)."
+    )
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """A tensor's shape and dtype, which may stand anywhere a tensor may.
+
+    With no `dtype` it gets the one that the model needs. An integer or boolean one holds ones
+    unless `fill` says otherwise; a floating one has no values without `fill`. A dimension may be a
+    name, for `fxsum.scaling`.
+    """
+
+    shape: tuple[int | str, ...]
+    dtype: torch.dtype | None
+    fill: float | None
+
+    def __init__(
+        self,
+        shape: Iterable[int | str],
+        dtype: torch.dtype | str | None = None,
+        *,
+        fill: float | None = None,
+    ) -> None:
+        if isinstance(shape, str) or not isinstance(shape, Iterable):
+            raise FxsumError(f"{shape!r} is not a shape. Pass a tuple, as in Spec((1, 128)).")
+        if fill is not None and not isinstance(fill, int | float):
+            raise FxsumError(f"fill={fill!r} is not a number. Pass one such as fill=0.")
+        sizes = tuple(_dimension(size, shape) for size in shape)
+        vars(self).update(shape=sizes, dtype=None if dtype is None else as_dtype(dtype), fill=fill)
+
+
+def spec_of(tensor: TensorInfo) -> Spec:
+    """The Spec of a traced tensor, which unlike an input may have an empty dimension."""
+    spec = Spec((), tensor.dtype)
+    vars(spec)["shape"] = tensor.shape
+    return spec
