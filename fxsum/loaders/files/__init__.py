@@ -1,0 +1,59 @@
+"""Models in files and folders."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from fxsum.errors import FxsumError
+from fxsum.loaders.configs import PIPELINE_INDEX, model_from_config, model_in_repository
+from fxsum.loaders.files.exported import exported_model
+from fxsum.loaders.files.pickles import PICKLE_SUFFIXES, pickled_model
+from fxsum.loaders.files.safetensors import model_from_headers, shards_beside, shards_listed
+from fxsum.loaders.python_code import object_in_file
+from fxsum.loaders.repository import Folder, read_json
+from fxsum.loaders.request import Request
+
+
+def model_at(path: Path, request: Request) -> Any:
+    """The model in a file or folder that exists."""
+    try:
+        return _in_folder(path, request) if path.is_dir() else _in_file(path, request)
+    except OSError as error:
+        raise FxsumError(f"{error.filename or path} cannot be read: {error.strerror}.") from error
+
+
+def _in_file(path: Path, request: Request) -> Any:
+    suffix = path.suffix.lower()
+    if suffix == ".py":
+        return object_in_file(path, "", request)
+    if suffix == ".pt2":
+        return exported_model(path, request)
+    if suffix == ".safetensors":
+        return model_from_headers(shards_beside(path), request)
+    if suffix in PICKLE_SUFFIXES:
+        return pickled_model(path, request)
+    if suffix != ".json":
+        raise FxsumError(
+            f"fxsum cannot open {path}. It opens a folder, a config.json, a .py, a .pt2 or a "
+            ".safetensors file, and a pickled model or state dict (.pt, .pth, .bin, .ckpt)."
+        )
+    found = read_json(path)
+    if "weight_map" in found:
+        return model_from_headers(shards_listed(found, path), request)
+    return model_from_config(found, str(path), Folder(str(path.parent)), request)
+
+
+def _in_folder(path: Path, request: Request) -> Any:
+    folder = Folder(str(path))
+    if folder.find("config.json") or folder.find(PIPELINE_INDEX):
+        return model_in_repository(folder, request)
+    indexes = sorted(path.glob("*.safetensors.index*.json"))
+    checkpoints = indexes or sorted({shards_beside(each)[0] for each in path.glob("*.safetensors")})
+    if len(checkpoints) == 1:
+        return _in_file(checkpoints[0], request)
+    others = checkpoints or sorted(path.glob("*/config.json"))
+    if others:
+        names = ", ".join(str(each.relative_to(path)) for each in others[:8])
+        raise FxsumError(f"{path} has no config.json of its own. Name one of its files: {names}.")
+    raise FxsumError(f"{path} has no config.json and no .safetensors file. Name a model's folder.")

@@ -1,0 +1,49 @@
+"""What a call of `build` asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fxsum.errors import FxsumError
+
+# Messages serve Python and the command alike, so they name an option in both spellings.
+SET_CONFIG = "config={...} (--set KEY=VALUE)"
+UNPICKLE = "unpickle=True (--unpickle)"
+TRUST_REMOTE_CODE = "trust_remote_code=True (--trust-remote-code)"
+
+
+@dataclass
+class Request:
+    """The arguments of `build`, checked, and what the loaders found to add to them."""
+
+    name: str
+    batch: int | None
+    seq: int | None
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    infer_inputs: bool
+    config: Mapping[str, Any]
+    trust_remote_code: bool
+    unpickle: bool
+    # The args and kwargs that the model's source states, at the batch size that was asked for.
+    example: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    uses_seq: bool = False
+    # Ways in which the model differs from what its name suggests; `build` warns of each.
+    cautions: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for option, size in (("batch", self.batch), ("seq", self.seq)):
+            if size is not None and (type(size) is not int or size < 1):
+                raise FxsumError(f"{option}={size!r} is not a size. Pass a whole number from 1 up.")
+        if not isinstance(self.args, tuple | list):
+            raise FxsumError("args must be a tuple with one item for each argument, as in (x,).")
+        for option, mapping in (("kwargs", self.kwargs), ("config", self.config)):
+            if not isinstance(mapping, Mapping) or not all(isinstance(key, str) for key in mapping):
+                raise FxsumError(f"{option} must be a dict from names to values.")
+
+    def refuse_config(self, reason: str) -> None:
+        """Fail if there are overrides, where nothing could take them."""
+        if self.config:
+            raise FxsumError(f"{self.name} {reason}, so {', '.join(self.config)} cannot be set.")
