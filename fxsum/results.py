@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from fxsum.records import Note, Peak, Totals, Training
+from fxsum.render import terminal, text
+from fxsum.render.cells import printable
+from fxsum.render.grid import plain
+from fxsum.render.options import (
+    DiagramOptions,
+    RecordOptions,
+    SaveOptions,
+    TreeOptions,
+    View,
+    checked,
+)
 from fxsum.report.measurements import Measurements
 from fxsum.spec import Spec, spec_of
+from fxsum.units import format_count
 
 if TYPE_CHECKING:
+    import os
+
+    import graphviz
     import networkx as nx
+    from typing_extensions import Unpack
+
+    from fxsum.render.exports import Record
 
 
 class Report:
@@ -19,6 +38,7 @@ class Report:
 
     def __init__(self, measurements: Measurements) -> None:
         self._measurements = measurements
+        self._shown_in_cell: int | None = None
 
     def _if_traced(self, number: int) -> int | None:
         return number if self._measurements.traced else None
@@ -123,6 +143,108 @@ class Report:
     def exact(self) -> bool:
         """False if a drawn value steered the run or an operation went uncounted."""
         return self._measurements.exact
+
+    def tree(self, **options: Unpack[TreeOptions]) -> str:
+        """The module hierarchy, with runs of alike blocks folded and the costliest parts open.
+
+        `depth` opens that many levels, `fold=False` lists every block, and `focus` names one module
+        to show. `columns` chooses the columns, `sort` puts the costliest first, `rounded=False`
+        prints every digit, and `width` is the most characters in a line.
+        """
+        view = checked(self._measurements, options, TreeOptions.__annotations__, "tree()")
+        return plain(text.tree_lines(self._measurements, view))
+
+    def table(self, **options: Unpack[TreeOptions]) -> str:
+        """The operations in the order they ran. It takes the options of `tree`."""
+        view = checked(self._measurements, options, TreeOptions.__annotations__, "table()")
+        return plain(text.table_lines(self._measurements, view))
+
+    def records(self, **options: Unpack[RecordOptions]) -> list[Record]:
+        """The table's rows as dictionaries, as `pandas.DataFrame` takes them.
+
+        Here `fold` is False unless you pass it, so each operation has a record.
+        """
+        from fxsum.render import exports
+
+        given = {"fold": False, **options}
+        view = checked(self._measurements, given, RecordOptions.__annotations__, "records()")
+        return exports.records(self._measurements, view)
+
+    def diagram(self, **options: Unpack[DiagramOptions]) -> graphviz.Digraph:
+        """The data flow, with modules as frames. `depth`, `fold` and `focus` are as in `tree`.
+
+        `direction` is "down" or "right". `heat` names a cost to colour the boxes by.
+        """
+        from fxsum.render.drawing import diagram_of
+
+        view = checked(self._measurements, options, DiagramOptions.__annotations__, "diagram()")
+        return diagram_of(self._measurements, view)
+
+    def save(self, path: str | os.PathLike[str], **options: Unpack[SaveOptions]) -> None:
+        """Write a json, csv, md, tex, txt, html, dot, svg, png or pdf file, by the path's suffix.
+
+        The options are those of the view that the format holds. `load` reads the json back.
+        """
+        from fxsum.render import files
+
+        files.save(self._measurements, path, options)
+
+    def show(self, **options: Unpack[TreeOptions]) -> None:
+        """Print the tree and the totals, or display them in a notebook. See `tree` for options."""
+        view = checked(self._measurements, options, TreeOptions.__annotations__, "show()")
+        if shell := terminal.notebook_shell():
+            self._display(view)
+            self._shown_in_cell = shell.execution_count
+        else:
+            view = replace(view, width=view.width or terminal.terminal_width())
+            terminal.print_lines(text.summary_lines(self._measurements, view))
+
+    def _display(self, view: View) -> None:
+        from fxsum.render import notebook
+
+        notebook.display(self._measurements, view)
+
+    def _ipython_display_(self) -> None:
+        # A cell that ends in `summary(...)` has shown this report, and now has it as its value.
+        shell = terminal.notebook_shell()
+        shown_in_cell, self._shown_in_cell = self._shown_in_cell, None
+        if shell is None or shown_in_cell != shell.execution_count:
+            self._display(View())
+
+    def _repr_html_(self) -> str:
+        from fxsum.render import notebook
+
+        return notebook.notebook_html(self._measurements, View())
+
+    def __str__(self) -> str:
+        return plain(text.summary_lines(self._measurements, View()))
+
+    def __repr__(self) -> str:
+        figures = [f"{format_count(self.params)} params"]
+        figures += [] if self.macs is None else [f"{format_count(self.macs)} MACs"]
+        figures += [] if self.exact else ["not exact"]
+        return f"<Report of {printable(self._measurements.name)[:40]}: {', '.join(figures)}>"
+
+    def __eq__(self, other: object) -> bool:
+        from fxsum.report.saved import to_data
+
+        if not isinstance(other, Report):
+            return NotImplemented
+        return to_data(self._measurements) == to_data(other._measurements)
+
+    def __hash__(self) -> int:
+        return hash((self._measurements.name, self._measurements.totals))
+
+    def __reduce__(self) -> tuple[type[Report], tuple[Measurements]]:
+        # `replace` leaves the cached sums behind.
+        return Report, (replace(self._measurements),)
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """The report that `Report.save` wrote to a json file."""
+    from fxsum.report.saved import read
+
+    return Report(read(path))
 
 
 def measurements_of(report: Report) -> Measurements:

@@ -1,0 +1,282 @@
+"""Boxes and arrows as a Graphviz graph."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from html import escape
+from itertools import pairwise
+
+from fxsum.render import facts
+from fxsum.render.boxes import ARITHMETIC, Box, Frame, Link, targets_of
+from fxsum.render.cells import HEADINGS, counted_type, format_figure, format_shapes, printable
+from fxsum.render.engine import Diagram
+from fxsum.render.flow import Flow
+from fxsum.render.options import View
+from fxsum.render.outline import Outline
+from fxsum.render.palette import FAINT, INK, MUTED, SKIP, heat_fill, swatch_of
+from fxsum.render.parts import AT, MACS, PARAMS, Figures, Part, listed
+from fxsum.render.wiring import signal_nodes
+from fxsum.report.measurements import Measurements
+from fxsum.units import format_count, format_shape
+
+_FONT = "Helvetica,Arial,sans-serif"
+_SIZE, _SMALL = 12, 10
+_LONGEST_TEXT = 44
+_TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
+_SPACE = "&#160;"
+_ARROWS = {
+    "main": {"weight": "8"},
+    "skip": {"color": SKIP, "fontcolor": SKIP, "weight": "1", "penwidth": "1.3"},
+    "side": {"color": FAINT, "style": "dashed", "weight": "0", "penwidth": "0.9"},
+    "loop": {"style": "dashed", "constraint": "false"},
+    "control": {"color": FAINT, "style": "dotted", "weight": "1"},
+}
+_ARROW_WORDS = {"loop": "next repeat", "control": "read only"}
+
+
+def diagram_of(measurements: Measurements, view: View) -> Diagram:
+    outline = Outline(measurements, fold=view.fold, focus=view.focus)
+    boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
+    return Drawing(outline, boxes, view).diagram
+
+
+def _text(words: str, size: int = _SIZE, colour: str = INK, *, bold: bool = False) -> str:
+    """A user's text in an HTML-like label."""
+    words = printable(words)
+    if len(words) > _LONGEST_TEXT and size == _SIZE:
+        words = f"{words[: _LONGEST_TEXT // 2]}…{words[1 - _LONGEST_TEXT // 2 :]}"
+    # Graphviz expands \N and its like here too, and decodes an entity twice if it is whole.
+    words = escape(words.replace("&", "&\u200b") if ";" in words else words).replace("\\", "\\\\")
+    words = words.replace(" ", _SPACE) or _SPACE
+    return (
+        f'<font point-size="{size}" color="{colour}">{f"<b>{words}</b>" if bold else words}</font>'
+    )
+
+
+def _label(lines: Sequence[str], align: str = "center") -> str:
+    rows = "".join(f'<tr><td align="{align}">{line}</td></tr>' for line in lines if line)
+    return f"<{_TABLE.format(1, rows)}>"
+
+
+class Drawing:
+    """A `diagram`, and the part behind each of its elements in `parts`, by the element's id."""
+
+    def __init__(self, outline: Outline, boxes: Sequence[Box], view: View) -> None:
+        self._outline = outline
+        self._view = view
+        self._is_down = view.direction == "down"
+        self._names = {box: f"n{at}" for at, box in enumerate(boxes)}
+        self._targets = targets_of(boxes)
+        self._hottest = max((self._heat(box) for box in boxes), default=0)
+        self.parts: dict[str, Part] = {}
+        self.diagram = Diagram("fxsum")
+        self._set_defaults(boxes)
+        self._add_boxes(boxes)
+        self._add_arrows(boxes)
+
+    def _set_defaults(self, boxes: Sequence[Box]) -> None:
+        self.diagram.graph_attr.update(
+            rankdir="TB" if self._is_down else "LR",
+            ranksep="0.2",
+            nodesep="0.3",
+            pad="0.2",
+            newrank="true",
+            fontname=_FONT,
+            fontsize=str(_SIZE),
+            labelloc="b",
+            label=self._caption(boxes),
+        )
+        self.diagram.node_attr.update(
+            shape="box",
+            style="rounded,filled",
+            fontname=_FONT,
+            fontsize=str(_SIZE),
+            margin="0.1,0.03",
+            width="0.3",
+            height="0.28",
+        )
+        self.diagram.edge_attr.update(
+            color=MUTED, fontcolor=MUTED, fontname=_FONT, fontsize=str(_SMALL), arrowsize="0.6"
+        )
+
+    def _heat(self, box: Box) -> int:
+        heat = self._view.heat
+        return sum(row.in_all[AT[heat]] for row in box.rows) if heat else 0
+
+    def _costs(self, figures: Figures) -> str:
+        words = {PARAMS: "params", MACS: "MACs"}
+        costs = [f"{format_count(figures[at])} {word}" for at, word in words.items() if figures[at]]
+        heat = self._view.heat
+        if heat and AT[heat] not in words and figures[AT[heat]]:
+            costs.append(f"{format_figure(heat, figures[AT[heat]])} {_lower(HEADINGS[heat])}")
+        return " · ".join(costs)
+
+    def _caption(self, boxes: Sequence[Box]) -> str:
+        measurements, root = self._outline.measurements, self._outline.root
+        name = f"{root.module}  {root.type}" if root.module else measurements.name
+        lines = [_SPACE, _text(name, bold=True), _text(self._costs(root.figures), _SMALL, MUTED)]
+        if any(frame.part.kind == "run" for box in boxes for frame in box.frames):
+            lines.append(_text("Figures inside a ×n frame are for one repeat.", _SMALL, MUTED))
+        if not measurements.traced:
+            lines.append(_text("No input was given, so no data flow is shown.", _SMALL, MUTED))
+        if warning := facts.warning(measurements):
+            lines.append(_text(warning, _SMALL, SKIP))
+        return _label([*lines, self._key(boxes)])
+
+    def _key(self, boxes: Sequence[Box]) -> str:
+        """What the colours mean."""
+        if heat := self._view.heat:
+            hottest = f"{format_figure(heat, self._hottest)} {_lower(HEADINGS[heat])}, all repeats"
+            entries = {heat_fill(0): "0", heat_fill(1): hottest}
+        else:
+            swatches = [swatch_of(box.family) for box in boxes if box.kind == "layer"]
+            entries = {swatch.fill: swatch.name for swatch in swatches if swatch.name != "other"}
+        cells = "".join(
+            f'<td bgcolor="{fill}">{_text(f" {name} ", _SMALL)}</td>'
+            for fill, name in entries.items()
+        )
+        return _TABLE.format(2, f"<tr>{cells}</tr>") if cells else ""
+
+    def _add_boxes(self, boxes: Sequence[Box]) -> None:
+        inside: dict[Frame | None, list[Frame | Box]] = defaultdict(list)
+        for box in boxes:
+            item: Frame | Box = box
+            frame = box.frame
+            while frame is not None and frame not in inside:
+                inside[frame].append(item)
+                item, frame = frame, frame.parent
+            inside[frame].append(item)
+        # Written as lines: `subgraph` would copy the body once for each level of nesting.
+        pending: list[Frame | Box | None] = [*reversed(inside[None])]
+        while pending:
+            entry = pending.pop()
+            if entry is None:
+                self.diagram.body.append("\t}\n")
+            elif isinstance(entry, Box):
+                self._add_box(entry)
+            else:
+                self._open_frame(entry)
+                pending += [None, *reversed(inside[entry])]
+
+    def _open_frame(self, frame: Frame) -> None:
+        part, name = frame.part, f"cluster_{len(self.parts)}"
+        self.parts[name] = part
+        is_run = part.kind == "run"
+        title = _text(frame.label, bold=True)
+        if is_run:
+            title += _text(f"  ×{part.count}", _SIZE + 2, bold=True)
+        costs = self._costs(part.figures)
+        lines = [title, _text(part.type, _SMALL, MUTED)]
+        lines.append(_text(f"all: {costs}", _SMALL, MUTED) if is_run and costs else "")
+        self.diagram.body.append(f"\tsubgraph {name} {{\n")
+        self.diagram.attr(
+            id=name,
+            label=_label(lines, "left"),
+            labelloc="t",
+            labeljust="l",
+            style="rounded,filled",
+            color=MUTED if is_run else FAINT,
+            penwidth="1.4" if is_run else "0.8",
+            fillcolor="#8090a012",
+            margin="10",
+        )
+
+    def _add_box(self, box: Box) -> None:
+        name = self._names[box]
+        if box.end is not None:
+            self.diagram.node(
+                name, _label(self._end_lines(box)), color=INK, fillcolor="white", id=name
+            )
+            return
+        self.parts[name] = box.part
+        swatch = swatch_of(box.family)
+        looks = {"fillcolor": swatch.fill, "color": swatch.line, "id": name}
+        if self._view.heat:
+            looks |= {
+                "fillcolor": heat_fill(self._heat(box) / (self._hottest or 1)),
+                "color": FAINT,
+            }
+        if box.kind == "layer":
+            label = _label(self._layer_lines(box))
+            if box.part.kind == "run":
+                looks["peripheries"] = "2"
+            if self._outline.is_uncalled(box.part):
+                looks["style"] = "rounded,filled,dashed"
+        elif len(box.rows) == 1 and box.part.label in ARITHMETIC and len(box.sources) > 1:
+            label = ARITHMETIC[box.part.label]
+            looks |= {"shape": "circle", "fixedsize": "true", "width": "0.28", "fontsize": "14"}
+        else:
+            words = listed(row.part.label for row in box.rows)
+            count = f" ×{box.part.count}" if box.part.count > 1 else ""
+            label = _label([_text(words + count, _SMALL + 1)])
+        self.diagram.node(name, label, **looks)
+
+    def _end_lines(self, box: Box) -> list[str]:
+        assert box.end is not None
+        tensors = box.end.tensors
+        if len(tensors) == 1:
+            detail = str(tensors[0])
+        else:
+            size = format_figure("_bytes", sum(tensor.nbytes for tensor in tensors))
+            detail = (
+                f"{len(tensors)} tensors, {size}" if len(tensors) > 2 else format_shapes(tensors)
+            )
+        lines = [_text(box.end.label, bold=True), _text(detail, _SMALL, MUTED)]
+        if box.kind == "input" and not self._targets[box]:
+            lines.append(_text("no operation uses it", _SMALL, MUTED))
+        return lines
+
+    def _layer_lines(self, box: Box) -> list[str]:
+        part, modules = box.part, self._outline.measurements.modules
+        types = []
+        for row in box.rows:
+            kernel = modules[row.part.module].kernel if row.part.kind == "module" else None
+            types.append(counted_type(row.part) + (f" {format_shape(kernel)}" if kernel else ""))
+        name = _text(box.prefix + part.label, bold=True)
+        kind = "" if part.kind == "operation" else " + ".join(types)
+        costs = self._costs(box.figures)
+        if costs and part.kind == "run":
+            costs = f"all {part.count}: {costs}"
+        if self._outline.is_uncalled(part):
+            costs += " · not called"
+        detail = _text(costs, _SMALL, MUTED) if costs else ""
+        if not kind:
+            return [name, detail]
+        if self._is_down:
+            return [name + _text(f"  {kind}"), detail]
+        return [name, _text(kind, _SMALL), detail]
+
+    def _add_arrows(self, boxes: Sequence[Box]) -> None:
+        names = self._names
+        if not self._outline.measurements.traced:
+            for above, below in pairwise(boxes):
+                self.diagram.edge(names[above], names[below], style="invis")
+        labelled: set[tuple[Box, tuple[int, ...]]] = set()
+        for box in boxes:
+            for source, link in box.sources.items():
+                words = _ARROW_WORDS.get(link.role, "")
+                if link.tensor is not None and _shows_shape(source, box, link):
+                    if (source, link.tensor.shape) not in labelled:
+                        words = format_shape(link.tensor.shape)
+                    labelled.add((source, link.tensor.shape))
+                label = f" {words} " if words else None
+                self.diagram.edge(names[source], names[box], label, **_ARROWS[link.role])
+
+
+def _shows_shape(source: Box, target: Box, link: Link) -> bool:
+    """An end has its shape inside it, and a function's is news only if it has changed."""
+    if link.role not in ("main", "skip") or link.tensor is None:
+        return False
+    if source.end is not None:
+        known = [tensor.shape for tensor in source.end.tensors]
+    elif source.kind == "function":
+        known = [each.tensor.shape for each in source.sources.values() if each.tensor]
+    else:
+        known = []
+    known += [tensor.shape for tensor in target.end.tensors] if target.end else []
+    return link.tensor.shape not in known
+
+
+def _lower(heading: str) -> str:
+    return heading if heading[1].isupper() else heading[0].lower() + heading[1:]

@@ -1,0 +1,70 @@
+"""Running Graphviz: the system's `dot`, or else the copy inside pygraphviz."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import graphviz
+
+from fxsum.errors import FxsumError
+
+
+class Diagram(graphviz.Digraph):  # type: ignore[misc]
+    """A `graphviz.Digraph` that also draws where Graphviz is not installed."""
+
+    def pipe(self, format: str | None = None, *args: Any, **options: Any) -> Any:
+        try:
+            return super().pipe(format, *args, **options)
+        except graphviz.ExecutableNotFound:
+            picture = self._drawn_in_process(format, options.get("engine"))
+        return picture.decode(options["encoding"]) if options.get("encoding") else picture
+
+    def render(
+        self,
+        filename: str | os.PathLike[str] | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        view: bool = False,
+        cleanup: bool = False,
+        format: str | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> str:
+        try:
+            return str(super().render(filename, directory, view, cleanup, format, *args, **options))
+        except graphviz.ExecutableNotFound:
+            outfile = options.get("outfile")
+            format = format or (Path(outfile).suffix[1:].lower() if outfile else self.format)
+            picture = self._drawn_in_process(format, options.get("engine"))
+        # The source is saved by now, and `filepath` names it.
+        target = os.fspath(outfile or f"{self.filepath}.{format}")
+        Path(target).write_bytes(picture)
+        if cleanup:
+            os.remove(self.filepath)
+        if view or options.get("quiet_view"):
+            graphviz.view(target, quiet=bool(options.get("quiet_view")))
+        return target
+
+    def _drawn_in_process(self, format: str | None, engine: str | None) -> bytes:
+        try:
+            import pygraphviz
+        except ImportError as error:
+            raise FxsumError(
+                "Drawing needs Graphviz, and neither its `dot` program nor pygraphviz was found. "
+                "Run `pip install pygraphviz`, or save a .dot file, which needs neither."
+            ) from error
+        graph = pygraphviz.AGraph(string=self.source)
+        return bytes(graph.draw(format=format or self.format, prog=engine or self.engine))
+
+
+def drawn(diagram: Diagram, format: str) -> bytes:
+    """A picture's bytes."""
+    try:
+        return bytes(diagram.pipe(format=format, quiet=True))
+    except graphviz.CalledProcessError as error:
+        said = (error.stderr or b"").decode(errors="replace").strip()[-300:]
+        raise FxsumError(
+            f"Graphviz could not draw this diagram as {format}: {said or error}. "
+            "Pass a smaller depth, or a module to focus on."
+        ) from error

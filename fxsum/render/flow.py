@@ -1,0 +1,196 @@
+"""From an outline to boxes and arrows, opened as far as a page allows."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from fxsum.records import Node
+from fxsum.render import simplify
+from fxsum.render.boxes import PLUMBING, Box, Frame, Link
+from fxsum.render.options import View
+from fxsum.render.outline import Outline
+from fxsum.render.parts import MACS, PARAMS, Part
+from fxsum.render.rows import (
+    Opened,
+    Row,
+    is_worth_opening,
+    open_costliest,
+    opened_to_depth,
+    rows_under,
+    squeezed,
+)
+from fxsum.render.wiring import Wiring
+
+# What dot gives each rank, in points, as measured on the boxes that drawing.py makes.
+_RANK_DOWN = {"input": 62, "output": 45, "layer": 64, "function": 42}
+_RANK_RIGHT = {"input": 190, "output": 110, "layer": 230, "function": 80}
+_FRAME = {"down": 44, "right": 24}
+_LONGEST = 1800
+_MOST_ABREAST = 6
+_MOST_BOXES = 48
+_MOST_CHILDREN = 40
+_MOST_REFUSALS = 12
+_FEW_BOXES = 16
+_LEAST_IMPORTANCE = 0.04
+
+
+def family_of(nodes: Iterable[Node]) -> str:
+    """The kind of layer that some operations are taken for: attention, or else the costliest."""
+    costs: Counter[str] = Counter()
+    for node in nodes:
+        costs[node["family"]] += node["flops"] + node["params"] + (node["family"] not in PLUMBING)
+    return "attention" if costs["attention"] else max(costs, key=costs.__getitem__, default="view")
+
+
+class Flow:
+    """Makes the boxes of one outline, sources before their targets."""
+
+    def __init__(self, outline: Outline, signal: Sequence[bool]) -> None:
+        self.outline = outline
+        self._signal = signal
+        self._nodes = outline.measurements.nodes
+        self._wiring = Wiring(outline)
+        self._families: dict[Part, str] = {}
+
+    def for_view(self, view: View) -> list[Box]:
+        if view.fitted:
+            return self._fitted(view.direction)
+        return self._boxes(opened_to_depth(self.outline, view.depth, self._inside))
+
+    def _inside(self, part: Part) -> Sequence[Part]:
+        outline = self.outline
+        if part is outline.root:
+            is_whole = outline.children(part) and outline.has_submodules(part)
+            is_whole = (
+                is_whole or len(part.span) > 1 or part.members or len(outline.steps(part)) > 3
+            )
+            return outline.steps(part) if is_whole else ()
+        is_open = is_worth_opening(outline, part) if outline.fold else len(part.span) > 1
+        return outline.steps(part) if is_open or outline.has_submodules(part) else ()
+
+    def _fitted(self, direction: str) -> list[Box]:
+        opened: Opened = {}
+        best = self._boxes(opened)
+        refusals = 0
+
+        def attempt(part: Part, level: int, importance: float) -> Sequence[Part]:
+            nonlocal best, refusals
+            is_slight = importance < _LEAST_IMPORTANCE and len(best) > _FEW_BOXES
+            if is_slight or refusals > _MOST_REFUSALS or level > _MOST_BOXES:
+                return ()
+            steps = self._inside(part)
+            # A part that is most of the model is opened at any price: its cheapest share a box.
+            must_open = level == 0 or (importance > 0.5 and len(best) <= _FEW_BOXES)
+            rooms = [len(steps)] if sum(not s.is_minor for s in steps) <= _MOST_CHILDREN else []
+            rooms += [room for room in (24, 16, 10, 6, 3) if must_open and room < len(steps)]
+            for room in rooms if steps else ():
+                opened[part] = squeezed(self.outline, steps, room)
+                boxes = self._boxes(opened)
+                if _fits(boxes, direction) or (level == 0 and room == rooms[-1]):
+                    best = boxes
+                    return opened[part]
+                del opened[part]
+            refusals += 1
+            return ()
+
+        open_costliest(self.outline, attempt)
+        return best
+
+    def _boxes(self, opened: Opened) -> list[Box]:
+        boxes = self._unwired(opened)
+        if not self.outline.measurements.traced:
+            return boxes
+        loops = simplify.needed_loops(boxes, self._wire(boxes))
+        pinned = {box for loop in loops for box in loop[:2]}
+        first_uses = {source: box for box in reversed(boxes) for source in box.sources}
+        if any(self.outline.root.figures[at] for at in (PARAMS, MACS)):
+            boxes = simplify.without_plumbing(boxes, pinned)
+        if self.outline.fold:
+            boxes = simplify.with_tangles_merged(boxes, pinned)
+            boxes = simplify.with_chains_merged(boxes, pinned)
+        simplify.mark_roles(boxes)
+        simplify.add_control(boxes, first_uses)
+        for source, target, link in loops:
+            target.sources.setdefault(source, link)
+        return boxes
+
+    def _unwired(self, opened: Opened) -> list[Box]:
+        root = self.outline.root
+        boxes: list[Box] = []
+        stretch = 0
+        pending: list[tuple[Row, Frame | None, str]] = [(Row(root, root.figures), None, "")]
+        while pending:
+            row, frame, prefix = pending.pop()
+            part = row.part
+            if part not in opened:
+                box = self._box(row, frame, prefix)
+                stretch += box.kind == "layer" or not boxes or boxes[-1].frame is not frame
+                box.stretch = stretch
+                boxes.append(box)
+                continue
+            children = opened[part]
+            if len(children) == 1 and part.kind == "module" and not children[0].is_functional:
+                prefix += "" if part is root else f"{part.label}."
+            elif part is not root:
+                frame, prefix = Frame(part, prefix + part.label, frame), ""
+            pending += [(child, frame, prefix) for child in reversed(rows_under(row, children))]
+        if self.outline.measurements.traced:
+            boxes.sort(key=lambda box: not box.is_idle)
+        inputs = [Box("input", end=end, nodes=end.nodes) for end in self._wiring.inputs]
+        for box in inputs:
+            box.is_signal = any(self._signal[node] for node in box.nodes)
+        outputs = [Box("output", end=end, nodes=end.nodes) for end in self._wiring.outputs]
+        return inputs + boxes + outputs
+
+    def _box(self, row: Row, frame: Frame | None, prefix: str) -> Box:
+        part = row.part
+        nodes = self._wiring.nodes_of(part)
+        if part not in self._families:
+            self._families[part] = family_of(self._nodes[node] for node in nodes)
+        return Box(
+            "function" if part.is_minor else "layer",
+            [row],
+            frame=frame,
+            prefix=prefix,
+            nodes=nodes,
+            family=self._families[part],
+            is_signal=any(self._signal[node] for node in nodes),
+            is_idle=bool(nodes) and self._nodes[nodes[0]]["kind"] == "parameter",
+            is_single=part.kind == "module" and not self.outline.has_submodules(part),
+        )
+
+    def _wire(self, boxes: Sequence[Box]) -> list[simplify.Loop]:
+        """Give each box its sources, and return the links from one repeat to the next."""
+        owner = {node: box for box in boxes for node in box.nodes}
+        carried = []
+        for wire in self._wiring.wires:
+            source, target = owner.get(wire.source), owner.get(wire.target)
+            if source is None or target is None or source is target:
+                continue
+            if wire.is_carried:
+                carried.append((source, target, Link(wire.tensor, "loop")))
+            elif source not in target.sources:
+                target.sources[source] = Link(wire.tensor)
+        return carried
+
+
+def _fits(boxes: Sequence[Box], direction: str) -> bool:
+    """Whether dot is likely to lay some boxes out on one page. Asking it would take too long."""
+    if len(boxes) > _MOST_BOXES:
+        return False
+    is_stacked = not any(box.sources for box in boxes)
+    ranks: dict[Box, int] = {}
+    for at, box in enumerate(boxes):
+        below = max((ranks.get(source, -1) for source in box.sources), default=-1) + 1
+        ranks[box] = at if is_stacked else below
+    abreast: dict[int, list[Box]] = defaultdict(list)
+    frames: set[Frame] = set()
+    for box in boxes:
+        abreast[ranks[box]].append(box)
+        frames.update(box.frames)
+    sizes = _RANK_DOWN if direction == "down" else _RANK_RIGHT
+    length = sum(max(sizes[box.kind] for box in rank) for rank in abreast.values())
+    widest = max(sum(box.kind == "layer" for box in rank) for rank in abreast.values())
+    most_abreast = _MOST_ABREAST if direction == "down" else 3 * _MOST_ABREAST
+    return length + _FRAME[direction] * len(frames) <= _LONGEST and widest <= most_abreast

@@ -1,0 +1,47 @@
+"""The pieces of HTML that the page and the notebook share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from html import escape
+from importlib.resources import files
+
+from fxsum.render import facts
+from fxsum.render.cells import printable
+from fxsum.render.options import View
+from fxsum.report.measurements import Measurements
+
+_NOTES_OPEN = 5
+
+
+@cache
+def asset(name: str) -> str:
+    return files("fxsum.render").joinpath("assets").joinpath(name).read_text(encoding="utf-8")
+
+
+def heading_html(measurements: Measurements) -> str:
+    name = escape(printable(measurements.name))
+    setting = escape(", ".join(facts.setting_phrases(measurements)))
+    warning = facts.warning(measurements)
+    return f'<div class="fxsum-heading"><b>{name}</b> <span>{setting}</span></div>' + (
+        f'<div class="fxsum-warning">{warning}</div>' if warning else ""
+    )
+
+
+def _labelled(entries: Iterable[tuple[str, str]]) -> str:
+    items = "".join(f"<b>{label}</b><span>{escape(text)}</span>" for label, text in entries)
+    return f'<div class="fxsum-facts">{items}</div>' if items else ""
+
+
+def facts_html(measurements: Measurements, view: View) -> str:
+    entries = [(fact.label, fact.text) for fact in facts.totals(measurements, view.rounded)]
+    return _labelled([("Whole model", ""), *entries] if view.focus else entries)
+
+
+def notes_html(measurements: Measurements) -> str:
+    notes = [(facts.note_label(n), printable(str(n))) for n in facts.ordered_notes(measurements)]
+    html = _labelled(notes[:_NOTES_OPEN])
+    if rest := notes[_NOTES_OPEN:]:
+        html += f"<details><summary>{len(rest):,} more</summary>{_labelled(rest)}</details>"
+    return html
