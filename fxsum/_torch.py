@@ -1,0 +1,225 @@
+"""Every private name of torch's that fxsum relies on. tests/test_torch_contract.py pins each."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
+
+_C: Any = torch._C
+
+# Tensors
+
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+make_subclass: Callable[..., Any] = Tensor._make_subclass
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+make_quantized: Callable[[Tensor, float, int], Tensor] = torch._make_per_tensor_quantized_tensor
+pack_padded: Callable[..., tuple[Tensor, Tensor]] = torch._pack_padded_sequence
+pad_packed: Callable[..., tuple[Tensor, Tensor]] = torch._pad_packed_sequence
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """Unlike `data_ptr()`, this tells meta storages apart."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def stored_elements(sparse: Tensor) -> int:
+    return (sparse._values() if sparse.is_sparse else sparse.values()).numel()
+
+
+def sparse_parts(sparse: Tensor) -> tuple[Tensor, ...]:
+    if sparse.is_sparse:
+        return sparse._indices(), sparse._values()
+    if sparse.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return sparse.crow_indices(), sparse.col_indices(), sparse.values()
+    return sparse.ccol_indices(), sparse.row_indices(), sparse.values()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def reshape_in_place(
+    wrapper: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, nbytes: int
+) -> None:
+    """Change what a wrapper reports, as `unsqueeze_` or `resize_` would."""
+    meta = _C.DispatchKeySet(_C.DispatchKey.Meta)
+    with no_modes(), _C._AutoDispatchBelowADInplaceOrView(), _C._PreserveDispatchKeyGuard():
+        _C._dispatch_tls_set_dispatch_key_included(meta.highestPriorityTypeId(), True)
+        room = make_wrapper(type(wrapper), (max(nbytes, 1),), dtype=torch.uint8).untyped_storage()
+        torch.ops.aten.set_.source_Storage_storage_offset(wrapper, room, offset, shape, strides)
+
+
+# Modes
+
+no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+class no_modes:
+    """Inside, torch calls on real and meta tensors run as if fxsum were not there."""
+
+    def __enter__(self) -> None:
+        self._guards = (_C.DisableTorchFunction(), _C._DisableTorchDispatch(), no_autocast())
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that neither imports dynamo nor sets flags that all threads share."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> DispatchMode:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def callers_modes_set_aside() -> Iterator[None]:
+    """A default device or a FakeTensorMode around the call must not reach the trace."""
+    aside = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    try:
+        with _disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext():
+            yield
+    finally:
+        # An interrupt between a push and its `with` block can leave a mode of ours behind.
+        while _C._len_torch_function_stack():
+            _C._pop_torch_function_stack()
+        for mode in reversed(aside):
+            _C._push_on_torch_function_stack(mode)
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+# Operators
+
+
+def schema_of(operator: OpOverload) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def operator_name(operator: object) -> str | None:
+    """Such as "aten::mm", for an overload, a packet or the result of `custom_op`."""
+    operator = getattr(operator, "_opoverload", operator)
+    if isinstance(operator, OpOverload):
+        return operator._schema.name
+    return operator._qualified_op_name if isinstance(operator, OpOverloadPacket) else None
+
+
+def has_kernel(operator: OpOverload, key: str) -> bool:
+    name = operator.name()
+    return bool(
+        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
+
+
+def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the C++ composite that eager mode runs, not a Python decomposition."""
+    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# Autograd
+
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def running_backward_node() -> int | None:
+    """The sequence number that the autograd node now running was given on the way forward."""
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+# fx
+
+
+def append_node(
+    graph: fx.Graph, name: str, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> fx.Node:
+    """A seventh of the time of `create_node`, for a name that is known to be unique."""
+    node = fx.Node(graph, name, op, target, args, kwargs)
+    graph._insert(node)
+    graph._len += 1
+    return node
+
+
+# Modules
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+# When set, `Module.__call__` calls this in place of the hooks and `forward`.
+CALL_OVERRIDE = "_compiled_call_impl"
+call_with_hooks: Callable[..., Any] = nn.Module._call_impl
+
+
+def wrapped_module_name(module: nn.Module) -> str | None:
+    """The child that torch's own wrappers, which only place or compile the work, hand over to."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def silence_graph_module(module: fx.GraphModule) -> None:
+    """Its `__call__` would print a failure to stderr."""
+    vars(module)["_wrapped_call"] = nn.Module.__call__
+
+
+def copy_script_module(
+    module: torch.jit.ScriptModule, replace: Callable[[Any], Any]
+) -> torch.jit.ScriptModule:
+    """A new TorchScript object for it and each child, with every attribute replaced."""
+
+    def copied(original: Any) -> Any:
+        duplicate = copy.copy(original)
+        children = dict(_C.ModuleDict(original).items())
+        attributes = _C._jit_debug_module_iterators(original)["named_attributes"]
+        for name, value in attributes:
+            new = copied(children[name]) if name in children else replace(value)
+            if new is not value:
+                duplicate.setattr(name, new)
+        return duplicate
+
+    script: torch.jit.ScriptModule = torch.jit._recursive.wrap_cpp_module(copied(module._c))
+    return script
+
+
+def script_objects(module: nn.Module) -> list[tuple[str, torch.ScriptObject]]:
+    """The attributes that are C++ objects, as packed quantised weights are."""
+    attributes: Any = vars(module).items()
+    if isinstance(module, torch.jit.ScriptModule):
+        attributes = _C._jit_debug_module_iterators(module._c)["named_attributes"]
+    return [(name, value) for name, value in attributes if type(value) is torch.ScriptObject]
+
+
+def script_class_name(value: torch.ScriptObject) -> str:
+    return str(value._type().name())  # type: ignore[attr-defined]
+
+
+# The attribute in which the result of `torch.compile` keeps the function that it was given.
+COMPILED_FROM = "_torchdynamo_orig_callable"

@@ -1,0 +1,96 @@
+"""One analysis from end to end: run the model, mend guessed inputs, and measure or explain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fxsum.costs.registry import Prices
+from fxsum.errors import FxsumError, TraceError
+from fxsum.options import Options
+from fxsum.report.assembly import assemble
+from fxsum.results import Report
+from fxsum.tracing import failures
+from fxsum.tracing.decoding import with_context
+from fxsum.tracing.inputs import Arguments
+from fxsum.tracing.isolation import isolated
+from fxsum.tracing.recorder import LimitReached
+from fxsum.tracing.run import Conditions, Run
+from fxsum.tracing.subject import runnable
+
+_MOST_CORRECTIONS = 12
+
+
+class Analysis:
+    """Use inside `isolated()`."""
+
+    def __init__(self, model: object, options: Options) -> None:
+        self._model: Callable[..., Any] = runnable(model)
+        self._options = options
+        self.prices = Prices()
+        self.conditions = Conditions(
+            self.prices.macs_of, options.settings.mode == "train", options.dtype, options.autocast
+        )
+
+    def _forward(self, arguments: Arguments, conditions: Conditions) -> Run:
+        run = Run(self._model, conditions)
+        prepared = run.prepare(arguments)
+        if self._options.settings.context:
+            prepared = with_context(run, prepared, self._options.settings.context)
+        if run.error is None:
+            run.forward(prepared)
+        return run
+
+    def _corrected(self, arguments: Arguments) -> Run:
+        """A run that ends well, or else the one that got furthest."""
+        best = self._forward(arguments, self.conditions)
+        tried = [self.conditions]
+        while best.error is not None and len(tried) <= _MOST_CORRECTIONS:
+            conditions = next(
+                (each for each in failures.corrections(best) if each not in tried), None
+            )
+            if conditions is None:
+                break
+            tried.append(conditions)
+            run = self._forward(arguments, conditions)
+            if run.error is None or _progress(run) > _progress(best):
+                best = run
+        return best
+
+    def forward(self, arguments: Arguments) -> Run:
+        run = self._corrected(arguments)
+        if run.error is not None:
+            is_about_inputs = not isinstance(run.error, LimitReached | FxsumError)
+            slips = failures.usual_slips(arguments) if is_about_inputs else ()
+            hints = (hint for mended, hint in slips if self._corrected(mended).error is None)
+            raise self._trace_error(run, next(hints, None)) from run.error
+        return run
+
+    def _trace_error(self, run: Run, hint: str | None = None) -> TraceError:
+        partial = Report(assemble(run, self.prices, self._options.settings))
+        return TraceError(failures.describe(run, hint), failures.failed_module(run), partial)
+
+    def report(self, arguments: Arguments | None) -> Report:
+        options = self._options
+        if arguments is None:
+            if options.settings.mode == "train" or options.settings.context is not None:
+                raise FxsumError(
+                    "A training or decoding step needs an input. Pass one, such as a shape."
+                )
+            run = Run(self._model, self.conditions)
+        else:
+            run = self.forward(arguments)
+        if self.conditions.train:
+            run.backward()
+            if run.error is not None:
+                raise self._trace_error(run) from run.error
+        return Report(assemble(run, self.prices, options.settings, options.optimizer))
+
+
+def _progress(run: Run) -> tuple[int, bool]:
+    return len(run.recorder.operations), run.recorder.failure is not None
+
+
+def report_of(model: object, arguments: Arguments | None, options: Options) -> Report:
+    with isolated():
+        return Analysis(model, options).report(arguments)

@@ -1,0 +1,97 @@
+"""`summary`, `analyze` and `trace`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import torch
+from torch import fx
+
+from fxsum.analysis import Analysis, report_of
+from fxsum.errors import FxsumError
+from fxsum.options import AnalysisOptions, checked, refuse_unknown
+from fxsum.render.options import TreeOptions
+from fxsum.results import Report
+from fxsum.tracing.export import graph_module
+from fxsum.tracing.inputs import arguments_of
+from fxsum.tracing.isolation import isolated
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Model: TypeAlias = "Callable[..., Any] | torch.export.ExportedProgram"
+
+
+class SummaryOptions(AnalysisOptions, TreeOptions, total=False):
+    pass
+
+
+def analyze(
+    model: Model,
+    /,
+    *inputs: Any,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[AnalysisOptions],
+) -> Report:
+    """Measure one call of a module, a bound method or a function, without allocating it.
+
+    Each of `inputs` is one argument of `forward`, where a tuple of ints is a shape. `args` and
+    `kwargs` reach `forward` as they are. A `Spec` may stand wherever a tensor may. With no input,
+    only parameters and buffers are counted. The model and the inputs are left as they were.
+
+    Options:
+        mode: "eval" for an inference call; "train" for a forward and a backward pass.
+        dtype: as if the model and its floating inputs had been cast to it.
+        autocast: as if under `torch.autocast("cuda", dtype)`.
+        optimizer: "sgd", "adam", "adamw", or a function from parameters to an optimizer.
+        devices, sharding: a count, and "ddp", "zero1", "zero2" or "fsdp", for one device's share.
+        context: the tokens already in the cache, which makes the call a decoding step.
+
+    Raises:
+        TraceError: if `forward` fails.
+        FxsumError: for any other bad input.
+    """
+    return report_of(model, arguments_of(inputs, args, kwargs), checked(options))
+
+
+def summary(
+    model: Model,
+    /,
+    *inputs: Any,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[SummaryOptions],
+) -> Report:
+    """Show the report that `analyze` gives, and return it. It also takes `Report.tree`'s options."""
+    refuse_unknown(options, SummaryOptions.__annotations__)
+    given: dict[str, Any] = dict(options)
+    view = {name: given.pop(name) for name in TreeOptions.__annotations__ if name in given}
+    report = analyze(model, *inputs, args=args, kwargs=kwargs, **given)
+    report.show(**view)
+    return report
+
+
+def trace(
+    model: Model,
+    /,
+    *inputs: Any,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    mode: Literal["eval", "train"] = "eval",
+    dtype: torch.dtype | str | None = None,
+    **unknown: None,
+) -> fx.GraphModule:
+    """The forward pass as a GraphModule, specialised to the inputs' shapes.
+
+    It takes the input tensors depth first and holds meta twins of the weights. Each node has
+    `meta["tensor_meta"]`, and each operation `meta["nn_module_stack"]`.
+    """
+    refuse_unknown(unknown, ("mode", "dtype"))
+    arguments = arguments_of(inputs, args, kwargs)
+    if arguments is None:
+        raise FxsumError("trace needs an input. Pass one, such as the shape (1, 3, 224, 224).")
+    options = checked({"mode": mode, "dtype": dtype})
+    with isolated():
+        return graph_module(Analysis(model, options).forward(arguments))

@@ -1,0 +1,7 @@
+"""What each operator costs: rules by family, in a registry."""
+
+from fxsum.costs import elementwise, movement, products  # noqa: F401  (they fill the registry)
+from fxsum.costs.registry import Cost, register_cost
+from fxsum.tracing.effects import Call
+
+__all__ = ["Call", "Cost", "register_cost"]

@@ -1,0 +1,39 @@
+"""Torch functions that are priced whole, because the operators under them hide what they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+
+from fxsum.costs.registry import Price, Prices
+from fxsum.tracing.recorder import Operation
+
+
+def _rms_norm(elements: int, parts: Price) -> Price:
+    return Price("normalization", 0, 4 * elements)
+
+
+def _dot_products(elements: int, parts: Price) -> Price:
+    """A batch of them runs as a multiplication and a sum, of one operation an element each."""
+    return parts if parts.macs else Price("linear", parts.flops // 2, parts.flops)
+
+
+def _elementwise(elements: int, parts: Price) -> Price:
+    """Dropout is three operators on the CPU and one on a GPU."""
+    return Price("elementwise", 0, elements if parts.flops else 0)
+
+
+# Each gets the number of output elements, and the price of the operators.
+_RULES: dict[str, Callable[[int, Price], Price]] = {
+    "rms_norm": _rms_norm,
+    "linalg_vecdot": _dot_products,
+    **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), _elementwise),
+}
+
+
+def price_of(operation: Operation, prices: Prices) -> Price:
+    parts = prices.of_all(operation.kernels)
+    rule = _RULES.get(operation.function.name)
+    if rule is None or not operation.outputs:
+        return parts
+    return rule(prod(operation.outputs[0].shape), parts)

@@ -1,0 +1,120 @@
+"""Polynomials of named sizes, found exactly from a few samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import product
+from math import prod
+
+from fxsum.errors import FxsumError
+
+Point = tuple[int, ...]
+
+_HIGHEST_DEGREE = 6  # attention over a cube of one side length
+_FIRST_MULTIPLE = 2  # a size of 1 often takes a path of its own
+_POWERS = dict(enumerate(("", "", "²", "³", "⁴", "⁵", "⁶")))
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A polynomial. Print it, or call it with a size for each name."""
+
+    names: tuple[str, ...]
+    terms: dict[Point, Fraction]  # each name's power, to the coefficient
+    steps: Point  # it holds where each size is a multiple of its step
+
+    def value_at(self, point: Point) -> Fraction:
+        return Fraction(
+            sum(factor * prod(map(pow, point, powers)) for powers, factor in self.terms.items())
+        )
+
+    def with_steps(self, steps: Point) -> Formula:
+        return replace(self, steps=steps)
+
+    def __call__(self, **sizes: int) -> int:
+        if set(sizes) != set(self.names):
+            raise FxsumError(f"Pass a size for each of {', '.join(self.names)}, by name.")
+        for name, step in zip(self.names, self.steps, strict=True):
+            if sizes[name] % step:
+                raise FxsumError(
+                    f"The formula holds where {name} is a multiple of {step}. For "
+                    f"{name}={sizes[name]}, call fxsum.analyze."
+                )
+        return round(self.value_at(tuple(sizes[name] for name in self.names)))
+
+    def __str__(self) -> str:
+        text = ""
+        for powers, factor in sorted(self.terms.items(), key=lambda term: (sum(term[0]), term[0])):
+            number = f"{abs(factor.numerator):,}"
+            if factor.denominator > 1:
+                number += f"/{factor.denominator:,}"
+            names = [
+                n + _POWERS[power] for n, power in zip(self.names, powers, strict=True) if power
+            ]
+            text += (" - " if factor < 0 else " + ") + "·".join([number, *names])
+        limits = [
+            f"{name} a multiple of {step}"
+            for name, step in zip(self.names, self.steps, strict=True)
+            if step > 1
+        ]
+        text = text.removeprefix(" + ").strip() or "0"
+        return f"{text}, for {' and '.join(limits)}" if limits else text
+
+
+def _coefficients(xs: Sequence[int], ys: Sequence[Fraction]) -> list[Fraction]:
+    """Those of the polynomial through the points, the constant first (Newton's method)."""
+    differences = list(ys)
+    for order in range(1, len(xs)):
+        for index in range(len(xs) - 1, order - 1, -1):
+            rise = differences[index] - differences[index - 1]
+            differences[index] = rise / (xs[index] - xs[index - order])
+    result: list[Fraction] = []
+    for x, difference in zip(reversed(xs), reversed(differences), strict=True):
+        result = [
+            low - x * high for low, high in zip([difference, *result], [*result, 0], strict=True)
+        ]
+    return result
+
+
+def _axis(index: int, steps: Point, measure: Callable[[Point], int | None]) -> list[int] | None:
+    """Just enough sizes along one dimension: the next one lay on the curve through them."""
+    sizes: list[int] = []
+    values: list[Fraction] = []
+    for multiple in range(_FIRST_MULTIPLE, _FIRST_MULTIPLE + _HIGHEST_DEGREE + 2):
+        point = tuple(
+            step * (multiple if n == index else _FIRST_MULTIPLE) for n, step in enumerate(steps)
+        )
+        value = measure(point)
+        if value is None:
+            return None
+        sizes.append(point[index])
+        values.append(Fraction(value))
+        if len(sizes) > 1 and not _coefficients(sizes, values)[-1]:
+            return sizes[:-1]
+    return None
+
+
+def fit(
+    names: tuple[str, ...], steps: Point, measure: Callable[[Point], int | None]
+) -> Formula | None:
+    """The polynomial through samples at multiples of `steps`, or None. It is yet to be confirmed."""
+    axes = []
+    for index in range(len(names)):
+        axis = _axis(index, steps, measure)
+        if axis is None:
+            return None
+        axes.append(axis)
+    grid: dict[Point, Fraction] = {}
+    for place in product(*(range(len(axis)) for axis in axes)):
+        value = measure(tuple(axis[n] for axis, n in zip(axes, place, strict=True)))
+        if value is None:
+            return None
+        grid[place] = Fraction(value)
+    # Along one dimension after another, values at places turn into coefficients of powers.
+    for index, axis in enumerate(axes):
+        for start in [place for place in grid if not place[index]]:
+            line = [(*start[:index], n, *start[index + 1 :]) for n in range(len(axis))]
+            grid.update(zip(line, _coefficients(axis, [grid[each] for each in line]), strict=True))
+    return Formula(names, {powers: factor for powers, factor in grid.items() if factor}, steps)

@@ -1,0 +1,255 @@
+"""`scaling`: how a model's cost grows with named dimensions, and the largest size that fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from fxsum.analysis import report_of
+from fxsum.errors import FxsumError, TraceError, did_you_mean
+from fxsum.formulas import Formula, Point, fit
+from fxsum.options import AnalysisOptions, checked
+from fxsum.results import Report
+from fxsum.spec import Spec
+from fxsum.tracing.copying import Copier
+from fxsum.tracing.inputs import Arguments, arguments_of
+from fxsum.tracing.subject import runnable
+from fxsum.units import parse_bytes
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from fxsum.api import Model
+
+_QUANTITIES = {"macs": "MACs", "cache_bytes": "Cache bytes"}
+# Strides, patches and windows make costs polynomial only on the multiples of some step.
+_STEPS = (1, 32, 224, 512)
+_FAR_FACTORS = (1025, 65, 11)  # of the step, for the trace that confirms a formula
+_LARGEST_SIZE = 2**40
+
+
+def _with_specs(arguments: Arguments, replace: Callable[[Spec], Spec]) -> Arguments:
+    copier = Copier(lambda leaf: replace(leaf) if isinstance(leaf, Spec) else leaf)
+    return Arguments(*copier.copy((arguments.args, arguments.kwargs)))
+
+
+class Scaling:
+    """A model and inputs with named dimensions. Made by `scaling`; it traces as it is asked."""
+
+    def __init__(self, model: Model, arguments: Arguments, options: Mapping[str, Any]) -> None:
+        self._model, self._arguments, self._options = model, arguments, dict(options)
+        self._samples: dict[Point, dict[str, int] | TraceError] = {}
+        self._exact = True
+        names: list[str] = []
+
+        def collect(spec: Spec) -> Spec:
+            names.extend(size for size in spec.shape if isinstance(size, str))
+            return spec
+
+        _with_specs(arguments, collect)
+        self._names = tuple(dict.fromkeys(names))
+        if not names:
+            raise FxsumError(
+                "No input has a named dimension. Pass one such as "
+                'fxsum.Spec(("batch", "seq"), torch.long).'
+            )
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names, in the order that they first appear."""
+        return self._names
+
+    @property
+    def macs(self) -> Formula | None:
+        """MACs as a polynomial of the dimensions, or None where none fits."""
+        return self._formulas["macs"]
+
+    @property
+    def cache_bytes(self) -> Formula | None:
+        """The cache's bytes as a polynomial of the dimensions, or None where none fits."""
+        return self._formulas["cache_bytes"]
+
+    def _report(self, sizes: Mapping[str, int], options: Mapping[str, Any]) -> Report:
+        def sized(spec: Spec) -> Spec:
+            shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
+            return Spec(shape, spec.dtype, fill=spec.fill)
+
+        return report_of(self._model, _with_specs(self._arguments, sized), checked(options))
+
+    def _sample(self, point: Point) -> dict[str, int] | TraceError:
+        if point not in self._samples:
+            try:
+                report = self._report(dict(zip(self._names, point, strict=True)), self._options)
+            except TraceError as error:
+                error.partial = None  # or every failed size would keep a whole report
+                self._samples[point] = error
+            else:
+                self._exact &= report.exact
+                sample = {name: getattr(report, name) for name in _QUANTITIES}
+                self._samples[point] = sample | {"operations": len(report.graph)}
+        return self._samples[point]
+
+    def _runs(self, point: Point) -> bool:
+        return not isinstance(self._sample(point), TraceError)
+
+    def _fit(self, quantity: str, steps: Point) -> Formula | None:
+        def measure(point: Point) -> int | None:
+            sample = self._sample(point)
+            return None if isinstance(sample, TraceError) else sample[quantity]
+
+        formula = fit(self._names, steps, measure)
+        if formula is None:
+            return None
+        # Far out, so that a sliding window or a chunk size shows. Models that loop stay near.
+        factors = _FAR_FACTORS[2:] if self._loops() else _FAR_FACTORS[max(steps) > 1 :]
+        if max(steps) == 1 and len(factors) > 1:
+            factors = (32_771, *factors)
+        for factor in factors:
+            far = tuple(step * (factor + 2 * number) for number, step in enumerate(steps))
+            if self._runs(far):
+                return formula if formula.value_at(far) == measure(far) else None
+        return None
+
+    def _loops(self) -> bool:
+        """Whether bigger inputs take more operations, which makes a far trace slow."""
+        samples = (each for each in self._samples.values() if not isinstance(each, TraceError))
+        counts = [each["operations"] for each in samples]
+        return len(set(counts)) > 2
+
+    @cached_property
+    def _formulas(self) -> dict[str, Formula | None]:
+        formulas: dict[str, Formula | None] = dict.fromkeys(_QUANTITIES)
+        for step in _STEPS:
+            steps = (step,) * len(self._names)
+            for quantity in [name for name, formula in formulas.items() if formula is None]:
+                formulas[quantity] = self._fit(quantity, steps)
+            if formulas["macs"] is not None:
+                return {name: each and self._widened(name, each) for name, each in formulas.items()}
+        errors = [each for each in self._samples.values() if isinstance(each, TraceError)]
+        if len(errors) == len(self._samples):
+            raise errors[0]
+        return formulas
+
+    def _widened(self, quantity: str, formula: Formula) -> Formula:
+        """Drop the restriction to multiples for each dimension that does without, as a batch."""
+        steps = list(formula.steps)
+        for index, step in enumerate(formula.steps):
+            point = tuple(3 if n == index else 2 * each for n, each in enumerate(formula.steps))
+            sample = self._sample(point) if step > 1 else None
+            if isinstance(sample, dict) and sample[quantity] == formula.value_at(point):
+                steps[index] = 1
+        return formula.with_steps(tuple(steps))
+
+    def __str__(self) -> str:
+        lines = []
+        for quantity, label in _QUANTITIES.items():
+            formula = self._formulas[quantity]
+            if formula is None:
+                lines.append(f"{label:<13}no polynomial in {', '.join(self._names)} fits")
+            elif formula.terms or quantity == "macs":
+                lines.append(f"{label:<13}{formula}")
+        if not self._exact:
+            lines.append("The traces were not exact. The notes of fxsum.analyze say why.")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def largest(self, dimension: str, /, *, memory: int | float | str, **given: Any) -> int:
+        """The largest size of `dimension` whose peak fits in `memory`, or 0 if none does.
+
+        `memory` is bytes, or text such as "24GiB". The keywords are the sizes of the other
+        dimensions, and options of `analyze`. In training the peak is the whole step's. The answer
+        is traced, and so is the next size, which does not fit or does not run.
+        """
+        if dimension not in self._names:
+            raise FxsumError(
+                f"{dimension!r} is not one of the named dimensions, {', '.join(self._names)}."
+                + did_you_mean(str(dimension), self._names)
+            )
+        if dimension in given:
+            raise FxsumError(f"{dimension} is the size to find. Pass only the other dimensions.")
+        sizes = {name: given.pop(name, None) for name in self._names if name != dimension}
+        for name, size in sizes.items():
+            if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
+                raise FxsumError(f"{name} needs a size of 1 or more. Pass one, as in {name}=8.")
+        budget, options = _bytes(memory), self._options | given
+        errors: list[TraceError] = []
+
+        def peak(size: int) -> int | None:
+            try:
+                report = self._report({**sizes, dimension: size}, options)
+            except TraceError as error:
+                errors.append(error)
+                return None
+            if any(note.code == "out-of-range" for note in report.notes):
+                return None
+            return report.peak_bytes if report.training is None else report.training.peak_bytes
+
+        found = _search(peak, budget)
+        if found is None:
+            raise errors[0] if errors else FxsumError("The other sizes are more than it can run.")
+        if found >= _LARGEST_SIZE:
+            raise FxsumError(f"Memory does not grow with {dimension}, so no size is the largest.")
+        return found
+
+
+def _bytes(memory: object) -> int:
+    if isinstance(memory, str):
+        memory = parse_bytes(memory)
+    if isinstance(memory, bool) or not isinstance(memory, int | float) or not 0 < memory < 2**80:
+        raise FxsumError(f'memory={memory!r} is no size. Pass bytes, or text such as "24GiB".')
+    return int(memory)
+
+
+def _search(peak: Callable[[int], int | None], budget: int) -> int | None:
+    """The largest size with a peak within the budget; None if no size runs at all.
+
+    The peak is close to linear in a size, so lines through the nearest results guess well.
+    """
+    first = next(
+        ((n, bytes_) for n in (1, 2, *_STEPS[1:]) if (bytes_ := peak(n)) is not None), None
+    )
+    if first is None:
+        return None
+    if first[1] > budget:  # a model may refuse size 1 and still take some below the first tried
+        smaller = (n for n in range(first[0] - 1, 2, -1) if (peak(n) or budget + 1) <= budget)
+        return next(smaller, 0) if first[0] <= _STEPS[1] else 0
+    below, low, high = None, first, (_LARGEST_SIZE + 1, None)
+    bisects = False
+    while high[0] - low[0] > 1:
+        other = high if high[1] is not None else below
+        if bisects or (high[1] is None and high[0] <= _LARGEST_SIZE):
+            size = (low[0] + high[0]) // 2
+        elif other is None or other[1] == low[1]:
+            size = low[0] * 16
+        else:
+            size = low[0] + (budget - low[1]) * (other[0] - low[0]) // (other[1] - low[1])
+        size, width = min(max(size, low[0] + 1), high[0] - 1), high[0] - low[0]
+        result, was_next = peak(size), size == low[0] + 1
+        if result is not None and result <= budget:
+            below, low = low, (size, result)
+        else:
+            high = (size, result)
+        # A guess that fell short twice over is followed by a halving, which bounds the search.
+        is_slow = 2 * (high[0] - low[0]) > width and (was_next or low[0] * 2 < high[0])
+        bisects = is_slow and not bisects and high[0] <= _LARGEST_SIZE
+    return low[0]
+
+
+def scaling(
+    model: Model,
+    /,
+    *inputs: Any,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[AnalysisOptions],
+) -> Scaling:
+    """As `analyze`, for inputs with named dimensions, such as `Spec(("batch", "seq"), torch.long)`.
+
+    Print the result for its formulas, or ask it for the `largest` size that fits.
+    """
+    checked(options)
+    runnable(model)
+    return Scaling(model, arguments_of(inputs, args, kwargs) or Arguments((), {}), options)

@@ -1,0 +1,1 @@
+"""What is alive when: the peak, the cache, and the state of a training step."""

@@ -1,0 +1,1 @@
+"""Run `forward` once on storage-free tensors, and describe what it did."""

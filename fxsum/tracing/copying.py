@@ -1,0 +1,289 @@
+"""The structural copy: new objects around storage-free tensors, so that the user's stay as is.
+
+`copy.deepcopy` would allocate, recurse too deeply, and fail on weight-normed and pruned models.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache, partial
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, fx, nn
+
+from fxsum import _torch
+from fxsum.spec import Spec
+from fxsum.tracing.effects import rebuilt
+
+_ATOMS = frozenset(
+    {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
+)
+_CONTAINERS = (list, dict, set, deque)
+_CALLABLES = (FunctionType, MethodType, partial)
+# The rest of torch's classes are machinery, such as graphs, operators and process groups.
+_TORCH_STATE = ("torch.nn.", "torch.distributions.", "torch.utils.hooks", "torch.ao.", "torch.amp.")
+_LARGEST_ARRAY_COPIED = 2**26
+
+
+@lru_cache(maxsize=256)
+def is_plain_class(kind: type) -> bool:
+    """Whether its instances are nothing but their attributes."""
+    home = kind.__module__ or ""
+    package = home.partition(".")[0]
+    if kind is SimpleNamespace or package == "argparse":
+        return True
+    if issubclass(kind, Enum | type | ModuleType) or hasattr(kind, "__del__"):
+        return False
+    if package in sys.stdlib_module_names and package not in ("collections", "abc", "types"):
+        return False
+    if package == "torch" and not home.startswith(_TORCH_STATE):
+        return False
+    try:
+        object.__new__(kind)
+    except TypeError:
+        return False
+    return True
+
+
+def attributes_of(instance: object) -> dict[str, Any]:
+    """Those in its `__dict__` and in its slots."""
+    found = dict(getattr(instance, "__dict__", ()))
+    for kind in type(instance).__mro__:
+        if "__slots__" in vars(kind):
+            for name, member in vars(kind).items():
+                if isinstance(member, MemberDescriptorType):
+                    with suppress(AttributeError):
+                        found[name] = member.__get__(instance)
+    return found
+
+
+def _global_names(code: CodeType) -> Iterable[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _holds_weights(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif not isinstance(value, list | tuple) and is_plain_class(type(value)):
+        value = [value, *attributes_of(value).values()]
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, nn.Module | nn.Parameter) for item in items)
+
+
+class Copier:
+    """Copies any structure. `leaf` gives what stands for a tensor or a `Spec`."""
+
+    def __init__(self, leaf: Callable[[Any], Any], outer: Copier | None = None) -> None:
+        self.found: list[
+            tuple[str, Any]
+        ] = []  # modules and parameters, by the name they were under
+        self._leaf, self._outer = leaf, outer
+        self._copies: dict[int, Any] = {}
+        self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
+        self._unfilled: deque[Callable[[], None]] = deque()
+        self._last: deque[Callable[[], None]] = deque()
+
+    def copy(self, root: Any, label: str = "") -> Any:
+        result = self._of(root, label)
+        while self._unfilled or self._last:
+            (self._unfilled or self._last).popleft()()
+        return result
+
+    def _remember(self, original: Any, copy: Any) -> Any:
+        self._copies[id(original)] = copy
+        self._originals.append(original)
+        return copy
+
+    def _of(self, value: Any, label: str = "") -> Any:
+        """The copy, which for a container is filled later: that way cycles and depth are free."""
+        kind = type(value)
+        if kind in _ATOMS:
+            return value
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, Tensor | Spec):
+            copy = self._leaf(value)
+            if label and isinstance(value, nn.Parameter):
+                self.found.append((label, copy))
+            return copy if kind is Spec else self._remember(value, copy)
+        if isinstance(value, nn.Module):
+            return self._outer.copy(value) if self._outer else self._module(value, label)
+        if isinstance(value, tuple):
+            items = [self._of(item, label) for item in value]
+            is_same = all(new is old for new, old in zip(items, value, strict=True))
+            return value if is_same else rebuilt(value, items)
+        if isinstance(value, _CONTAINERS):
+            return self._container(value, label)
+        if kind in _CALLABLES:
+            return self._callable(value, is_hook=False)
+        if kind is weakref.ref:
+            target = value()
+            is_copied = isinstance(target, Tensor | nn.Module | dict)
+            return weakref.ref(self._of(target)) if is_copied else value
+        if kind is torch.Generator:
+            return self._remember(value, value.clone_state())
+        if kind is numpy.ndarray and value.nbytes <= _LARGEST_ARRAY_COPIED:
+            return self._remember(value, value.copy())
+        # An object with no attributes is a sentinel, whose identity is all it has.
+        if is_plain_class(kind) and (kind is SimpleNamespace or attributes_of(value)):
+            copy = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+            self._unfilled.append(partial(self._fill_attributes, value, copy))
+            return self._remember(value, copy)
+        return value
+
+    def _fill_attributes(self, original: Any, copy: Any) -> None:
+        in_dict = getattr(original, "__dict__", ())
+        for name, value in attributes_of(original).items():
+            if name in in_dict:
+                vars(copy)[name] = self._of(value, name)
+            else:
+                object.__setattr__(copy, name, self._of(value, name))
+
+    def _container(self, original: Any, label: str) -> Any:
+        base: Any = next(each for each in (OrderedDict, *_CONTAINERS) if isinstance(original, each))
+        if isinstance(original, defaultdict):
+            copy = defaultdict.__new__(type(original))
+            copy.default_factory = original.default_factory
+        else:
+            copy = base.__new__(type(original))
+        if base is deque:
+            deque.__init__(copy, (), original.maxlen)
+
+        def fill() -> None:
+            if isinstance(original, dict):
+                for key, value in list(base.items(original)):
+                    new_key = self._of(key) if isinstance(key, nn.Module | Tensor) else key
+                    base.__setitem__(
+                        copy,
+                        new_key,
+                        self._of(value, f"{label}_{key}" if type(key) is str else label),
+                    )
+            elif base is set:
+                set.update(copy, original)
+            else:
+                base.extend(copy, [self._of(item, label) for item in original])
+            if type(original) is not base:
+                self._fill_attributes(original, copy)
+
+        self._unfilled.append(fill)
+        return self._remember(original, copy)
+
+    def _module(self, original: nn.Module, label: str) -> nn.Module:
+        copy: nn.Module
+        if isinstance(original, torch.jit.ScriptModule):
+            copy = _torch.copy_script_module(original, self._of)
+        else:
+            copy = object.__new__(type(original))
+            self._unfilled.append(partial(self._fill_module, original, copy))
+        if label:
+            self.found.append((label, copy))
+        return self._remember(original, copy)  # type: ignore[no-any-return]
+
+    def _fill_module(self, original: nn.Module, copy: nn.Module) -> None:
+        attributes, of = vars(copy), self._of
+        for name, value in vars(original).items():
+            kind = type(value)
+            if kind in _ATOMS:
+                attributes[name] = value
+            elif name not in _torch.MODULE_INTERNALS:
+                attributes[name] = of(value, name)
+            elif not value:
+                attributes[name] = kind()
+            elif name in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN):
+                attributes[name] = {key: of(item) for key, item in value.items()}
+            elif name in _torch.HOOKS:
+                hooks = attributes[name] = self._copies.get(id(value), kind())
+                self._remember(value, hooks)
+                self._last.append(partial(self._fill_hooks, value, hooks))
+            else:
+                attributes[name] = of(value)
+        wrapped = _torch.wrapped_module_name(original)
+        if wrapped is not None:
+            attributes["forward"] = attributes[_torch.CHILDREN][wrapped].__call__
+        if isinstance(copy, fx.GraphModule):
+            _torch.silence_graph_module(copy)
+
+    def _fill_hooks(self, original: dict[int, Any], hooks: dict[int, Any]) -> None:
+        for key, hook in original.items():
+            is_function = type(hook) in _CALLABLES
+            hooks[key] = self._callable(hook, is_hook=True) if is_function else self._of(hook)
+
+    def _callable(self, original: Any, is_hook: bool) -> Any:
+        """A function that points at the model is made to point at the copy.
+
+        A hook also gets copies of the containers that it sees, as it would leave placeholders there.
+        """
+        if isinstance(original, MethodType):
+            return MethodType(original.__func__, self._of(original.__self__))
+        if isinstance(original, partial):
+            keywords = {name: self._of(value, name) for name, value in original.keywords.items()}
+            copy = partial(self._of(original.func), *self._of(original.args, "args"), **keywords)
+            vars(copy).update({name: self._of(value) for name, value in vars(original).items()})
+            return copy
+        if _torch.COMPILED_FROM in vars(original):
+            return self._of(vars(original)[_torch.COMPILED_FROM])
+        if (original.__module__ or "").startswith("torch.") and not original.__closure__:
+            return original
+
+        def is_model(value: Any) -> bool:
+            if type(value) in _ATOMS or isinstance(value, type | ModuleType):
+                return False
+            is_store = is_hook and isinstance(value, _CONTAINERS)
+            is_bound = isinstance(getattr(value, "__self__", None), nn.Module)
+            return is_store or is_bound or id(value) in self._copies or _holds_weights(value)
+
+        code, space = original.__code__, original.__globals__
+        names = [name for name in _global_names(code) if name in space and is_model(space[name])]
+        cells = list(original.__closure__ or ())
+        if not (names or cells or original.__defaults__):
+            return original
+        new_space = dict(space) if names else space
+        replacements = {}
+        for index, cell in enumerate(cells):
+            with suppress(ValueError):  # an empty cell
+                if (
+                    is_hook
+                    or callable(cell.cell_contents)
+                    or is_model(cell.cell_contents)
+                    or isinstance(cell.cell_contents, _CONTAINERS)
+                ):
+                    cells[index] = replacements[code.co_freevars[index]] = CellType(
+                        cell.cell_contents
+                    )
+        function = FunctionType(code, new_space, original.__name__, None, tuple(cells))
+        function.__kwdefaults__ = original.__kwdefaults__
+        vars(function).update(vars(original))
+
+        def point_at_copy(value: Any, name: str) -> Any:
+            return self._of(value, name) if type(value) in _CALLABLES or is_model(value) else value
+
+        def fill() -> None:
+            for name in names:
+                new_space[name] = self._of(space[name], name)
+            for name, cell in replacements.items():
+                cell.cell_contents = point_at_copy(cell.cell_contents, name)
+            defaults = original.__defaults__ or ()
+            labels = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+            function.__defaults__ = tuple(map(point_at_copy, defaults, labels)) or None
+
+        self._last.append(fill)
+        return self._remember(original, function)

@@ -1,0 +1,95 @@
+"""A decoding step: the arguments of a call, given the cache that earlier tokens left."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fxsum.errors import FxsumError
+from fxsum.tracing.copying import attributes_of, is_plain_class
+from fxsum.tracing.fake import Fake
+from fxsum.tracing.inputs import (
+    Arguments,
+    is_cache_path,
+    positional_names,
+    signature_of,
+    tensors_by_path,
+)
+from fxsum.tracing.run import Run
+
+_NO_CACHE = (
+    "context= needs a model that returns its cache and takes it back under a name such as "
+    "past_key_values, cache or state; {}. Without one, pass the whole sequence as the input."
+)
+
+
+def _returned_cache(result: Any) -> tuple[str | None, Any]:
+    """The cache, and the name that it came under if it had one."""
+    fields: Mapping[str, Any] = {}
+    if isinstance(result, Mapping):
+        fields = result
+    elif hasattr(result, "_asdict"):
+        fields = result._asdict()
+    elif isinstance(result, tuple | list):
+        return None, result[-1] if len(result) > 1 else None
+    elif is_plain_class(type(result)):
+        fields = attributes_of(result)
+    named = (each for each in fields.items() if is_cache_path(each[0]) and each[1] is not None)
+    return next(named, (None, None))
+
+
+def _resized(run: Run, fake: Fake, length: int) -> Fake:
+    batch, _, *rest = fake.fx_layout.shape
+    layout = run.twins.layouts.dense((batch, length, *rest), fake.dtype)
+    return run.twins.given(layout, None if fake.is_floating_point() else 1, run.recorder.inputs)
+
+
+def with_context(run: Run, arguments: Arguments, context: int) -> Arguments:
+    """Run `context` tokens through the model, unrecorded, and add their cache to the arguments."""
+    entry = run.subject.entry
+    signature = signature_of(entry) or inspect.Signature()
+    names = positional_names(entry, len(arguments.args))
+    given = dict(zip(names, arguments.args, strict=True)) | arguments.kwargs
+    tensors = {
+        name: each for name, each in given.items() if isinstance(each, Fake) and each.dim() > 1
+    }
+    # In an encoder-decoder, only the decoder's tokens are cached one by one.
+    tensors = {
+        name: each for name, each in tensors.items() if name.startswith("decoder_")
+    } or tensors
+    tokens = next((each for name, each in tensors.items() if "mask" not in name), None)
+    if tokens is None:
+        raise FxsumError("context= needs an input whose dimensions start with batch and tokens.")
+    new = tokens.shape[1]
+    masks = [name for name, each in tensors.items() if "mask" in name and each.dim() == 2]
+    if "use_cache" in signature.parameters:
+        given.setdefault("use_cache", True)
+
+    def arguments_with(changes: dict[str, Any]) -> Arguments:
+        merged = given | changes
+        return Arguments(tuple(merged.pop(name) for name in names), merged)
+
+    earlier = arguments_with(
+        {
+            name: _resized(run, each, context)
+            for name, each in tensors.items()
+            if each.shape[:2] == tokens.shape[:2] or name in masks
+        }
+    )
+    result = None
+    with run.failure_caught(), run.calling(), run.recorder.scopes.muted(), torch.no_grad():
+        result = entry(*earlier.args, **earlier.kwargs)
+    if run.error is not None:
+        return arguments
+    field, cache = _returned_cache(result)
+    if not any(True for _ in tensors_by_path(cache)):
+        raise FxsumError(_NO_CACHE.format("this one returns none"))
+    takers = [name for name in signature.parameters if is_cache_path(name) and name != "use_cache"]
+    taker = field if field in signature.parameters or not takers else takers[0]
+    if taker is None:
+        raise FxsumError(_NO_CACHE.format("this one has no such argument"))
+    longer = {name: _resized(run, tensors[name], context + new) for name in masks}
+    return arguments_with({taker: cache, **longer})

@@ -1,0 +1,185 @@
+"""Tensors without data, and the storages whose lifetimes they share with a real run."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, fx
+from torch.fx.passes.shape_prop import TensorMetadata
+
+from fxsum import _torch
+from fxsum.errors import FxsumError
+from fxsum.records import TensorInfo
+from fxsum.spec import dtype_name
+
+if TYPE_CHECKING:
+    from fxsum.tracing.effects import Contents
+
+QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+
+
+def dense_strides(shape: tuple[int, ...], order: list[int] | None = None) -> tuple[int, ...]:
+    """Strides without gaps; `order` lists the dimensions from the fastest, by default the last."""
+    strides, step = [1] * len(shape), 1
+    for dim in reversed(range(len(shape))) if order is None else order:
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return tuple(strides)
+
+
+class Layout:
+    """A tensor's `shape`, `dtype` and `numel`, and where its elements lie in a storage.
+
+    A trace makes one object for each distinct layout, so identity stands for equality.
+    """
+
+    __slots__ = ("dtype", "info", "metadata", "numel", "offset", "shape", "stored", "strides")
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+        dtype: torch.dtype,
+        stored: int | None = None,
+    ) -> None:
+        self.shape, self.strides, self.offset, self.dtype = shape, strides, offset, dtype
+        self.numel = prod(shape)
+        self.stored = stored  # the elements that a sparse tensor holds; None for a dense one
+        self.info = TensorInfo(shape, dtype_name(dtype), self.numel * dtype.itemsize)
+        form = torch.contiguous_format if strides == dense_strides(shape) else None
+        self.metadata = TensorMetadata(
+            torch.Size(shape), dtype, False, strides, form, dtype in QUANTIZED, {}
+        )
+
+    @property
+    def span(self) -> int:
+        """The bytes of storage that it reaches, from the storage's start."""
+        if not self.numel:
+            return 0
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (self.offset + last + 1) * self.dtype.itemsize
+
+    def meta(self, nbytes: int = 0) -> Tensor:
+        """A meta tensor like it, over at least `nbytes`. Floats stand in for quantised values."""
+        dtype = torch.float32 if self.dtype in QUANTIZED else self.dtype
+        if not self.offset and nbytes <= self.info.nbytes:
+            return torch.empty_strided(self.shape, self.strides, dtype=dtype, device="meta")
+        size = max(nbytes, self.span) // self.dtype.itemsize
+        flat = torch.empty(size, dtype=dtype, device="meta")
+        return flat.as_strided(self.shape, self.strides, self.offset)
+
+    def __repr__(self) -> str:
+        return str(self.info)
+
+
+class Layouts(dict[tuple[Any, ...], Layout]):
+    """One trace's layouts, by shape, strides, offset and dtype."""
+
+    def __missing__(self, key: tuple[Any, ...]) -> Layout:
+        layout = self[key] = Layout(*key)
+        return layout
+
+    def dense(self, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
+        return self[shape, dense_strides(shape), 0, dtype]
+
+    def of(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Layout:
+        shape = tuple(tensor.shape)
+        if tensor.layout is not torch.strided:
+            return self[
+                shape, dense_strides(shape), 0, tensor.dtype, _torch.stored_elements(tensor)
+            ]
+        return self[shape, tensor.stride(), tensor.storage_offset(), dtype or tensor.dtype]
+
+
+class Ledger:
+    """The bytes alive now, and the most that were since `high` was last set."""
+
+    __slots__ = ("high", "live")
+
+    def __init__(self) -> None:
+        self.live = self.high = 0
+
+
+class Storage:
+    """Shared by a tensor and its views. It dies when a real storage would be freed.
+
+    One with no ledger is resident: a weight or a constant, alive before and after the call.
+    """
+
+    __slots__ = ("born", "contents", "ledger", "nbytes", "writer")
+
+    def __init__(
+        self, nbytes: int, contents: Contents, ledger: Ledger | None = None, born: int = -1
+    ) -> None:
+        self.nbytes, self.contents, self.ledger = nbytes, contents, ledger
+        self.born = self.writer = born  # the nodes that made it and that last wrote to it
+        if ledger is not None:
+            ledger.live += nbytes
+            if ledger.live > ledger.high:
+                ledger.high = ledger.live
+
+    def move_to(self, ledger: Ledger) -> None:
+        self.__del__()
+        self.ledger = ledger
+        ledger.live += self.nbytes
+
+    def __del__(self) -> None:
+        if self.ledger is not None:
+            self.ledger.live -= self.nbytes
+
+
+class Fake(Tensor):
+    """Reports the CPU as its device, so autograd and composite kernels take their real paths."""
+
+    fx_layout: Layout
+    fx_storage: Storage
+    fx_node: fx.Node | None = None
+    fx_source: int = -1  # its producer's number in the DAG
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # During a trace the dispatch mode comes first.
+        raise FxsumError(
+            f"{args[0]!r} was kept from a trace of fxsum's and has no values, so {func} cannot run."
+        )
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"<placeholder tensor {self.fx_layout}>"
+
+
+class FakeParameter(Fake):
+    # What `isinstance(tensor, nn.Parameter)` asks of a subclass.
+    _is_param: ClassVar[bool] = True
+
+
+def make_fake(
+    layout: Layout, storage: Storage, kind: type[Fake] = Fake, requires_grad: bool = False
+) -> Fake:
+    fake: Fake
+    if layout.stored is None:
+        fake = _torch.make_wrapper(
+            kind, layout.shape, layout.strides, layout.offset, None, layout.dtype
+        )
+    else:
+        # C++ reads a sparse tensor's structure directly, so it has to be a real one.
+        step, slot = storage.contents
+        assert step.values is not None
+        with _torch.no_modes():
+            fake = _torch.make_subclass(kind, step.values[slot])
+    fake.fx_layout = layout
+    fake.fx_storage = storage
+    if requires_grad:
+        fake.requires_grad = True
+    return fake
+
+
+def alias_of(fake: Fake) -> Fake:
+    """Another tensor over the same storage and from the same node, outside autograd's graph."""
+    alias = make_fake(fake.fx_layout, fake.fx_storage)
+    alias.fx_node, alias.fx_source = fake.fx_node, fake.fx_source
+    return alias

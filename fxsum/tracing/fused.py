@@ -1,0 +1,168 @@
+"""Attention and recurrent layers as single operators of fxsum's own.
+
+Which kernel torch picks for these depends on the device and on its flags, and the slow ones hold
+a whole score matrix or loop over time. No number may depend on that choice.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsum.records import TensorInfo
+from fxsum.spec import dtype_name
+from fxsum.tracing.shapes import Mismatch, shape_rule
+
+_library = torch.library.Library("fxsum", "FRAGMENT")
+for _schema in (
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask) -> (Tensor, Tensor)",
+    "attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask)"
+    " -> Tensor[]",
+    "recurrent(Tensor input, Tensor[] states, Tensor[] weights, int width, int kept) -> Tensor[]",
+    "recurrent_backward(Tensor input, Tensor[] states, Tensor[] weights, bool[] wanted,"
+    " int directions) -> Tensor[]",
+):
+    if not hasattr(torch.ops.fxsum, _schema.partition("(")[0]):
+        _library.define(_schema)
+
+
+def _said(tensor: Tensor) -> TensorInfo:
+    return TensorInfo(tuple(tensor.shape), dtype_name(tensor.dtype), 0)
+
+
+@shape_rule("fxsum::attention")
+def _attention_shape(op: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Any:
+    fits = query.shape[-1] == key.shape[-1] and key.shape[-2] == value.shape[-2]
+    if not fits or len({query.dtype, key.dtype, value.dtype}) > 1:
+        raise Mismatch(
+            f"cannot attend with query {_said(query)}, key {_said(key)} and value {_said(value)}"
+        )
+    corners = [each[..., :1, :1] for each in (query, key, value)]
+    if query.dim() > 2 and key.dim() > 2 and query.shape[-3] % key.shape[-3] == 0:
+        corners[1:] = [each[..., :1, :, :] for each in corners[1:]]  # grouped queries
+    rows = (*torch.broadcast_tensors(*corners)[0].shape[:-2], query.shape[-2])
+    if mask is not None:
+        torch.broadcast_tensors(mask, query.new_empty((*rows, key.shape[-2])))
+    shape = (*rows, value.shape[-1])
+    if shape == query.shape:
+        output = torch.empty_like(query)
+    elif len(shape) == 4 and query.stride(1) < query.stride(2):
+        output = query.new_empty((shape[0], shape[2], shape[1], shape[3])).transpose(1, 2)
+    else:
+        output = query.new_empty(shape)
+    return output, query.new_empty(rows, dtype=torch.promote_types(query.dtype, torch.float32))
+
+
+@shape_rule("fxsum::attention_backward")
+def _attention_backward_shape(op: Any, grad: Tensor, *operands: Tensor | None) -> Any:
+    return [torch.empty_like(each) for each in operands if each is not None]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> Any:
+        output, log_sums = torch.ops.fxsum.attention(*operands)
+        ctx.save_for_backward(*operands, output, log_sums)
+        ctx.mark_non_differentiable(log_sums)
+        ctx.set_materialize_grads(False)
+        return output, log_sums
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        query, key, value, mask, _, _ = ctx.saved_tensors
+        learnt_mask = mask if ctx.needs_input_grad[3] else None
+        found = torch.ops.fxsum.attention_backward(grads[0], query, key, value, learnt_mask)
+        return (*found, None)[:4]
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    heads = [each.shape[-3] if each.dim() > 2 else 1 for each in (query, key)]
+    if not enable_gqa and 1 not in heads and heads[0] != heads[1]:
+        raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        # The fused kernels take an additive mask, so a real call makes this copy too.
+        attn_mask = attn_mask.to(query.dtype)
+    return _Attention.apply(query, key, value, attn_mask)[0]
+
+
+def flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
+    output, log_sums = _Attention.apply(query, key, value, None)
+    return output, log_sums, log_sums.detach()
+
+
+@shape_rule("fxsum::recurrent")
+def _recurrent_shape(
+    op: Any, data: Tensor, states: list[Tensor], weights: list[Tensor], width: int, kept: int
+) -> Any:
+    if data.shape[-1] != weights[0].shape[1] or data.dtype is not weights[0].dtype:
+        expected = f"{weights[0].shape[1]} features of {dtype_name(weights[0].dtype)}"
+        raise Mismatch(f"expects {expected} and got {_said(data)}")
+    output = data.new_empty((*data.shape[:-1], width))
+    return [output, *map(torch.empty_like, states), data.new_empty(kept)]
+
+
+@shape_rule("fxsum::recurrent_backward")
+def _recurrent_backward_shape(
+    op: Any, data: Tensor, states: Any, weights: Any, wanted: Any, directions: int
+) -> Any:
+    operands = zip([data, *states, *weights], wanted, strict=True)
+    return [torch.empty_like(each) for each, is_wanted in operands if is_wanted]
+
+
+class _Recurrent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, state_count: int, width: int, kept: int, data: Tensor, *rest: Any) -> Any:
+        states, weights = list(rest[:state_count]), list(rest[state_count:])
+        *outputs, workspace = torch.ops.fxsum.recurrent(data, states, weights, width, kept)
+        ctx.state_count, ctx.directions = state_count, width // states[0].shape[-1]
+        ctx.save_for_backward(workspace, data, *rest)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        _, data, *rest = ctx.saved_tensors
+        wanted = list(ctx.needs_input_grad[3:])
+        states, weights = rest[: ctx.state_count], rest[ctx.state_count :]
+        found = iter(
+            torch.ops.fxsum.recurrent_backward(data, states, weights, wanted, ctx.directions)
+        )
+        return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+# Vectors of the hidden size that one step of a layer keeps for the backward pass, by its gates.
+_KEPT_FOR_BACKWARD = {1: 1, 3: 7, 4: 7}
+
+
+def recurrent(data: Tensor, *args: Any) -> Any:
+    """`torch.lstm`, `gru`, `rnn_tanh` and `rnn_relu`, on padded or packed input."""
+    is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
+    state, weights, _, layers, _, _, bidirectional, *rest = args[is_packed:]
+    batch_first = bool(rest and rest[0])
+    states = list(state) if isinstance(state, list | tuple) else [state]
+    directions, hidden = 1 + bool(bidirectional), states[-1].shape[-1]
+    steps, gates = prod(data.shape[:-1]), weights[0].shape[0] // hidden
+    width = directions * states[0].shape[-1]
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (data, *states, *weights)):
+        kept = layers * directions * hidden * _KEPT_FOR_BACKWARD[gates] + (layers - 1) * width
+    else:
+        # One direction's gates, its steps before they are stacked, and the layer below.
+        kept = (gates + directions) * hidden + (width if layers > 1 else 0)
+    # The kernels work with time first, and the result's strides show it.
+    sequence = data.transpose(0, 1) if batch_first else data
+    output, *finals = _Recurrent.apply(
+        len(states), width, steps * kept, sequence, *states, *weights
+    )
+    return (output.transpose(0, 1) if batch_first else output, *finals)

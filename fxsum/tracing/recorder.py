@@ -1,0 +1,312 @@
+"""The two modes that turn a run of `forward` into a list of operations."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from fxsum import _torch
+from fxsum.errors import FxsumError
+from fxsum.records import TensorInfo
+from fxsum.tracing import substitutes
+from fxsum.tracing.autocast import Autocast
+from fxsum.tracing.devices import on_the_cpu
+from fxsum.tracing.effects import Call, replaced
+from fxsum.tracing.fake import Fake, Ledger, Storage, alias_of
+from fxsum.tracing.functions import Function, Handling, function_of
+from fxsum.tracing.kernels import Kernels, take_over
+from fxsum.tracing.operators import traits_of
+from fxsum.tracing.propagation import Propagator, Runner
+from fxsum.tracing.reading import read
+from fxsum.tracing.scopes import Scopes
+from fxsum.tracing.twins import Twins
+from fxsum.tracing.values import Values
+
+MAX_OPERATIONS = 2_000_000
+MAX_DRAWN_READS = 10_000  # in one call of one module
+
+
+class LimitReached(BaseException):
+    """No Exception, so that a model's own `except` cannot keep an endless loop going."""
+
+
+class Operand(NamedTuple):
+    tensor: TensorInfo
+    source: int  # the node that it came from, or -1
+    writer: int  # the node that last wrote to its storage, or -1
+    born: int  # the node that made its storage, or -1
+    resident: Storage | None  # the weight or constant that it is, or is a view of
+
+
+@dataclass(slots=True)
+class Operation:
+    function: Function
+    call: int
+    operands: list[Operand]
+    outputs: tuple[TensorInfo, ...]
+    kernels: tuple[Call, ...]
+    new_bytes: int
+    high: int  # the most that the call's own tensors took while it ran
+    held_inputs: int
+    held_cache: int
+    fx_node: fx.Node
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    function: Function
+    operands: list[Operand]
+
+
+class Drawn(NamedTuple):
+    module: str
+    what: str
+    answer: object
+
+
+def operand_of(fake: Fake) -> Operand:
+    storage = fake.fx_storage
+    resident = storage if storage.ledger is None else None
+    return Operand(fake.fx_layout.info, fake.fx_source, storage.writer, storage.born, resident)
+
+
+class _Operators(_torch.DispatchMode):
+    def __init__(self, handle: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.no_function_modes():
+            return self._handle(op, args, kwargs or {})
+
+
+class Recorder(TorchFunctionMode):
+    """Sees torch's Python API; its `operators` mode sees the ATen calls underneath."""
+
+    def __init__(
+        self, twins: Twins, macs_of: Callable[[Call], int], autocast: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.twins, self.values = twins, Values(macs_of)
+        self.kernels = Kernels(twins, self.values, self._note_drawn)
+        self.propagator = Propagator(self.kernels)
+        self.scopes = Scopes(self.kernels)
+        self.operators = _Operators(self._on_operator)
+        self.autocast = None if autocast is None else Autocast(autocast)
+        self.inputs, self.past = Ledger(), Ledger()  # the caller's tensors; those that are a cache
+        self.operations: list[Operation] = []
+        self.drawn: list[Drawn] = []
+        self.out_of_range: dict[str, str] = {}  # a message for each module
+        self.failure: Failure | None = None
+        self.tracks_autograd = False
+        # In the backward pass: the forward node that is charged, its operators, and the high mark.
+        self.backward: list[tuple[int, tuple[Call, ...], int]] | None = None
+        self._sequence_numbers: list[int] = []
+        self._sequence_nodes: list[int] = []
+        self._drawn_reads: dict[int, int] = {}
+        self._inside: Function | None = None
+
+    @property
+    def is_inside(self) -> bool:
+        """Whether a torch call is under way."""
+        return self._inside is not None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function = function_of(func)
+        handling = function.handling
+        if kwargs is None:
+            kwargs = {}
+        if handling is Handling.PASS:
+            return func(*args, **kwargs)
+        if handling is Handling.READ:
+            fake = self.twins.adopt(args[0])
+            self.kernels.is_repeatable = False
+            return read(function, fake, (args[1:], kwargs), self.values, self._note_drawn)
+        if handling is Handling.SET_DATA:
+            return take_over(self.twins.adopt(args[0]), self.twins.adopt(args[1]))
+        if handling is Handling.OPEN:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if handling is Handling.CONTROL:
+            with self:
+                return substitutes.run_control_flow(function.name, args, kwargs)
+        # Under vmap the tensors are functorch's wrappers, and only the operators below are ours.
+        if self._inside is not None or _torch.under_functorch():
+            return self._run_function(function, args, kwargs)
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self._record(function, args, kwargs, self._run_function)
+        return self._record(function, args, kwargs, self._run_function)
+
+    def _run_function(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+        args, kwargs = on_the_cpu(function.name, args, kwargs)
+        if self.autocast is None:
+            return substitutes.call(function, self._real, args, kwargs)
+        # Autocast's rules are for the C++ functions that Python ones end in.
+        if function.is_python and (self._inside is function or function.fx_op == "call_function"):
+            inside, self._inside = self._inside, function_of(getattr)
+            try:
+                with self:
+                    return redispatch_function(function.callable, (Tensor,), args, kwargs)
+            finally:
+                self._inside = inside
+        run = partial(substitutes.call, function, self._real)
+        return self.autocast.run(function.name, run, args, kwargs)
+
+    def _on_operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, _torch.OpOverload):
+            raise FxsumError(f"the higher-order operator {op} cannot be traced.")
+        if traits_of(op).is_composite:  # it arrives whole when autograd is off altogether
+            with self.operators:
+                return _torch.decompose(op, args, kwargs)
+        if self._inside is not None:
+            return self.kernels.run(op, args, kwargs)
+        # No Python function led here: TorchScript, vmap, or the backward pass.
+        if op is _DETACH and isinstance(args[0], Fake):
+            return alias_of(args[0])
+        if self.backward is not None:
+            return self._run_backward_operator(op, args, kwargs)
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():
+                return self._record(function_of(op), args, kwargs, self._run_operator)
+        return self._record(function_of(op), args, kwargs, self._run_operator)
+
+    def _run_operator(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+        return self.kernels.run(function.callable, args, kwargs)
+
+    def _run_backward_operator(self, op: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        kernels = self.kernels
+        kernels.begin()
+        result = kernels.run(op, args, kwargs)
+        self._charge_backward(tuple(kernels.ran))
+        return result
+
+    def _record(self, function: Function, args: tuple[Any, ...], kwargs: Any, run: Runner) -> Any:
+        tensors: list[Fake] = []
+        odd: list[Any] = []
+        signature = self.twins.signature((*args, kwargs) if kwargs else args, tensors, odd)
+        operands = [operand_of(tensor) for tensor in tensors]
+        kernels = self.kernels
+        ledger, node = kernels.ledger, kernels.node
+        ledger.high = ledger.live
+        self._inside = function
+        try:
+            if odd:
+                args, kwargs = replaced((args, kwargs), Tensor, self.twins.adopt)
+            result, made, ran = self.propagator.run_call(
+                function, args, kwargs, tensors, None if odd else signature, run
+            )
+        except Exception as error:
+            self.failure = Failure(error, function, operands)
+            if self.backward is not None:  # checkpointing stops its recomputation by raising
+                self._charge_backward(tuple(kernels.ran))
+            raise
+        finally:
+            self._inside = None
+        if self.backward is not None:
+            self._charge_backward(ran)
+        if self.backward is not None or self.scopes.is_muted:
+            return result
+        if not ran and all(
+            fake.fx_node is not None or fake.fx_storage.ledger is None for fake in made
+        ):
+            return result
+        new = {fake.fx_storage for fake in made if fake.fx_storage.born == node}
+        fx_node = self.propagator.add_call(function, args, kwargs, result)
+        if not made:  # an assignment such as `x[0] = y`
+            made = [tensor for tensor in tensors if tensor.fx_storage.writer == node]
+        for fake in made:
+            fake.fx_source = node
+        if odd:
+            operands += self._packed_operands(odd)
+        if function.name == "embedding" and len(tensors) == 2:
+            self._check_indices(*sorted(tensors, key=Tensor.is_floating_point))
+        self.operations.append(
+            Operation(
+                function,
+                self.scopes.current,
+                operands,
+                tuple([fake.fx_layout.info for fake in made]),
+                ran,
+                sum([storage.nbytes for storage in new]),
+                ledger.high,
+                self.inputs.live,
+                self.past.live,
+                fx_node,
+            )
+        )
+        if self.tracks_autograd:
+            self._mark_sequence(node)
+        kernels.node = node + 1
+        if node >= MAX_OPERATIONS:
+            raise LimitReached(f"did not end within the limit of {MAX_OPERATIONS:,} operations")
+        return result
+
+    def _check_indices(self, indices: Fake, table: Fake) -> None:
+        """A sequence longer than a table of positions has sound shapes, and still cannot run."""
+        largest, rows = self.values.largest_if_cheap(indices), table.fx_layout.shape[0]
+        if largest is not None and largest >= rows:
+            self.out_of_range[self.scopes.module] = (
+                f"looks up row {largest:,} of a table of {rows:,}, so a real run would fail here."
+            )
+
+    def _packed_operands(self, odd: list[Any]) -> list[Operand]:
+        return [
+            Operand(layout.info, -1, -1, -1, storage)
+            for value in odd
+            if isinstance(value, torch.ScriptObject)
+            for layout, storage in self.twins.packed(value).parts
+        ]
+
+    def _mark_sequence(self, node: int) -> None:
+        """Autograd nodes made since the last mark belong to `node`."""
+        self._sequence_numbers.append(_torch.next_sequence_number())
+        self._sequence_nodes.append(node)
+
+    def _charge_backward(self, ran: tuple[Call, ...]) -> None:
+        assert self.backward is not None
+        node = self.scopes.recomputed_node()
+        if node is None:
+            number = _torch.running_backward_node()
+            at = (
+                len(self._sequence_numbers)
+                if number is None
+                else bisect_right(self._sequence_numbers, number)
+            )
+            node = self._sequence_nodes[min(at, len(self._sequence_nodes) - 1)]
+        if torch.is_grad_enabled():
+            self._mark_sequence(node)
+        ledger = self.kernels.ledger
+        self.backward.append((node, ran, ledger.high))
+        ledger.high = ledger.live
+        self.kernels.node += 1
+
+    def _real(self, tensor: Tensor, purpose: str) -> Tensor:
+        self.kernels.is_repeatable = False
+        value, drawn = self.values.of(self.twins.adopt(tensor))
+        if drawn and purpose:
+            self._note_drawn(purpose)
+        return value
+
+    def _note_drawn(self, what: str, answer: object = None) -> None:
+        if self.scopes.is_muted:
+            return
+        call = self.scopes.current
+        self.drawn.append(Drawn(self.scopes.module, what, answer))
+        self._drawn_reads[call] = self._drawn_reads.get(call, 0) + 1
+        if self._drawn_reads[call] > MAX_DRAWN_READS:
+            raise LimitReached(
+                f"did not end within the limit of {MAX_DRAWN_READS:,} operations that read drawn "
+                "values. It seems to loop until a value is reached that random ones never give; "
+                "pass real weights and inputs, or bound the loop"
+            )
+
+
+_DETACH = torch.ops.aten.detach.default

@@ -1,0 +1,258 @@
+"""One run of a model's copy: the forward pass and, for training, the backward pass."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from fxsum import _torch
+from fxsum.errors import FxsumError
+from fxsum.spec import Spec
+from fxsum.tracing.copying import Copier
+from fxsum.tracing.effects import Call, replaced
+from fxsum.tracing.fake import Fake, Storage, alias_of
+from fxsum.tracing.inputs import (
+    Arguments,
+    dtype_by_name,
+    is_cache_path,
+    positional_names,
+    tensors_by_path,
+)
+from fxsum.tracing.inventory import Inventory
+from fxsum.tracing.recorder import LimitReached, Operand, Recorder, operand_of
+from fxsum.tracing.subject import Subject
+from fxsum.tracing.twins import Twins
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How a run is made. The last two are corrections that earlier, failed runs suggested."""
+
+    macs_of: Callable[[Call], int]
+    train: bool = False
+    dtype: torch.dtype | None = None
+    autocast: torch.dtype | None = None
+    input_dtypes: Mapping[int, torch.dtype] = field(default_factory=dict)
+    arrays_as_tensors: bool = False
+
+
+class Port(NamedTuple):
+    """A tensor that goes into or comes out of the call."""
+
+    path: str
+    operand: Operand
+    is_repeat: bool = False  # the same tensor came earlier under another path
+
+
+class Run:
+    """Use inside `isolated()`. After a failure, `error` is set and the rest is as far as it got."""
+
+    def __init__(self, model: Callable[..., Any], conditions: Conditions) -> None:
+        self.conditions = conditions
+        self.twins = Twins(conditions.dtype)
+        self.subject = Subject(model, self.twins)
+        self.recorder = Recorder(self.twins, conditions.macs_of, conditions.autocast)
+        self.inventory = Inventory(self.subject.modules, self.twins)
+        self.inputs: list[Port] = []
+        self.outputs: list[Port] = []
+        self.guesses: dict[int, int] = {}  # an input whose dtype is guessed: its node to its number
+        self.has_arrays = False
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.saved: list[tuple[int, int]] = []  # for backward: the node that saved it, its bytes
+        self.grads: list[tuple[Fake, int, int]] = []  # a parameter, its gradient's bytes and birth
+        self.backward_start = 0
+        self._saved: list[tuple[int, weakref.ref[Fake]]] = []
+        self._arguments: Arguments | None = None
+        self._guessed: list[weakref.ref[Fake]] = []
+        self._names: list[str] = []
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        with self.recorder.operators, self.recorder:
+            yield
+
+    def prepare(self, arguments: Arguments) -> Arguments:
+        """The arguments with placeholders for tensors, and the model ready to be called."""
+        recorder, subject = self.recorder, self.subject
+        names = positional_names(subject.entry, len(arguments.args))
+        guessed: list[Fake] = []
+        name = ""
+
+        def placeholder(given: Tensor | Spec) -> Fake:
+            if isinstance(given, Tensor):
+                return self.twins.make(given, recorder.inputs)
+            dtype = given.dtype or self.conditions.input_dtypes.get(len(guessed))
+            fake = self._from_spec(given, dtype or dtype_by_name(name) or self._floating_dtype())
+            if given.dtype is None:
+                guessed.append(fake)
+            return fake
+
+        copier = Copier(placeholder, subject.copier)
+        copies = []
+        for name, value in (*zip(names, arguments.args, strict=True), *arguments.kwargs.items()):
+            copies.append(
+                copier.copy(
+                    replaced(value, numpy.ndarray, self._array) if _has_array(value) else value,
+                    name,
+                )
+            )
+        self._guessed, self._names = [weakref.ref(each) for each in guessed], names
+        with self.modes(), recorder.scopes.muted(), torch.no_grad():
+            subject.set_training(self.conditions.train)
+        for name, module in subject.modules.items():
+            recorder.scopes.watch(name, module)
+        keywords = dict(zip(arguments.kwargs, copies[len(names) :], strict=True))
+        return Arguments(tuple(copies[: len(names)]), keywords)
+
+    def _array(self, array: numpy.ndarray[Any, Any]) -> Any:
+        self.has_arrays = True
+        return torch.as_tensor(array.copy()) if self.conditions.arrays_as_tensors else array
+
+    def _floating_dtype(self) -> torch.dtype:
+        """That of the first layers, where inputs go: the first matrix, or any floating weight."""
+        layouts = [each.fx_layout for each in self.inventory.parameters]
+        usable = [
+            each for each in layouts if each.dtype.is_floating_point and each.dtype.itemsize > 1
+        ]
+        matrices = (each for each in usable if len(each.shape) > 1)
+        first = next(matrices, usable[0] if usable else None)
+        return torch.get_default_dtype() if first is None else first.dtype
+
+    def _from_spec(self, spec: Spec, dtype: torch.dtype) -> Fake:
+        shape = tuple(size for size in spec.shape if isinstance(size, int))
+        if shape != spec.shape:
+            raise FxsumError(
+                f"The shape {spec.shape} has a named dimension. Pass a number for it, or call "
+                "fxsum.scaling, which takes names."
+            )
+        is_continuous = dtype.is_floating_point or dtype.is_complex
+        fill = 1 if spec.fill is None and not is_continuous else spec.fill
+        layout = self.twins.layouts.dense(shape, self.twins.cast(dtype))
+        return self.twins.given(layout, fill, self.recorder.inputs)
+
+    def _add_inputs(self, arguments: Arguments) -> None:
+        recorder = self.recorder
+        numbers = {id(each()): number for number, each in enumerate(self._guessed)}
+        named = (*zip(self._names, arguments.args, strict=True), *arguments.kwargs.items())
+        for name, value in named:
+            for path, tensor in tensors_by_path(value, name):
+                fake, node = self.twins.adopt(tensor), len(self.inputs)
+                storage = fake.fx_storage
+                if storage.ledger is not None:
+                    storage.move_to(recorder.past if is_cache_path(name) else recorder.inputs)
+                    storage.born = storage.writer = node
+                fake.fx_source = node
+                recorder.propagator.add_input(path, fake)
+                self.inputs.append(Port(path, operand_of(fake)))
+                if id(fake) in numbers:
+                    self.guesses[node] = numbers[id(fake)]
+        recorder.kernels.node = len(self.inputs)
+
+    @contextmanager
+    def failure_caught(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, LimitReached) as error:
+            self.error = error
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """The state that `forward` runs in."""
+        autocast = self.recorder.autocast
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.conditions.train))
+            if autocast is not None:
+                stack.enter_context(autocast.flags_set("cuda"))
+                stack.enter_context(autocast.flags_set("cpu"))
+            stack.enter_context(self.modes())
+            yield
+
+    def forward(self, arguments: Arguments) -> None:
+        """Call the model with arguments from `prepare`."""
+        recorder, subject = self.recorder, self.subject
+        self._arguments = arguments  # a real caller holds them too
+        self._add_inputs(arguments)
+        recorder.tracks_autograd = self.conditions.train
+        with self.failure_caught(), ExitStack() as stack:
+            if self.conditions.train:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _same))
+            with self.calling():
+                if subject.entry is subject.root:
+                    self.result = subject.entry(*arguments.args, **arguments.kwargs)
+                else:
+                    self.result = recorder.scopes.run(
+                        "", subject.entry, arguments.args, arguments.kwargs
+                    )
+            seen: set[int] = set()
+            for path, tensor in tensors_by_path(self.result):
+                operand = operand_of(self.twins.adopt(tensor))
+                self.outputs.append(Port(path or "output", operand, id(tensor) in seen))
+                seen.add(id(tensor))
+        if self.inventory.shapeless:
+            self.inventory = Inventory(subject.modules, self.twins)
+
+    def _save(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, Fake):
+            return tensor
+        with _torch.no_function_modes():
+            alias = alias_of(tensor)  # the tensor itself would close a cycle through its grad_fn
+        kernels = self.recorder.kernels
+        # A custom autograd function saves its tensors after its last operation is over.
+        self._saved.append((kernels.node - (not self.recorder.is_inside), weakref.ref(alias)))
+        return alias
+
+    def _count_saved(self) -> None:
+        counted: set[Storage] = set()
+        for node, reference in self._saved:
+            alias = reference()
+            if alias is not None and alias.fx_storage.ledger and alias.fx_storage not in counted:
+                counted.add(alias.fx_storage)
+                self.saved.append((node, alias.fx_storage.nbytes))
+
+    def backward(self) -> None:
+        recorder = self.recorder
+        self._count_saved()
+        recorder.backward = []
+        self.backward_start = recorder.kernels.node
+        recorder.scopes.begin_backward()
+        with self.failure_caught(), ExitStack() as stack:
+            if recorder.autocast is not None:  # checkpointing turns the CPU's flag on again itself
+                stack.enter_context(recorder.autocast.flags_set("cuda"))
+            loss = _loss_of(self.result)
+            if loss is not None and loss.requires_grad and recorder.operations:
+                with torch.enable_grad(), self.modes():
+                    if loss.dim():
+                        loss = loss.sum()
+                        node, _, high = recorder.backward.pop()
+                        recorder.backward.append((node, (), high))  # the sum is not the model's
+                    torch.autograd.backward(loss)
+        recorder.scopes.end_backward()
+        for parameter in self.inventory.parameters:
+            if isinstance(parameter.grad, Fake):
+                storage = parameter.grad.fx_storage
+                self.grads.append((parameter, storage.nbytes, storage.born))
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _has_array(value: Any) -> bool:
+    return any(isinstance(leaf, numpy.ndarray) for leaf in _torch.tree_leaves(value))
+
+
+def _loss_of(result: Any) -> Tensor | None:
+    """The model's own `loss`, or else its first floating output."""
+    own = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
+    if isinstance(own, Tensor):
+        return own
+    floating = (each for _, each in tensors_by_path(result) if each.is_floating_point())
+    return next(floating, None)

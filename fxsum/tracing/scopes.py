@@ -1,0 +1,127 @@
+"""Which module is running: records each call of the copied model's modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from fxsum import _torch
+from fxsum.records import ModuleCall, Nested
+from fxsum.tracing.fake import Fake
+from fxsum.tracing.kernels import Kernels
+
+# A list of all layers' caches, passed to each layer, would otherwise make the record quadratic.
+_ITEMS_DESCRIBED = 64
+
+
+def _nested(value: Any, depth: int = 6) -> Nested:
+    if isinstance(value, Fake):
+        return value.fx_layout.info
+    if value is None or not depth:
+        return None
+    if isinstance(value, Mapping):
+        value = value.values()
+    elif not isinstance(value, tuple | list):
+        return None
+    return tuple([_nested(item, depth - 1) for item in islice(value, _ITEMS_DESCRIBED)])
+
+
+class Scopes:
+    def __init__(self, kernels: Kernels) -> None:
+        self.calls: list[ModuleCall] = []
+        self.current = -1
+        self.module = ""
+        self.is_muted = False
+        self.failed: tuple[BaseException, str] | None = None  # and the innermost module it left
+        self._kernels = kernels
+        self._last_nodes: dict[str, int] | None = None  # by module, once the forward pass is over
+
+    def watch(self, name: str, module: nn.Module) -> None:
+        attributes = vars(module)
+        watcher = _Watcher(self, name, module, getattr(module, "forward", None))
+        attributes[_torch.CALL_OVERRIDE], attributes["forward"] = watcher.with_hooks, watcher
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            attributes["initialize_parameters"] = self.muted()(module.initialize_parameters)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """What runs inside is set-up, and no part of the call."""
+        before, self.is_muted = self.is_muted, True
+        try:
+            yield
+        finally:
+            self.is_muted = before
+
+    def run(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self.is_muted:
+            return function(*args, **kwargs)
+        parent, outer = self.current, self.module
+        self.module = name
+        if self._last_nodes is not None:
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.module = outer
+        number = self.current = len(self.calls)
+        self.calls.append(None)  # type: ignore[arg-type]
+        start, result = self._kernels.node, None
+        given = tuple([_nested(each) for each in args]), _nested(kwargs) if kwargs else ()
+        try:
+            result = function(*args, **kwargs)
+            return result
+        except BaseException as error:
+            if self.failed is None or self.failed[0] is not error:
+                self.failed = error, name
+            raise
+        finally:
+            self.current, self.module = parent, outer
+            self.calls[number] = ModuleCall(
+                name, None if parent < 0 else parent, start, self._kernels.node, *given,  # type: ignore[arg-type]
+                _nested(result),
+            )  # fmt: skip
+
+    def begin_backward(self) -> None:
+        self._last_nodes = {
+            call.module: call.stop - 1 for call in self.calls[1:] if call.stop > call.start
+        }
+
+    def end_backward(self) -> None:
+        self._last_nodes = None
+
+    def recomputed_node(self) -> int | None:
+        """While checkpointing runs a module again, the forward node to charge for it."""
+        return self._last_nodes.get(self.module) if self._last_nodes else None
+
+
+class _Watcher:
+    """Stands in for a module's `forward`, so that calling that by name is seen too."""
+
+    __slots__ = ("__wrapped__", "_is_entered", "_module", "_name", "_scopes")
+
+    def __init__(self, scopes: Scopes, name: str, module: nn.Module, forward: Any) -> None:
+        self._scopes, self._name, self._module, self.__wrapped__ = scopes, name, module, forward
+        self._is_entered = False
+
+    def with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._is_entered = True
+        try:
+            hooked = MethodType(_torch.call_with_hooks, self._module)
+            return self._scopes.run(self._name, hooked, args, kwargs)
+        finally:
+            self._is_entered = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_entered:
+            self._is_entered = False
+            return self.__wrapped__(*args, **kwargs)
+        return self._scopes.run(self._name, self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
