@@ -1,20 +1,51 @@
-"""Inputs for the models of diffusers."""
+"""Inputs for the models of diffusers, from the signature of `forward` and the config.
+
+Their configs have dozens of names for the width of a conditioning input. The common ones are
+looked up; for the rest, a trial shows which layer reads the input, and that layer knows.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from typing import Any
 
+import torch
+from torch import nn
+
+from fxsum.errors import TraceError
+from fxsum.loaders.inputs.conditioning import Conditioning
 from fxsum.loaders.inputs.guesses import Guess, Situation
-from fxsum.spec import Spec
+from fxsum.loaders.inputs.latents import latents, latents_like
+
+_MOST_REPAIRS = 6
 
 
 def diffusers_guesses(situation: Situation) -> Iterator[Guess]:
-    config, batch = situation.model.config, situation.batch
-    side = config.get("sample_size") or 64
-    yield Guess(
-        situation.accepted(
-            sample=Spec((batch, config.get("in_channels") or 3, side, side)),
-            timestep=Spec((batch,), fill=1),
-            encoder_hidden_states=Spec((batch, 77, config.get("cross_attention_dim") or 768)),
-        )
-    )
+    main = next(iter(situation.takes), "")
+    given = getattr(situation.given.get(main), "shape", None)
+    for latent in latents_like(tuple(given), situation) if given else latents(situation):
+        conditioning = Conditioning(situation, latent)
+        for _ in range(_MOST_REPAIRS):
+            guess = Guess(conditioning.inputs())
+            yield guess
+            if guess.failure is None or not _repair(conditioning, guess.failure):
+                break
+
+
+def _repair(conditioning: Conditioning, failure: TraceError) -> bool:
+    """Give the input that a layer refused the width which that layer takes."""
+    try:
+        wanted = _width_read_by(conditioning.situation.model.get_submodule(failure.module))
+    except AttributeError:
+        return False
+    mentioned = {int(each) for each in re.findall(r"\b\d+\b", str(failure).splitlines()[0])}
+    return wanted is not None and conditioning.replace_width(mentioned, wanted)
+
+
+def _width_read_by(layer: nn.Module) -> int | None:
+    for name in ("in_features", "in_channels", "num_channels"):
+        if type(width := getattr(layer, name, None)) is int and not any(layer.children()):
+            return width
+    weight: Any = getattr(layer, "weight", None)
+    return weight.shape[0] if isinstance(weight, torch.Tensor) and weight.dim() == 1 else None

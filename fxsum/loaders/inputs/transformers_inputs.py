@@ -2,29 +2,115 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
 
 import torch
+from torch import nn
 
-from fxsum.loaders.inputs.guesses import Guess, Situation
+from fxsum.errors import TraceError
+from fxsum.loaders.inputs.audio import audio_layouts
+from fxsum.loaders.inputs.guesses import Guess, Inputs, Situation
+from fxsum.loaders.inputs.images import image_layouts
 from fxsum.loaders.inputs.settings import Settings
-from fxsum.spec import Spec
+from fxsum.loaders.inputs.text import Placeholders, companions, text_inputs
+from fxsum.loaders.signatures import named_parameters
+
+_MEDIA: dict[str, Callable[[Situation], Iterator[Inputs]]] = {
+    "image": image_layouts,
+    "audio": audio_layouts,
+}
+# A `forward` that takes only these, and has no tower, runs on any token ids.
+_PLAIN_TEXT = {"input_ids", "attention_mask"}
+
+
+@dataclass(frozen=True)
+class _Medium:
+    """One way to pass an image or a recording, and the tokens that stand for it in the text."""
+
+    kind: str
+    inputs: Inputs
+    placeholders: Placeholders | None = None
 
 
 def transformers_guesses(situation: Situation) -> Iterator[Guess]:
-    config, batch = situation.model.config, situation.batch
-    image, audio = Settings(config, "image"), Settings(config, "audio")
-    side = image.size("image_size", default=224)
-    text = {}
-    if "input_ids" in situation.takes or "decoder_input_ids" in situation.takes:
-        ids = Spec((batch, situation.length(128)), torch.long)
-        text = situation.accepted(input_ids=ids, decoder_input_ids=ids)
-        text |= situation.accepted(attention_mask=ids) if "input_ids" in text else {}
-    frames = 2 * audio.size("max_source_positions", default=250)
-    media = situation.accepted(
-        pixel_values=Spec((batch, image.size("num_channels", default=3), side, side)),
-        input_values=Spec((batch, 16000)),
-        input_features=Spec((batch, audio.size("num_mel_bins", default=80), frames)),
+    """With every kind of input that the model takes; failing that, with fewer."""
+    layouts = {kind: found for kind, each in _MEDIA.items() if (found := list(each(situation)))}
+    options = [found for kind in layouts if (found := _media(situation, kind, layouts[kind]))]
+    choices = [
+        options,
+        *([each] for each in options if len(options) > 1),
+        *([[]] if options else []),
+    ]
+    for chosen in choices:
+        for media in product(*chosen):
+            marks = [each.placeholders for each in media if each.placeholders]
+            left_out = [kind for kind in layouts if kind not in {each.kind for each in media}]
+            for text in text_inputs(situation, marks):
+                inputs = text | {
+                    name: value for each in media for name, value in each.inputs.items()
+                }
+                inputs |= companions(situation, inputs)
+                is_sure = not layouts and inputs.keys() == _PLAIN_TEXT and _is_causal(situation)
+                yield Guess(inputs, is_sure, _caution(situation, left_out))
+
+
+def _is_causal(situation: Situation) -> bool:
+    return bool(situation.model.can_generate()) and not situation.given
+
+
+def _caution(situation: Situation, left_out: list[str]) -> str:
+    if not left_out:
+        return ""
+    return (
+        f"{situation.request.name} gets no {' or '.join(left_out)} input, since fxsum found none "
+        "that fits the call. The part that reads it is in the parameters but not in the compute."
     )
-    yield Guess(text | media, is_sure=not media)
-    yield Guess(text)
+
+
+def _media(situation: Situation, kind: str, layouts: list[Inputs]) -> list[_Medium]:
+    """A language model reads a medium through placeholders, as many as its tower gives features."""
+    config = situation.model.config
+    token = Settings(config, "text").get(f"{kind}_token_id", f"{kind}_token_index")
+    method = f"get_{kind}_features"
+    owner = next((each for each in situation.model.modules() if hasattr(each, method)), None)
+    if type(token) is not int or owner is None or "input_ids" not in situation.takes:
+        return [_Medium(kind, layout) for layout in layouts]
+    if "input_ids" in situation.given:
+        return [_Medium(kind, layout) for layout in layouts]
+    for layout in layouts:
+        layout = layout | {name: situation.given[name] for name in layout.keys() & situation.given}
+        if count := _feature_count(owner, method, layout):
+            return [_Medium(kind, layout, Placeholders(kind, token, count // situation.batch))]
+    return []
+
+
+class _Tower(nn.Module):
+    """Calls a model's `get_image_features` or `get_audio_features`."""
+
+    def __init__(self, owner: nn.Module, method: str) -> None:
+        super().__init__()
+        self.owner, self.method = owner, method
+
+    def forward(self, **inputs: Any) -> Any:
+        found = getattr(self.owner, self.method)(**inputs)
+        return getattr(found, "pooler_output", found)
+
+
+def _feature_count(owner: nn.Module, method: str, layout: Inputs) -> int:
+    """How many vectors a tower makes of the whole batch; 0 if the layout is not its own."""
+    from fxsum.api import analyze
+
+    takes = list(named_parameters(getattr(owner, method)))
+    inputs = {name: value for name, value in layout.items() if name in takes}
+    # The tower may have its own name for a mask.
+    masks = [value for name, value in layout.items() if "mask" in name and name not in takes]
+    inputs |= zip([name for name in takes if "mask" in name], masks, strict=False)
+    try:
+        report = analyze(_Tower(owner, method), kwargs=inputs)
+    except TraceError:
+        return 0
+    return sum(prod(map(int, each.shape[:-1])) for each in report.outputs)
