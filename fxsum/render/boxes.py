@@ -35,9 +35,9 @@ class Link(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Box:
-    """A closed part, a few that read as one, or an end."""
+    """A closed part, a few that read as one, an end, or the point where an arrow forks."""
 
-    kind: Literal["input", "output", "layer", "function"]
+    kind: Literal["input", "output", "layer", "function", "fork"]
     rows: list[Row] = field(default_factory=list)
     end: End | None = None
     frame: Frame | None = None

@@ -171,5 +171,5 @@ class Cells:
 def legend(rows: Sequence[Row]) -> str:
     """What a tree's marks mean, if it has any."""
     if any(row.is_each for row in rows):
-        return '×n rows count all n; the rows from "each" down count one. Shares are of all.'
-    return "×n rows count all n." if any(row.part.count > 1 for row in rows) else ""
+        return 'A ×n row and all shares count every repeat; "each" and its rows count one.'
+    return "A ×n row counts every repeat." if any(row.part.count > 1 for row in rows) else ""

@@ -26,13 +26,13 @@ _LONGEST_TEXT = 44
 _TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
 _SPACE = "&#160;"
 _ARROWS = {
-    "main": {"weight": "8"},
+    "main": {"weight": "100"},
     "skip": {"color": SKIP, "fontcolor": SKIP, "weight": "1", "penwidth": "1.3"},
-    "side": {"color": FAINT, "style": "dashed", "weight": "0", "penwidth": "0.9"},
+    "side": {"color": FAINT, "style": "dashed", "weight": "1", "penwidth": "0.9"},
     "loop": {"style": "dashed", "constraint": "false"},
-    "control": {"color": FAINT, "style": "dotted", "weight": "1"},
+    "control": {"color": MUTED, "style": "dotted", "weight": "1"},
 }
-_ARROW_WORDS = {"loop": "next repeat", "control": "read only"}
+_ARROW_WORDS = {"loop": "next repeat"}
 
 
 def diagram_of(measurements: Measurements, view: View) -> Diagram:
@@ -78,10 +78,9 @@ class Drawing:
     def _set_defaults(self, boxes: Sequence[Box]) -> None:
         self.diagram.graph_attr.update(
             rankdir="TB" if self._is_down else "LR",
-            ranksep="0.2",
+            ranksep="0.34" if self._is_down else "0.2",
             nodesep="0.3",
             pad="0.2",
-            newrank="true",
             fontname=_FONT,
             fontsize=str(_SIZE),
             labelloc="b",
@@ -104,20 +103,25 @@ class Drawing:
         heat = self._view.heat
         return sum(row.in_all[AT[heat]] for row in box.rows) if heat else 0
 
-    def _costs(self, figures: Figures) -> str:
+    def _costs(self, figures: Figures) -> list[str]:
         words = {PARAMS: "params", MACS: "MACs"}
         costs = [f"{format_count(figures[at])} {word}" for at, word in words.items() if figures[at]]
         heat = self._view.heat
         if heat and AT[heat] not in words and figures[AT[heat]]:
             costs.append(f"{format_figure(heat, figures[AT[heat]])} {_lower(HEADINGS[heat])}")
-        return " · ".join(costs)
+        return costs
 
     def _caption(self, boxes: Sequence[Box]) -> str:
         measurements, root = self._outline.measurements, self._outline.root
         name = f"{root.module}  {root.type}" if root.module else measurements.name
-        lines = [_SPACE, _text(name, bold=True), _text(self._costs(root.figures), _SMALL, MUTED)]
+        costs = " · ".join(self._costs(root.figures))
+        lines = [_SPACE, _text(name, bold=True), _text(costs, _SMALL, MUTED)]
         if any(frame.part.kind == "run" for box in boxes for frame in box.frames):
             lines.append(_text("Figures inside a ×n frame are for one repeat.", _SMALL, MUTED))
+        if any(link.role == "control" for box in boxes for link in box.sources.values()):
+            lines.append(
+                _text("Dotted: the model checks the input, and passes nothing on.", _SMALL, MUTED)
+            )
         if not measurements.traced:
             lines.append(_text("No input was given, so no data flow is shown.", _SMALL, MUTED))
         if warning := facts.warning(measurements):
@@ -163,12 +167,12 @@ class Drawing:
         part, name = frame.part, f"cluster_{len(self.parts)}"
         self.parts[name] = part
         is_run = part.kind == "run"
-        title = _text(frame.label, bold=True)
+        # Short lines stay in the corner, clear of the arrows that enter.
+        lines = [_text(f"×{part.count}", _SIZE + 4, bold=True) if is_run else ""]
+        lines += [_text(_named(frame.label, frame.parent), _SMALL + 1, bold=True)]
+        lines += [_text(part.type, _SMALL, MUTED) if part.type != "Sequential" else ""]
         if is_run:
-            title += _text(f"  ×{part.count}", _SIZE + 2, bold=True)
-        costs = self._costs(part.figures)
-        lines = [title, _text(part.type, _SMALL, MUTED)]
-        lines.append(_text(f"all: {costs}", _SMALL, MUTED) if is_run and costs else "")
+            lines += [_text(f"{cost} in all", _SMALL, MUTED) for cost in self._costs(part.figures)]
         self.diagram.body.append(f"\tsubgraph {name} {{\n")
         self.diagram.attr(
             id=name,
@@ -184,6 +188,13 @@ class Drawing:
 
     def _add_box(self, box: Box) -> None:
         name = self._names[box]
+        if box.kind == "fork":
+            is_side = all(link.role == "side" for link in box.sources.values())
+            colour = FAINT if is_side else MUTED
+            self.diagram.node(
+                name, "", shape="point", width="0.06", height="0.06", color=colour, fillcolor=colour
+            )
+            return
         if box.end is not None:
             self.diagram.node(
                 name, _label(self._end_lines(box)), color=INK, fillcolor="white", id=name
@@ -232,12 +243,15 @@ class Drawing:
         types = []
         for row in box.rows:
             kernel = modules[row.part.module].kernel if row.part.kind == "module" else None
-            types.append(counted_type(row.part) + (f" {format_shape(kernel)}" if kernel else ""))
-        name = _text(box.prefix + part.label, bold=True)
-        kind = "" if part.kind == "operation" else " + ".join(types)
-        costs = self._costs(box.figures)
+            types.append(
+                counted_type(row.part)
+                + (f" {format_shape(kernel)}" if kernel and kernel[1:] else "")
+            )
+        name = _text(_named(box.prefix + part.label, box.frame), bold=True)
+        kind = " + ".join(types) if part.kind != "operation" or part.type != "(function)" else ""
+        costs = " · ".join(self._costs(box.figures))
         if costs and part.kind == "run":
-            costs = f"all {part.count}: {costs}"
+            costs += " in all"
         if self._outline.is_uncalled(part):
             costs += " · not called"
         detail = _text(costs, _SMALL, MUTED) if costs else ""
@@ -257,11 +271,27 @@ class Drawing:
             for source, link in box.sources.items():
                 words = _ARROW_WORDS.get(link.role, "")
                 if link.tensor is not None and _shows_shape(source, box, link):
-                    if (source, link.tensor.shape) not in labelled:
+                    is_long = link.role == "skip" and source.frame is None
+                    if is_long or (source, link.tensor.shape) not in labelled:
                         words = format_shape(link.tensor.shape)
                     labelled.add((source, link.tensor.shape))
                 label = f" {words} " if words else None
-                self.diagram.edge(names[source], names[box], label, **_ARROWS[link.role])
+                looks = self._arrow_looks(source, box, link)
+                self.diagram.edge(names[source], names[box], label, **looks)
+
+    def _arrow_looks(self, source: Box, target: Box, link: Link) -> dict[str, str]:
+        looks = dict(_ARROWS[link.role])
+        if target.kind == "fork":
+            looks["arrowhead"] = "none"
+        # Weights keep a bus straight, and the branches of a fork level with each other.
+        if source.kind == "fork" and link.role == "main":
+            looks["weight"] = "110"
+        elif source.kind == target.kind == "fork" and link.role == "side":
+            looks["weight"] = "20"
+        # In nested clusters dot bends an arrow around any label that it has made room for.
+        if self._is_down and link.role == "main":
+            looks["labelfloat"] = "true"
+        return looks
 
 
 def _shows_shape(source: Box, target: Box, link: Link) -> bool:
@@ -270,12 +300,18 @@ def _shows_shape(source: Box, target: Box, link: Link) -> bool:
         return False
     if source.end is not None:
         known = [tensor.shape for tensor in source.end.tensors]
-    elif source.kind == "function":
+    elif source.kind in ("function", "fork"):
         known = [each.tensor.shape for each in source.sources.values() if each.tensor]
     else:
         known = []
     known += [tensor.shape for tensor in target.end.tensors] if target.end else []
     return link.tensor.shape not in known
+
+
+def _named(label: str, frame: Frame | None) -> str:
+    """A bare index reads better after its container's name."""
+    is_bare = label[:1].isdigit() and frame is not None and frame.part.kind == "module"
+    return f"{frame.label.rpartition('.')[2]}.{label}" if frame and is_bare else label
 
 
 def _lower(heading: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -21,30 +22,21 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
             picture = self._drawn_in_process(format, options.get("engine"))
         return picture.decode(options["encoding"]) if options.get("encoding") else picture
 
-    def render(
-        self,
-        filename: str | os.PathLike[str] | None = None,
-        directory: str | os.PathLike[str] | None = None,
-        view: bool = False,
-        cleanup: bool = False,
-        format: str | None = None,
-        *args: Any,
-        **options: Any,
-    ) -> str:
+    def render(self, *args: Any, **options: Any) -> str:
         try:
-            return str(super().render(filename, directory, view, cleanup, format, *args, **options))
+            return str(super().render(*args, **options))
         except graphviz.ExecutableNotFound:
-            outfile = options.get("outfile")
-            format = format or (Path(outfile).suffix[1:].lower() if outfile else self.format)
-            picture = self._drawn_in_process(format, options.get("engine"))
+            given = signature(super().render).bind(*args, **options).arguments
+        outfile = given.get("outfile")
+        format = given.get("format") or (Path(outfile).suffix[1:] if outfile else self.format)
         # The source is saved by now, and `filepath` names it.
         target = os.fspath(outfile or f"{self.filepath}.{format}")
-        Path(target).write_bytes(picture)
-        if cleanup:
+        Path(target).write_bytes(self._drawn_in_process(format.lower(), given.get("engine")))
+        if given.get("cleanup"):
             os.remove(self.filepath)
-        if view or options.get("quiet_view"):
-            graphviz.view(target, quiet=bool(options.get("quiet_view")))
-        return target
+        if given.get("view") or given.get("quiet_view"):
+            graphviz.view(target, quiet=bool(given.get("quiet_view")))
+        return str(target)
 
     def _drawn_in_process(self, format: str | None, engine: str | None) -> bytes:
         try:

@@ -106,7 +106,7 @@ def as_markdown(measurements: Measurements, view: View) -> str:
     table.append([f"**{markdown_text(text)}**" if text else "" for text in sheet.total])
     setting = markdown_text(", ".join(facts.setting_phrases(measurements)))
     remarks = [(fact.label, fact.text) for fact in facts.totals(measurements, view.rounded)]
-    remarks += [(facts.note_label(note), str(note)) for note in facts.ordered_notes(measurements)]
+    remarks += facts.remarks(measurements)
     blocks = [
         f"**{markdown_text(measurements.name)}**: {setting}",
         facts.warning(measurements),

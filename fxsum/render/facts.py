@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -50,13 +51,18 @@ def warning(measurements: Measurements) -> str:
     return "" if measurements.exact else "Not exact: the notes say what can change a figure."
 
 
-def ordered_notes(measurements: Measurements) -> list[Note]:
-    """Those that can change a figure first."""
-    return sorted(measurements.notes, key=lambda note: not note.inexact)
-
-
-def note_label(note: Note) -> str:
-    return "Inexact" if note.inexact else "Note"
+def remarks(measurements: Measurements, *, each: bool = False) -> list[tuple[str, str]]:
+    """The notes as labels and texts, inexact ones first. Unless `each`, a code has one entry."""
+    groups: dict[object, list[Note]] = defaultdict(list)
+    for at, note in enumerate(sorted(measurements.notes, key=lambda note: not note.inexact)):
+        groups[at if each else (note.code, note.inexact)].append(note)
+    found = []
+    for first, *rest in groups.values():
+        text = str(first)
+        if rest:
+            text = f"({len(rest) + 1:,} alike) {text}"
+        found.append(("Inexact" if first.inexact else "Note", printable(" ".join(text.split()))))
+    return found
 
 
 def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:

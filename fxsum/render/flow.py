@@ -23,13 +23,15 @@ from fxsum.render.rows import (
 from fxsum.render.wiring import Wiring
 
 # What dot gives each rank, in points, as measured on the boxes that drawing.py makes.
-_RANK_DOWN = {"input": 62, "output": 45, "layer": 64, "function": 42}
-_RANK_RIGHT = {"input": 190, "output": 110, "layer": 230, "function": 80}
-_FRAME = {"down": 44, "right": 24}
+_RANK_DOWN = {"input": 62, "output": 45, "layer": 64, "function": 42, "fork": 25}
+_RANK_RIGHT = {"input": 190, "output": 110, "layer": 230, "function": 80, "fork": 40}
+_FRAME = {"down": 50, "right": 24}
+_RUN_TITLE = {"down": 42, "right": 0}
 _LONGEST = 1800
-_MOST_ABREAST = 6
+_MOST_ABREAST = 5
 _MOST_BOXES = 48
 _MOST_CHILDREN = 40
+_MOST_DETOURS = 20
 _MOST_REFUSALS = 12
 _FEW_BOXES = 16
 _LEAST_IMPORTANCE = 0.04
@@ -38,8 +40,13 @@ _LEAST_IMPORTANCE = 0.04
 def family_of(nodes: Iterable[Node]) -> str:
     """The kind of layer that some operations are taken for: attention, or else the costliest."""
     costs: Counter[str] = Counter()
+    has_root = has_products = False
     for node in nodes:
+        has_root |= node["name"] in ("sqrt", "rsqrt")
+        has_products |= node["macs"] > 0
         costs[node["family"]] += node["flops"] + node["params"] + (node["family"] not in PLUMBING)
+    if has_root and costs["reduction"] and not has_products and not costs["embedding"]:
+        return "normalization"  # written out, as most RMS norms are
     return "attention" if costs["attention"] else max(costs, key=costs.__getitem__, default="view")
 
 
@@ -87,7 +94,8 @@ class Flow:
             for room in rooms if steps else ():
                 opened[part] = squeezed(self.outline, steps, room)
                 boxes = self._boxes(opened)
-                if _fits(boxes, direction) or (level == 0 and room == rooms[-1]):
+                is_clear = must_open or max(_detours(best), _detours(boxes)) <= _MOST_DETOURS
+                if (is_clear and _fits(boxes, direction)) or (level == 0 and room == rooms[-1]):
                     best = boxes
                     return opened[part]
                 del opened[part]
@@ -111,6 +119,8 @@ class Flow:
             boxes = simplify.with_chains_merged(boxes, pinned)
         simplify.mark_roles(boxes)
         simplify.add_control(boxes, first_uses)
+        simplify.drop_lone_frames(boxes)
+        boxes = simplify.with_buses(simplify.with_forks(boxes))
         for source, target, link in loops:
             target.sources.setdefault(source, link)
         return boxes
@@ -170,14 +180,20 @@ class Flow:
                 continue
             if wire.is_carried:
                 carried.append((source, target, Link(wire.tensor, "loop")))
-            elif source not in target.sources:
+            else:  # of several tensors the last made is most often the main one
                 target.sources[source] = Link(wire.tensor)
         return carried
 
 
+def _detours(boxes: Sequence[Box]) -> int:
+    """The arrows that run alongside the main path. Many of them hide it."""
+    links = [link for box in boxes if box.kind != "fork" for link in box.sources.values()]
+    return sum(link.role != "main" for link in links)
+
+
 def _fits(boxes: Sequence[Box], direction: str) -> bool:
     """Whether dot is likely to lay some boxes out on one page. Asking it would take too long."""
-    if len(boxes) > _MOST_BOXES:
+    if sum(box.kind != "fork" for box in boxes) > _MOST_BOXES:
         return False
     is_stacked = not any(box.sources for box in boxes)
     ranks: dict[Box, int] = {}
@@ -193,4 +209,5 @@ def _fits(boxes: Sequence[Box], direction: str) -> bool:
     length = sum(max(sizes[box.kind] for box in rank) for rank in abreast.values())
     widest = max(sum(box.kind == "layer" for box in rank) for rank in abreast.values())
     most_abreast = _MOST_ABREAST if direction == "down" else 3 * _MOST_ABREAST
-    return length + _FRAME[direction] * len(frames) <= _LONGEST and widest <= most_abreast
+    length += sum(_FRAME[direction] + _RUN_TITLE[direction] * (f.part.count > 1) for f in frames)
+    return length <= _LONGEST and widest <= most_abreast

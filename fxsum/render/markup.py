@@ -12,8 +12,6 @@ from fxsum.render.cells import printable
 from fxsum.render.options import View
 from fxsum.report.measurements import Measurements
 
-_NOTES_OPEN = 5
-
 
 @cache
 def asset(name: str) -> str:
@@ -40,8 +38,8 @@ def facts_html(measurements: Measurements, view: View) -> str:
 
 
 def notes_html(measurements: Measurements) -> str:
-    notes = [(facts.note_label(n), printable(str(n))) for n in facts.ordered_notes(measurements)]
-    html = _labelled(notes[:_NOTES_OPEN])
-    if rest := notes[_NOTES_OPEN:]:
-        html += f"<details><summary>{len(rest):,} more</summary>{_labelled(rest)}</details>"
-    return html
+    brief, every = facts.remarks(measurements), facts.remarks(measurements, each=True)
+    if brief == every:
+        return _labelled(brief)
+    summary = f"<summary>All {len(every):,} notes</summary>"
+    return f"{_labelled(brief)}<details>{summary}{_labelled(every)}</details>"

@@ -13,8 +13,8 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from operator import itemgetter
 
-from fxsum.records import TensorInfo, Weight, tensors_in
-from fxsum.render.parts import AT, MACS, PARAMS, Figures, Part, added, bundle_of, runs_of
+from fxsum.records import Node, TensorInfo, Weight, tensors_in
+from fxsum.render.parts import AT, MACS, PARAMS, Figures, Part, added, bundle_of, listed, runs_of
 from fxsum.render.repeats import range_label, repeats, stem
 from fxsum.report.measurements import SUMMED, Measurements
 
@@ -25,6 +25,7 @@ _likeness_of = itemgetter(
 )
 _CONTAINERS = ("ModuleList", "ModuleDict")
 _LEAST_BUNDLED = 3
+_IMPORTANCE = {MACS: 70, PARAMS: 29, AT["activation_bytes"]: 1}
 
 
 class Outline:
@@ -181,7 +182,17 @@ class Outline:
             node, figures = self._nodes[number], self._figures[number]
             if node["kind"] == "operation" or any(figures):
                 span = range(number, number + 1)
-                yield Part("operation", node["name"], "(function)", node["module"], figures, span)
+                kind = self._function_type(node) if node["params"] else "(function)"
+                yield Part("operation", node["name"], kind, node["module"], figures, span)
+
+    def _function_type(self, node: Node) -> str:
+        """It names the parameters that the function uses, where their sizes leave no doubt."""
+        used = self.weights.get(node["module"], [])
+        if sum(weight.numel for weight in used) != node["params"]:
+            used = [weight for weight in used if weight.numel == node["params"]]
+            if len(used) != 1:
+                return "(function)"
+        return f"(with {listed(weight.name.rpartition('.')[2] for weight in used)})"
 
     def _idle(self, under: str) -> list[Part]:
         """The parts of a module that no call covers: parameter nodes and uncalled modules."""
@@ -284,13 +295,11 @@ class Outline:
         return next((name for name in costs if self.root.figures[AT[name]]), "params")
 
     def importance(self, figures: Figures) -> float:
-        """The larger of the shares of compute and of parameters; memory breaks ties."""
-        whole, memory = self.root.figures, AT["activation_bytes"]
-        return max(
-            figures[MACS] / (whole[MACS] or 1),
-            figures[PARAMS] / (whole[PARAMS] or 1),
-            figures[memory] / (whole[memory] or 1) / 100,
-        )
+        """A blend of the shares of compute and of parameters, which memory tips."""
+        whole = self.root.figures
+        weights = {at: weight for at, weight in _IMPORTANCE.items() if whole[at]}
+        blend = sum(weight * figures[at] / whole[at] for at, weight in weights.items())
+        return blend / (sum(weights.values()) or 1)
 
     def inputs(self, part: Part) -> Sequence[TensorInfo]:
         if part.members:

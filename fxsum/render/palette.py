@@ -24,7 +24,7 @@ _SWATCHES = {
 }
 INK = "#1f2328"
 MUTED = "#565e68"
-FAINT = "#a9b0b9"
+FAINT = "#969ea9"
 SKIP = "#d55e00"
 _COLD, _HOT = (255, 250, 240), (244, 140, 62)
 

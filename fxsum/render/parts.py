@@ -17,6 +17,7 @@ AT = {name: position for position, name in enumerate(SUMMED)}
 PARAMS, MACS = AT["params"], AT["macs"]  # the figures before MACS are all of parameters
 NOTHING: Figures = (0,) * len(SUMMED)
 _NAMES_LISTED = 4
+_LONGEST_LIST = 20
 
 
 def added(figures: Iterable[Figures]) -> Figures:
@@ -78,7 +79,10 @@ class Part:
 def listed(names: Iterable[str]) -> str:
     """The first few distinct names."""
     distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:_NAMES_LISTED]) + (", …" if distinct[_NAMES_LISTED:] else "")
+    shown = distinct[:_NAMES_LISTED]
+    while len(shown) > 1 and len(", ".join(shown)) > _LONGEST_LIST:
+        shown.pop()
+    return ", ".join(shown) + (", …" if len(shown) < len(distinct) else "")
 
 
 def runs_of(members: Sequence[Part], period: int) -> list[Part]:
@@ -104,7 +108,7 @@ def _run_of(members: Sequence[Part], count: int) -> Part:
     first = (modules or period)[0]
     types = listed(member.type for member in modules or period)
     if len(modules) > 1:
-        types = f"({types})" if "," in types else f"({len(modules)} {types})"
+        types = f"({types})" if "," in types and "…" not in types else f"({len(modules)} layers)"
     figures = added(member.figures for member in members)
     return Part("run", label, types, first.module, figures, members=members, count=count)
 

@@ -16,6 +16,7 @@ Opened: TypeAlias = dict[Part, Sequence[Part]]  # each open part, and the childr
 _DEEPEST_FITTED = 8
 _LEAST_SQUEEZED = 8
 _FIRST_SHOWN = 40
+_FAMILIAR = 6
 
 
 class Row(NamedTuple):
@@ -61,14 +62,21 @@ def open_costliest(
 ) -> None:
     """Offer parts to `attempt(part, level, importance)`, which returns the children it opened."""
     order = count()
-    waiting = [(-1.0, next(order), outline.root, 0, 1)]
+    waiting = [(-1.0, next(order), outline.root, 0, 1, False)]
+    seen: set[tuple[str, int]] = set()
     while waiting:
-        rank, _, part, level, times = heappop(waiting)
+        rank, _, part, level, times, has_waited = heappop(waiting)
+        # A second block of a kind that is already open tells the reader less.
+        kind = (part.type, len(next(part.pieces()).span))
+        if kind in seen and not has_waited and part.type != "Sequential":
+            heappush(waiting, (rank / _FAMILIAR, next(order), part, level, times, True))
+            continue
         times *= part.count
         for child in attempt(part, level, -rank):
+            seen.add(kind)
             if everything or is_worth_opening(outline, child):
                 importance = outline.importance(child.figures) * times
-                heappush(waiting, (-importance, next(order), child, level + 1, times))
+                heappush(waiting, (-importance, next(order), child, level + 1, times, False))
 
 
 def is_worth_opening(outline: Outline, part: Part) -> bool:

@@ -5,11 +5,11 @@ Each takes and returns boxes with sources before their targets.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
-from fxsum.render.boxes import ARITHMETIC, PLUMBING, Box, Link, targets_of
+from fxsum.render.boxes import ARITHMETIC, PLUMBING, Box, Frame, Link, targets_of
 from fxsum.render.parts import MACS, PARAMS
 
 Loop: TypeAlias = tuple[Box, Box, Link]
@@ -22,6 +22,8 @@ _JOINS_AFTER = {
 _LONGEST_CHAIN = 3
 _LEAST_TANGLE = 3
 _LEAST_BROADCAST = 3
+_LEAST_TAPS = 5
+_SLIGHT = 16  # a tensor this many times smaller than the one it meets only modulates it
 _SKIP_WINDOW = 512  # boxes; bounds the search for a longer path, which keeps it linear
 
 
@@ -41,6 +43,13 @@ def _outputs_reached(boxes: Sequence[Box], loops: Sequence[Loop]) -> dict[Box, i
     return reached
 
 
+def _maker(box: Box) -> Box:
+    """The box whose result this one only reshapes or slices."""
+    while box.kind == "function" and box.family in PLUMBING and len(box.sources) == 1:
+        (box,) = box.sources
+    return box
+
+
 def needed_loops(boxes: Sequence[Box], carried: Sequence[Loop]) -> list[Loop]:
     """The links between repeats without which a path to an output would break.
 
@@ -49,7 +58,7 @@ def needed_loops(boxes: Sequence[Box], carried: Sequence[Loop]) -> list[Loop]:
     loops: list[Loop] = []
     while carried:
         reached = _outputs_reached(boxes, loops)
-        missing = [loop for loop in carried if reached[loop[1]] & ~reached[loop[0]]]
+        missing = [loop for loop in carried if reached[loop[1]] & ~reached[_maker(loop[0])]]
         if not missing:
             break
         loops += missing
@@ -60,8 +69,8 @@ def _is_plumbing(box: Box) -> bool:
     if box.end or box.is_idle or box.part.figures[PARAMS] or box.part.figures[MACS]:
         return False
     if not box.is_signal:
-        return True
-    if sum(source.is_signal for source in box.sources) > 1:
+        return box.kind == "function" or box.family in PLUMBING
+    if sum(source.is_signal or source.kind == "layer" for source in box.sources) > 1:
         return False
     return box.family in PLUMBING or (box.kind == "function" and box.part.label in ARITHMETIC)
 
@@ -77,8 +86,8 @@ def without_plumbing(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]
     for box in boxes:
         sources: dict[Box, Link] = {}
         for source, link in box.sources.items():
-            for origin in [source] if source in kept else source.sources:
-                sources.setdefault(origin, link)
+            for origin, first in ({source: link} if source in kept else source.sources).items():
+                sources.setdefault(origin, first)
         box.sources = sources
         if box in pinned or not (box in idle_ends or _is_plumbing(box)):
             kept[box] = None
@@ -166,17 +175,28 @@ def mark_roles(boxes: Sequence[Box]) -> None:
             if indirect >> distance & 1 or (distance >= _SKIP_WINDOW and len(distances) > 1):
                 skips[source].append(box)
     for box in boxes:
-        has_signal = any(source.is_signal for source in box.sources)
+        has_data = any(source.is_signal and not source.is_idle for source in box.sources)
+        is_cache = box.end is not None and box.end.is_cache
         for source, link in box.sources.items():
-            if (has_signal and not source.is_signal) or (box.end and box.end.is_cache):
+            if is_cache or source.is_idle or (has_data and not source.is_signal):
                 box.sources[source] = link._replace(role="side")
+    largest = {box: max(map(_size, box.sources.values()), default=0) for box in boxes}
     for source, bypassed in skips.items():
         for box in bypassed:
             link = box.sources[source]
-            if len(bypassed) >= _LEAST_BROADCAST:
+            if len(bypassed) >= _LEAST_BROADCAST or _size(link) * _SLIGHT <= largest[box]:
                 box.sources[source] = link._replace(role="side")
             elif link.role == "main":
                 box.sources[source] = link._replace(role="skip")
+    for source, targets in targets_of(boxes).items():
+        if sum(box.sources[source].role == "side" and not box.end for box in targets) > 1:
+            for box in targets:
+                if _size(box.sources[source]) * _SLIGHT <= largest[box]:
+                    box.sources[source] = box.sources[source]._replace(role="side")
+
+
+def _size(link: Link) -> int:
+    return link.tensor.nbytes if link.tensor else 0
 
 
 def add_control(boxes: Sequence[Box], first_uses: Mapping[Box, Box]) -> None:
@@ -186,5 +206,64 @@ def add_control(boxes: Sequence[Box], first_uses: Mapping[Box, Box]) -> None:
     for box in boxes:
         if box.kind == "input" and not targets[box] and box in first_uses and layers:
             read_at = first_uses[box].nodes[0]
-            steered = next((layer for layer in layers if layer.nodes[0] > read_at), layers[-1])
+            later = [layer for layer in layers if layer.nodes[0] > read_at] or layers[-1:]
+            steered = next((layer for layer in later if layer.family == "attention"), later[0])
             steered.sources[box] = Link(None, "control")
+
+
+def drop_lone_frames(boxes: Sequence[Box]) -> None:
+    """A frame around one box becomes part of that box's name."""
+    sizes = Counter(frame for box in boxes for frame in box.frames)
+    for box in boxes:
+        while box.frame and sizes[box.frame] == 1 and box.frame.part.kind == "module":
+            if box.part.kind == "operation":
+                break
+            box.prefix, box.frame = f"{box.frame.label}.{box.prefix}", box.frame.parent
+
+
+def with_forks(boxes: Sequence[Box]) -> list[Box]:
+    """A tensor that several boxes in a frame use enters it once, and forks there.
+
+    So a block's residual starts inside the block, as it does in every repeat.
+    """
+    before: dict[Box, list[Box]] = defaultdict(list)
+    pending = [entry for entry in targets_of(boxes).items() if len(entry[1]) > 1]
+    while pending:
+        source, targets = pending.pop()
+        around = set(source.frames)
+        groups: dict[tuple[Frame, object], list[Box]] = defaultdict(list)
+        for target in targets:
+            if entered := [frame for frame in target.frames if frame not in around]:
+                groups[entered[0], target.sources[source].tensor].append(target)
+        for group in groups.values():
+            if len(group) < 2:
+                continue
+            levels = zip(*(target.frames for target in group), strict=False)
+            shared = [frames[0] for frames in levels if len(set(frames)) == 1]
+            links = [target.sources.pop(source) for target in group]
+            fork = Box("fork", frame=shared[-1], sources={source: links[0]})
+            for target, link in zip(group, links, strict=True):
+                target.sources[fork] = link
+            before[group[0]].append(fork)
+            pending.append((fork, group))
+    return [each for box in boxes for each in (*before[box], box)]
+
+
+def with_buses(boxes: Sequence[Box]) -> list[Box]:
+    """Conditioning that many boxes take runs down one line, with a tap for each."""
+    before: dict[Box, list[Box]] = defaultdict(list)
+    for source, targets in targets_of(boxes).items():
+        tapping = [
+            target
+            for target in targets
+            if target.sources[source].role == "side" and target.frame is source.frame
+        ]
+        if len(tapping) < _LEAST_TAPS:
+            continue
+        line = source
+        for target in tapping:
+            link = target.sources.pop(source)
+            line = Box("fork", frame=source.frame, sources={line: link})
+            target.sources[line] = link
+            before[target].append(line)
+    return [each for box in boxes for each in (*before[box], box)]

@@ -181,12 +181,12 @@ def _totals(page: Page, measurements: Measurements, view: View) -> list[Line]:
 
 
 def _notes(page: Page, measurements: Measurements) -> list[Line]:
-    notes, indent = facts.ordered_notes(measurements), _indent(measurements)
+    remarks, indent = facts.remarks(measurements), _indent(measurements)
     lines: list[Line] = []
-    for note in notes[:_NOTES_SHOWN]:
-        wrapped = page.wrapped([printable(word) for word in str(note).split()], indent, most=2)
-        lines += _labelled(facts.note_label(note), indent, wrapped, "yellow" * note.inexact)
-    if rest := notes[_NOTES_SHOWN:]:
-        more = page.wrapped([f"and {len(rest):,} more in report.notes"], indent, most=1)
-        lines += _labelled("", indent, more, "dim")
+    for label, text in remarks[:_NOTES_SHOWN]:
+        wrapped = page.wrapped(text.split(), indent, most=2)
+        lines += _labelled(label, indent, wrapped, "" if label == "Note" else "yellow")
+    if len(measurements.notes) > len(remarks[:_NOTES_SHOWN]):
+        words = f"report.notes has all {len(measurements.notes):,}.".split()
+        lines += _labelled("", indent, page.wrapped(words, indent, most=1), "dim")
     return lines

@@ -154,9 +154,19 @@ byId("theme").onclick = () => {
   });
   addLine(table.tFoot, ["Total", "", ...root.texts.slice(2)], 0);
 
+  // A run lists its first repeat only, which then answers for a name from any other.
+  function search(query) {
+    const found = rows.slice(1).filter((row) => row.words.includes(query));
+    const unnumbered = (text) => text.replace(/\d+/g, "#");
+    const isRepeated = (row) => ancestorsOf(row).some((above) => above.each);
+    return found.length || !query.includes(".")
+      ? found
+      : rows.filter((row) => unnumbered(row.words).includes(unnumbered(query)) && isRepeated(row));
+  }
+
   byId("search").oninput = (event) => {
     const query = event.target.value.trim().toLowerCase();
-    matches = query ? new Set(rows.slice(1).filter((row) => row.words.includes(query))) : null;
+    matches = query ? new Set(search(query)) : null;
     kept = matches && new Set(matches);
     for (const row of matches ?? []) {
       for (const above of ancestorsOf(row)) {
