@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from fxsum.api import analyze, summary, trace
     from fxsum.costs import Call, Cost, register_cost
+    from fxsum.diffs import Diff, diff
     from fxsum.errors import FxsumError, TraceError
     from fxsum.growth import Scaling, scaling
     from fxsum.loaders import build
-    from fxsum.results import Report, diff, load
+    from fxsum.results import Report, load
     from fxsum.spec import Spec
     from fxsum.tracing.weightless import empty_weights
 
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Call",
     "Cost",
+    "Diff",
     "FxsumError",
     "Report",
     "Scaling",
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "Call": "costs",
     "Cost": "costs",
+    "Diff": "diffs",
     "FxsumError": "errors",
     "Report": "results",
     "Scaling": "growth",
@@ -45,7 +48,7 @@ _HOMES = {
     "TraceError": "errors",
     "analyze": "api",
     "build": "loaders",
-    "diff": "results",
+    "diff": "diffs",
     "empty_weights": "tracing.weightless",
     "load": "results",
     "register_cost": "costs",

@@ -1,0 +1,166 @@
+"""The command's two jobs: a report of one model, and a diff of two."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from fxsum import comparison_views
+from fxsum.cli import flags
+from fxsum.cli.budgets import BUDGETS, Verdict, judged, memory_of
+from fxsum.cli.messages import naming_flags
+from fxsum.cli.sources import Sources
+from fxsum.comparison import Comparison, Side
+from fxsum.errors import FxsumError
+from fxsum.render import facts, files, terminal, text
+from fxsum.render.cells import printable
+from fxsum.render.grid import Line, Page
+from fxsum.render.options import View, checked
+from fxsum.report.measurements import Measurements
+from fxsum.report.saved import as_path, to_data
+from fxsum.results import Report, measurements_of
+from fxsum.units import format_bytes
+
+_DIFF_OPTIONS = {"txt": ("fold", "rounded", "width"), "md": ("fold", "rounded"), "json": ()}
+
+
+class Outcome(NamedTuple):
+    """`show` prints the answer, and the remarks follow it on standard error."""
+
+    show: Callable[[], None]
+    remarks: list[str]
+    status: int
+
+
+def run(given: Namespace, announce: Callable[[str], None]) -> Outcome:
+    """Do all the work, and write the files, before anything is printed."""
+    sources = Sources(given, announce)
+    show, verdict = (_compare if given.is_diff else _summarise)(given, sources, announce)
+    remarks = [*(f"note: {caution}" for caution in sources.cautions), *verdict.remarks]
+    return Outcome(show, remarks, 0 if verdict.passes else 1)
+
+
+def _printed_format(given: Namespace) -> str:
+    return "json" if given.json else "md" if given.markdown else "txt"
+
+
+def _view_options(
+    given: Namespace, suffix_of: Callable[[str], str], taken: Mapping[str, Collection[str]]
+) -> dict[str, Any]:
+    """Find what is wrong with the outputs before the slow work, not after it."""
+    formats = [_printed_format(given), *map(suffix_of, given.outputs or ())]
+    options = flags.chosen(given, flags.VIEW_OPTIONS)
+    for option in options:
+        if not any(option in taken[format] for format in formats):
+            others = ", ".join(f".{format}" for format in taken if option in taken[format])
+            remedy = f"It applies to -o with {others}" if others else "Leave it out of a diff"
+            raise FxsumError(f"{flags.flag_of(option)} changes none of the outputs. {remedy}.")
+    for path in given.outputs or ():
+        _check_destination(path, given.names)
+    return options
+
+
+def _check_destination(path: str, names: Sequence[str]) -> None:
+    target = as_path(path)
+    if os.path.isdir(target) or not os.path.isdir(target.parent):
+        raise FxsumError(f"Cannot write {path}. Pass a file's path in a folder that exists.")
+    for name in map(as_path, names):
+        for source in (name, name / "config.json", name / "model_index.json"):
+            if os.path.exists(target) and os.path.exists(source) and target.samefile(source):
+                raise FxsumError(f"-o would overwrite {source}, which is read. Pass another path.")
+
+
+def _judged(report: Report, given: Namespace) -> Verdict:
+    return judged(report, flags.chosen(given, list(BUDGETS)), bool(given.strict))
+
+
+def _on_screen(view: View) -> View:
+    return replace(view, width=view.width or terminal.terminal_width())
+
+
+def _print_document(document: str) -> None:
+    """Markdown has a spelling in ASCII for every character, and the json is ASCII already."""
+    if codecs.lookup(getattr(sys.stdout, "encoding", None) or "utf-8").name != "utf-8":
+        document = document.encode("ascii", "xmlcharrefreplace").decode()
+    print(document, end="")
+
+
+def _compare(
+    given: Namespace, sources: Sources, announce: Callable[[str], None]
+) -> tuple[Callable[[], None], Verdict]:
+    view = View(**_view_options(given, comparison_views.suffix_of, _DIFF_OPTIONS))
+    reports = [sources.report(name) for name in given.names]
+    verdict = _judged(reports[1], given)
+    if given.strict and reports[1].exact:
+        first = judged(reports[0], {}, strict=True)
+        verdict = Verdict(verdict.passes and first.passes, verdict.remarks + first.remarks)
+    comparison = Comparison(*map(Side, map(measurements_of, reports), given.names))
+    for path in given.outputs or ():
+        announce(f"Writing {path}")
+        content = comparison_views.FORMATS[comparison_views.suffix_of(path)]
+        files.write_whole(path, content(comparison, view))
+
+    def show() -> None:
+        if (format := _printed_format(given)) == "txt":
+            terminal.print_lines(comparison_views.text_lines(comparison, _on_screen(view)))
+        else:
+            _print_document(comparison_views.FORMATS[format](comparison, view))
+
+    return show, verdict
+
+
+def _summarise(
+    given: Namespace, sources: Sources, announce: Callable[[str], None]
+) -> tuple[Callable[[], None], Verdict]:
+    taken = {suffix: format.options for suffix, format in files.FORMATS.items()}
+    options = _view_options(given, files.suffix_of, taken)
+    batch = None
+    if given.largest_batch:
+        batch, report = sources.largest_batch(given.names[0], given.largest_batch.most)
+    else:
+        report = sources.report(given.names[0])
+    measurements, verdict = measurements_of(report), _judged(report, given)
+    if batch == 0:
+        needed = format_bytes(memory_of(report) or 0)
+        remark = f"over budget: a batch of 1 needs {needed}, more than {given.largest_batch.typed}."
+        verdict = Verdict(False, [*verdict.remarks, remark])
+    with naming_flags():
+        view = checked(measurements, options, flags.VIEW_OPTIONS, "fxsum")
+    for path in given.outputs or ():
+        announce(f"Writing {path}")
+        known = taken[files.suffix_of(path)]
+        report.save(path, **{name: value for name, value in options.items() if name in known})
+    return partial(_show_report, given, measurements, view, batch), verdict
+
+
+def _show_report(
+    given: Namespace, measurements: Measurements, view: View, batch: int | None
+) -> None:
+    answer = ""
+    if batch is not None:
+        doubt = "" if measurements.exact else " (not exact)"
+        answer = f"Largest batch in {printable(given.largest_batch.typed)}: {batch}{doubt}"
+    if given.json and batch is not None:
+        print(json.dumps({"largest_batch": batch} | to_data(measurements)))
+    elif given.json or given.markdown:
+        document = files.FORMATS[_printed_format(given)].content(measurements, view)
+        _print_document(f"{document!s}" + (f"\n**{answer}**\n" if answer else ""))
+    else:
+        view = _on_screen(view)
+        lines = (_table_lines if given.table else text.summary_lines)(measurements, view)
+        terminal.print_lines([*lines, [(answer, "bold")]] if answer else lines)
+
+
+def _table_lines(measurements: Measurements, view: View) -> list[Line]:
+    """The table, under the inputs that were chosen for it."""
+    setting = ", ".join(facts.setting_phrases(measurements))
+    words = [f"{printable(measurements.name)}  ", *setting.split()]
+    heading: list[Line] = [[(line, "")] for line in Page(view.width).wrapped(words, 0, most=3)]
+    return [*heading, [], *text.table_lines(measurements, view)]

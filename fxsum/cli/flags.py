@@ -1,0 +1,255 @@
+"""The command's flags and help, and the mistakes that show without a model."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+from fxsum import __version__
+from fxsum.cli.budgets import BUDGETS, Limit
+from fxsum.cli.values import input_from, setting_from, whole_number_from
+from fxsum.errors import FxsumError, did_you_mean
+from fxsum.render.options import COLUMNS, DIRECTIONS, MIN_WIDTH
+from fxsum.report.measurements import SUMMED
+from fxsum.units import parse_bytes
+
+# A flag that was not given is None, and stands under the name of the option that it sets.
+BUILD_OPTIONS = ("batch", "seq", "infer_inputs", "config")
+ANALYSIS_OPTIONS = ("mode", "dtype", "autocast", "optimizer", "devices", "sharding", "context")
+VIEW_OPTIONS = (
+    "depth",
+    "fold",
+    "focus",
+    "columns",
+    "sort",
+    "rounded",
+    "width",
+    "direction",
+    "heat",
+)
+_RENAMED = {
+    "inputs": "-i",
+    "infer_inputs": "--no-inputs",
+    "config": "--set",
+    "mode": "--train",
+    "fold": "--no-fold",
+    "rounded": "--no-round",
+}
+
+_USAGE = "fxsum MODEL [options]\n       fxsum diff BEFORE AFTER [options]"
+_DESCRIPTION = """\
+What is in a PyTorch model, what does it cost, and will it fit?
+The model is built without its weights.
+
+MODEL, BEFORE and AFTER are each one of:
+  torchvision:resnet50      timm:convnext_tiny
+  hf:openai-community/gpt2  fetches the config, never the weights
+  transformers:llama        a model type, with its default config
+  diffusers:UNet2DModel     a class, with its default config
+  models.py:Net             a class, function or instance; also pkg.module:Net
+  a folder or config.json, a .pt2 or .safetensors file, or a saved report.json
+
+diff shows the totals' changes, then the modules added, removed and changed.
+Its options apply to both models, and its budgets to AFTER."""
+_EPILOG = """\
+examples:
+  fxsum timm:convnext_tiny --batch 32 --train --optimizer adamw
+  fxsum hf:openai-community/gpt2 --seq 1024 --dtype bf16 --largest-batch 24GiB
+  fxsum models.py:Net -i 1x3x224x224 -o net.svg -o net.html
+  fxsum models.py:Net -i 8,128:long --max-params 30M --max-memory 24GiB --strict
+  fxsum diff torchvision:resnet18 torchvision:resnet34 --markdown
+
+exit status: 0; 1 over a budget, or inexact under --strict; 2 for bad input"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        ending = "" if message.endswith((".", "?")) else "."
+        raise FxsumError(message.removeprefix("argument ") + ending)
+
+
+def flag_of(option: str) -> str:
+    return _RENAMED.get(option, f"--{option.replace('_', '-')}")
+
+
+def chosen(given: argparse.Namespace, options: Sequence[str]) -> dict[str, Any]:
+    """Those of some options that a flag has set."""
+    return {name: value for name in options if (value := getattr(given, name)) is not None}
+
+
+def _reader(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse puts the flag's name before the message of its own error, and of no other."""
+
+    def convert(text: str) -> Any:
+        try:
+            return read(text)
+        except FxsumError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return convert
+
+
+def _choice(choices: Sequence[str], text: str) -> str:
+    word = text.strip().lower()
+    if word not in choices:
+        hint = did_you_mean(word, choices)
+        raise FxsumError(f"{text!r} is unknown. Pass one of {', '.join(choices)}.{hint}")
+    return word
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="fxsum",
+        usage=_USAGE,
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
+        allow_abbrev=False,  # or a new flag could break somebody's script
+    )
+    parser.add_argument("names", nargs="*", help=argparse.SUPPRESS)
+    group = parser.add_argument_group("the model and its inputs")
+
+    def takes(
+        flags: str, what: str, help: str, read: Callable[[str], Any] = str, **more: Any
+    ) -> None:
+        group.add_argument(*flags.split(), metavar=what, help=help, type=_reader(read), **more)
+
+    def sets(option: str, value: object, help: str) -> None:
+        group.add_argument(
+            flag_of(option), dest=option, action="store_const", const=value, help=help
+        )
+
+    def least(number: int) -> Callable[[str], int]:
+        return partial(whole_number_from, least=number)
+
+    takes(
+        "-i --input",
+        "SHAPE",
+        "one argument of forward, as [NAME=]SHAPE[:DTYPE]: 1x3x224x224, 8,128:long or "
+        "mask=8x128:bool; repeat it for more",
+        input_from,
+        dest="inputs",
+        action="append",
+    )
+    takes("--batch", "N", "the batch size", least(1))
+    takes("--seq", "N", "the number of tokens", least(1))
+    sets("infer_inputs", False, "work out no inputs; without -i, count only the weights")
+    takes(
+        "--set",
+        "KEY=VALUE",
+        "a constructor argument or a value of the config; repeat it for more",
+        setting_from,
+        dest="config",
+        action="append",
+    )
+    sets("trust_remote_code", True, "run the Python code that a repository brings")
+    sets("unpickle", True, "open a pickled file, which can run any code")
+
+    group = parser.add_argument_group("the analysis")
+    sets("mode", "train", "a training step: forward and backward")
+    takes("--dtype", "DTYPE", "as if the model were cast to it, such as bf16")
+    takes("--autocast", "DTYPE", "as if under CUDA's autocast to bf16 or fp16")
+    takes("--optimizer", "NAME", "sgd, adam or adamw, with --train")
+    takes("--devices", "N", "show one device's share of N, with --train", least(1))
+    takes("--sharding", "NAME", "ddp, zero1, zero2 or fsdp, with --devices")
+    takes("--context", "N", "a decoding step after N cached tokens", least(0))
+    takes(
+        "--largest-batch",
+        "SIZE",
+        "report at the largest batch that fits in SIZE, such as 24GiB",
+        partial(Limit.read, parse_bytes),
+    )
+
+    group = parser.add_argument_group("the output")
+    takes(
+        "-o --output",
+        "PATH",
+        "also save as json, csv, md, tex, txt, html, dot, svg, png or pdf (a diff: txt, md or "
+        "json); repeat it for more",
+        dest="outputs",
+        action="append",
+    )
+    sets("json", True, "print only json")
+    sets("markdown", True, "print Markdown")
+    sets("table", True, "print the operations in the order they ran")
+    takes("--depth", "N", "open N levels of modules", least(0))
+    sets("fold", False, "list every one of a run of alike blocks")
+    takes("--focus", "MODULE", "show one module, by its qualified name")
+    takes(
+        "--columns",
+        "A,B",
+        f"any of {', '.join(COLUMNS)}",
+        lambda text: [_choice(COLUMNS, each) for each in text.split(",")],
+    )
+    takes("--sort", "COLUMN", "put the costliest first", partial(_choice, SUMMED))
+    sets("rounded", False, "print every digit")
+    takes("--width", "N", "the most characters in a line", least(MIN_WIDTH))
+    takes("--direction", "WAY", "of a diagram: down or right", partial(_choice, DIRECTIONS))
+    takes("--heat", "COLUMN", "colour a diagram by this cost", partial(_choice, SUMMED))
+
+    group = parser.add_argument_group("budgets")
+    for option, budget in BUDGETS.items():
+        takes(flag_of(option), budget.metavar, budget.help, partial(Limit.read, budget.parse))
+    sets("strict", True, "fail if the report is not exact")
+
+    group = parser.add_argument_group("other")
+    sets("debug", True, "show tracebacks, and the libraries' warnings and logs")
+    group.add_argument("--version", action="store_true", help="print the version")
+    group.add_argument("-h", "--help", action="store_true", help="print this help")
+    return parser
+
+
+def parsed(argv: Sequence[str]) -> argparse.Namespace | str:
+    """The flags' values, or the text that --help or --version asks for."""
+    if isinstance(argv, str):
+        raise FxsumError("main takes a list of arguments, as in main(['torchvision:resnet50']).")
+    parser = _parser()
+    given, unknown = parser.parse_known_intermixed_args([os.fspath(each) for each in argv])
+    if given.help:
+        return parser.format_help().rstrip()
+    if given.version:
+        return f"fxsum {__version__}"
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        known = [word.strip(",") for word in parser.format_help().split() if word[:2] == "--"]
+        longer = [each for each in known if each.startswith(flag)]
+        hint = did_you_mean(longer[0] if longer else flag, set(longer or known))
+        raise FxsumError(f"There is no flag {flag}.{hint or ' fxsum --help lists them.'}")
+    given.is_diff = given.names[:1] == ["diff"]
+    given.names = given.names[given.is_diff :]
+    _check_names(given)
+    _check_combinations(given)
+    return given
+
+
+def _check_names(given: argparse.Namespace) -> None:
+    names, wanted = given.names, 2 if given.is_diff else 1
+    if len(names) < wanted:
+        example = "diff torchvision:resnet18 " * given.is_diff + "torchvision:resnet50"
+        raise FxsumError(
+            f"Name {'two models or saved reports' if given.is_diff else 'a model'}, as in: "
+            f"fxsum {example}. For more, run: fxsum --help"
+        )
+    if extra := names[wanted:]:
+        raise FxsumError(
+            f"{extra[0]!r} is one argument too many. Quote a path or a shape that has spaces, and "
+            "repeat -i, -o or --set for each value."
+            + ("" if given.is_diff else " To compare two models, run: fxsum diff BEFORE AFTER")
+        )
+
+
+def _check_combinations(given: argparse.Namespace) -> None:
+    for rivals in (("json", "markdown", "table"), ("batch", "largest_batch")):
+        if len(found := chosen(given, rivals)) > 1:
+            raise FxsumError(f"{' and '.join(map(flag_of, found))} clash. Pass only one of them.")
+    if given.is_diff:
+        for option in chosen(given, ("table", "largest_batch")):
+            raise FxsumError(f"{flag_of(option)} is for one model. Pass it without diff.")
+    names = [each.name for each in given.inputs or () if each.name]
+    for name in names:
+        if names.count(name) > 1:
+            raise FxsumError(f"-i gives {name} twice. Pass each named input once.")

@@ -1,0 +1,129 @@
+"""From a name on the command line to a report."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from fxsum.cli import flags
+from fxsum.cli.budgets import memory_of
+from fxsum.cli.messages import naming_flags
+from fxsum.cli.values import Shaped
+from fxsum.errors import FxsumError, TraceError
+from fxsum.report.saved import as_path
+from fxsum.results import Report, load
+from fxsum.spec import Spec
+
+_OUR_FORMAT = re.compile(r'"format"\s*:\s*"fxsum-')
+_OPENING_BYTES = 256
+
+
+def is_saved(name: str) -> bool:
+    """Whether it names a file that fxsum wrote, even a damaged one."""
+    try:
+        path = as_path(name)
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            # A formatter may have sorted a json file's keys. Any other file may be huge.
+            data = file.read(-1 if path.suffix.lower() == ".json" else _OPENING_BYTES)
+    except OSError:
+        return False
+    return bool(_OUR_FORMAT.search(data.decode(json.detect_encoding(data), "replace")))
+
+
+class Sources:
+    """Makes reports under one set of flags, and gathers the loaders' cautions."""
+
+    def __init__(self, given: Namespace, announce: Callable[[str], None]) -> None:
+        self._given, self._announce = given, announce
+        self.cautions: dict[str, None] = {}
+        measuring = ("inputs", *flags.BUILD_OPTIONS, *flags.ANALYSIS_OPTIONS, "largest_batch")
+        if all(map(is_saved, given.names)):
+            for option in flags.chosen(given, measuring):
+                raise FxsumError(
+                    f"{flags.flag_of(option)} cannot change a saved report. Leave it out, or name "
+                    "the model."
+                )
+
+    def report(self, name: str) -> Report:
+        if is_saved(name):
+            self._announce(f"Reading {name}")
+            return load(name)
+        return self._measured(name, self._given.batch)
+
+    def largest_batch(self, name: str, memory: int) -> tuple[int, Report]:
+        """The batch and its report; or 0, and the report of a batch of 1.
+
+        Each size is built afresh: a detector's batch is a list, and other models flatten theirs.
+        """
+        fitting: dict[int, Report] = {}
+
+        def peak(batch: int) -> int | None:
+            try:
+                report = self._measured(name, batch)
+            except TraceError as error:
+                raise FxsumError(f"With a batch of {batch:,}: {error}") from error
+            needed = memory_of(report)
+            if needed is None:
+                raise FxsumError("--largest-batch needs an input. Pass one, as in -i 1x3x224x224.")
+            if batch == 1 or needed <= memory:
+                fitting[batch] = report
+            return needed
+
+        self._announce("Importing torch")
+        from fxsum.growth import _LARGEST_SIZE, _search
+
+        batch = _search(peak, memory) or 0
+        if batch >= _LARGEST_SIZE:
+            raise FxsumError("Memory does not grow with the batch, so no batch is the largest.")
+        return batch, fitting[batch or 1]
+
+    def _measured(self, name: str, batch: int | None) -> Report:
+        given = self._given
+        self._announce("Importing torch")
+        from fxsum.api import analyze
+        from fxsum.loaders import build
+        from fxsum.loaders.libraries import quiet
+        from fxsum.options import checked
+
+        options = flags.chosen(given, flags.ANALYSIS_OPTIONS)
+        with naming_flags():
+            checked(options)
+        inputs = [(each.name, _argument(each.value)) for each in given.inputs or ()]
+        subject = f"{name} with a batch of {batch:,}" if given.largest_batch else name
+        self._announce(f"Building {subject}")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model, args, kwargs = build(
+                name,
+                batch=batch,
+                # A decoding step takes one token, where the usual input would be a whole prompt.
+                seq=given.seq or (1 if given.context and not inputs else None),
+                args=[value for key, value in inputs if key is None],
+                kwargs={key: value for key, value in inputs if key is not None},
+                infer_inputs=given.infer_inputs is None,
+                config=dict(given.config or ()),
+                trust_remote_code=bool(given.trust_remote_code),
+                unpickle=bool(given.unpickle),
+            )
+        self.cautions |= dict.fromkeys(str(each.message) for each in caught)
+        if not (args or kwargs):
+            for option in flags.chosen(given, ("mode", "context", "autocast", "batch", "seq")):
+                raise FxsumError(
+                    f"{flags.flag_of(option)} needs an input, and {name} has none. Measure a model "
+                    "that can run, with an input such as -i 1x3x224x224."
+                )
+        self._announce(f"Tracing {subject}")
+        with nullcontext() if given.debug else quiet():
+            return analyze(model, args=args or None, kwargs=kwargs or None, **options)
+
+
+def _argument(value: Shaped | bool | None) -> Any:
+    with naming_flags():
+        return Spec(*value) if isinstance(value, Shaped) else value

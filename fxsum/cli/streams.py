@@ -1,0 +1,173 @@
+"""Standard output for the answer alone; progress and messages on standard error."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from typing import Any, NoReturn, TextIO, cast
+
+from fxsum.render.cells import printable
+from fxsum.render.grid import Page, width_of
+
+_STDOUT, _STDERR = 1, 2
+_SECONDS_UNSEEN = 1.0
+_SECONDS_A_FRAME = 0.15
+_SPINNER = "|/-\\"
+
+
+def _point(descriptor: int, at: str | int) -> None:
+    """Send a descriptor's writes to a path, or where another descriptor's go."""
+    opened = os.open(at, os.O_WRONLY) if isinstance(at, str) else os.dup(at)
+    os.dup2(opened, descriptor)
+    os.close(opened)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+        with suppress(OSError, ValueError, AttributeError):
+            cast(TextIO, stream).flush()
+
+
+@contextmanager
+def surviving_closed_pipe(is_stderr: bool = False) -> Iterator[None]:
+    """A reader that has left ends the writing and nothing else, so a budget still fails."""
+    stream = sys.stderr if is_stderr else sys.stdout
+    try:
+        yield
+        if stream is not None:
+            stream.flush()
+    except OSError as error:
+        with suppress(OSError, ValueError):  # or Python's last flush would fail again, aloud
+            _point(stream.fileno(), os.devnull)
+        if not (is_stderr or isinstance(error, BrokenPipeError)):
+            raise
+
+
+def say(message: str) -> None:
+    """One message on standard error."""
+    if sys.stderr is not None:
+        page = Page(None, sys.stderr.encoding)
+        lines = (page.safe(printable(line)) for line in message.split("\n"))
+        with surviving_closed_pipe(is_stderr=True):
+            print("fxsum:", "\n".join(lines), file=sys.stderr)
+
+
+class _Progress:
+    """A stream whose last line, on a terminal, says what has been going on and for how long."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.doing = "Starting"
+        self._drawn = 0
+        self._is_mid_line = False
+        self._lock = threading.RLock()
+        self._stopped = threading.Event()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        with self._lock, suppress(OSError):
+            self._draw("")
+            self._is_mid_line = not text.endswith("\n") if text else self._is_mid_line
+            self.stream.write(text)
+            self.stream.flush()
+        return len(text)
+
+    def _draw(self, line: str) -> None:
+        if line or self._drawn:
+            with suppress(OSError):
+                self.stream.write(f"\r{line}{' ' * (self._drawn - width_of(line))}\r")
+                self.stream.flush()
+            self._drawn = width_of(line)
+
+    def spin(self) -> None:
+        start = time.monotonic()
+        self._stopped.wait(_SECONDS_UNSEEN - _SECONDS_A_FRAME)
+        while not self._stopped.wait(_SECONDS_A_FRAME):
+            seconds, columns = time.monotonic() - start, 0
+            with suppress(OSError, ValueError):
+                columns = os.get_terminal_size(self.stream.fileno()).columns
+            page = Page(max((columns or 80) - 1, 8), self.stream.encoding)
+            mark = _SPINNER[int(seconds / _SECONDS_A_FRAME) % len(_SPINNER)]
+            line = page.safe(f"{mark} {printable(self.doing)} ({seconds:.0f} s)")
+            with self._lock:
+                if not (self._is_mid_line or self._stopped.is_set()):
+                    self._draw(page.clipped(line, page.width))
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with self._lock:
+            self._draw("")
+
+
+class Backstage(ExitStack):
+    """Where foreign code runs. What it prints goes to standard error, and its logs nowhere.
+
+    The descriptors move too, since native code and child processes write straight to them.
+    """
+
+    def __init__(self, *, debug: bool, owns_process: bool) -> None:
+        super().__init__()
+        self._debug, self._owns_process = debug, owns_process
+        self._progress = _Progress(sys.stderr)
+
+    def announce(self, doing: str) -> None:
+        self._progress.doing = doing
+
+    def __enter__(self) -> Backstage:
+        progress = self._progress
+        _flush()
+        with suppress(OSError, ValueError, AttributeError):  # a stream may have no descriptor
+            self._move_descriptors()
+        self.callback(_flush)
+        self.enter_context(redirect_stdout(cast(TextIO, progress)))
+        if progress.stream and progress.isatty() and not self._debug:
+            threading.Thread(target=progress.spin, daemon=True).start()
+            self.callback(progress.stop)
+        if self._owns_process:
+            self.callback(atexit.register, _keep_exit_quiet)
+            is_main = threading.current_thread() is threading.main_thread()
+            if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                self.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+                signal.signal(signal.SIGINT, self._interrupt)
+        return self
+
+    def _move(self, descriptor: int, to: str | int) -> int:
+        kept = os.dup(descriptor)
+        self.callback(os.close, kept)
+        self.callback(_point, descriptor, kept)
+        _point(descriptor, to)
+        return kept
+
+    def _move_descriptors(self) -> None:
+        self._move(_STDOUT, _STDERR)
+        if not self._debug and sys.stderr.fileno() == _STDERR:
+            kept, encoding = self._move(_STDERR, os.devnull), sys.stderr.encoding
+            self._progress.stream = self.enter_context(
+                os.fdopen(os.dup(kept), "w", encoding=encoding, errors="backslashreplace")
+            )
+            # A log handler that was made meanwhile may write to it later.
+            self.callback(setattr, self._progress, "stream", sys.stderr)
+
+    def _interrupt(self, number: int, frame: object) -> NoReturn:
+        # Libraries swallow a KeyboardInterrupt as they are imported, or abort on it.
+        if self._debug or self._progress.doing.startswith("Writing"):
+            raise KeyboardInterrupt
+        with suppress(RuntimeError):  # the signal came in the middle of a write
+            self._progress.stop()
+        os._exit(128 + number)
+
+
+def _keep_exit_quiet() -> None:
+    """Runs before the exit handlers of the model's code, and before C flushes its own buffers."""
+    _flush()
+    with suppress(OSError):
+        _point(_STDOUT, _STDERR)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,0 +1,75 @@
+"""Reading the values of flags as people type them."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from typing import Any, NamedTuple
+
+from fxsum.errors import FxsumError
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_INPUT = re.compile(r"(?:(?P<name>[^\W\d]\w*)\s*=)?(?P<shape>[^:=]+)(?::\s*(?P<dtype>[\w.]+))?")
+_BRACKETED = re.compile(r"(?:torch\.Size)?\(\[(.*)\]\)|\((.*)\)|\[(.*)\]")
+_SEPARATOR = re.compile(r"\s*[xX×*,]\s*|\s+")
+
+
+class Shaped(NamedTuple):
+    """A tensor. It becomes a `Spec` later, since reading a dtype takes torch."""
+
+    shape: tuple[int, ...]
+    dtype: str | None
+
+
+class Input(NamedTuple):
+    """One argument of `forward`: a keyword argument if it has a name."""
+
+    name: str | None
+    value: Shaped | bool | None
+
+
+def input_from(text: str) -> Input:
+    """Read "1x3x224x224", "(1, 3, 224, 224)", "mask=8,128:bool" or "use_cache=false"."""
+    if match := _INPUT.fullmatch(text.strip()):
+        written = match["shape"].strip()
+        if written.lower() in _WORDS and not match["dtype"]:
+            return Input(match["name"], _WORDS[written.lower()])
+        if bracketed := _BRACKETED.fullmatch(written):
+            written = bracketed[bracketed.lastindex or 0].strip()
+        sizes = _SEPARATOR.split(written.removesuffix(",").strip()) if written else []
+        if (sizes or bracketed) and all(re.fullmatch(r"0*[1-9][0-9]{0,17}", n) for n in sizes):
+            return Input(match["name"], Shaped(tuple(map(int, sizes)), match["dtype"]))
+    raise FxsumError(
+        f"{text!r} is not a shape. Write a size of 1 or more for each dimension, the batch "
+        "included, as in 1x3x224x224, 8,128:long or mask=8x128:bool."
+    )
+
+
+def setting_from(text: str) -> tuple[str, Any]:
+    """Read "depth=12". The value is json or a Python literal, or else text as it stands."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise FxsumError(f"{text!r} is not KEY=VALUE. Write it like num_classes=10.")
+    if value.lower() in _WORDS:
+        return key, _WORDS[value.lower()]
+    for read in (json.loads, ast.literal_eval):
+        try:
+            return key, read(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    if value.startswith(("[", "(", "{")):
+        raise FxsumError(
+            f"The value in {text!r} is neither json nor a Python literal. Close its brackets and "
+            f"""quote its words, as in '{key}=["a", "b"]'."""
+        )
+    return key, value
+
+
+def whole_number_from(text: str, least: int) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}([,_][0-9]{3}){1,5}", text.strip()):
+        raise FxsumError(f"{text!r} is not a whole number. Pass one of {least} or more.")
+    number = int(text.replace(",", ""))
+    if number < least:
+        raise FxsumError(f"{number} is too small. Pass {least} or more.")
+    return number
