@@ -1,0 +1,143 @@
+"""The table's rows: the tree of calls, or of modules where nothing ran."""
+
+from __future__ import annotations
+
+from collections import Counter
+from numbers import Integral
+
+from torch import nn
+
+from fxsum.compat._layers import is_childless
+from fxsum.compat._study import Study
+from fxsum.compat.torchinfo.layer_info import LayerInfo
+from fxsum.records import ModuleCall, Nested, TensorInfo
+from fxsum.render.cells import printable
+
+
+def _kernel_size(module: nn.Module) -> int | list[int] | None:
+    size = getattr(module, "kernel_size", None)
+    if isinstance(size, Integral):
+        return int(size)
+    return list(size) if isinstance(size, tuple | list) else None
+
+
+def _leading(value: Nested) -> TensorInfo | None:
+    """The tensor that stands for a nested value: its first item's, if that has one."""
+    while value and not isinstance(value, TensorInfo):
+        value = value[0]
+    return value if isinstance(value, TensorInfo) else None
+
+
+def _shown_shape(value: Nested, batch_dim: int | None) -> list[int]:
+    tensor = _leading(value)
+    shape = list(tensor.shape) if tensor else []
+    # torchinfo shows a batch of 1 in a tuple's tensor, and a lone tensor as it is.
+    if batch_dim is not None and tensor is not value and -len(shape) <= batch_dim < len(shape):
+        shape[batch_dim] = 1
+    return shape
+
+
+class _Rows:
+    def __init__(self, study: Study) -> None:
+        self.rows: list[LayerInfo] = []
+        self._study = study
+        self._names: dict[LayerInfo, str] = {}
+        self._listed: set[str] = set()
+        self._at_depth: Counter[int] = Counter()
+        self._paths: dict[str, dict[str, tuple[str, ...]]] = {}
+
+    def add(self, name: str, key: str, parent: LayerInfo | None) -> LayerInfo:
+        module, class_name = self._study.modules[name], self._study.class_name(name)
+        depth = 0 if parent is None else parent.depth + 1
+        self._at_depth[depth] += 1
+        row = LayerInfo(
+            module=module,
+            class_name=class_name,
+            var_name=printable(key) or class_name,
+            depth=depth,
+            depth_index=self._at_depth[depth],
+            parent_info=parent,
+            is_leaf_layer=is_childless(module),
+            is_recursive=name in self._listed,
+            kernel_size=_kernel_size(module),
+            _weights=self._study.held(name),
+        )
+        if parent is not None:
+            parent.children.append(row)
+        self.rows.append(row)
+        self._names[row] = name
+        self._listed.add(name)
+        return row
+
+    def add_modules(self) -> None:
+        pending: list[tuple[str, str, LayerInfo | None, frozenset[str]]]
+        pending = [("", "", None, frozenset())]
+        while pending:
+            key, name, parent, above = pending.pop()
+            row, above = self.add(name, key, parent), above | {name}
+            pending += [
+                (key, child, row, above)
+                for key, child in self._study.children(name)[::-1]
+                if child not in above
+            ]
+
+    def _path(self, caller: str, name: str) -> tuple[str, ...]:
+        """The attributes that lead to a module from its caller; none if it was only lent to it."""
+        if caller not in self._paths:
+            self._paths[caller] = {each: path for path, each in self._study.descendants(caller)}
+        return self._paths[caller].get(name, ())
+
+    def _add_call(self, call: ModuleCall, caller: LayerInfo) -> LayerInfo:
+        """Its row, under one for each container on the way, which calls in a row have in common."""
+        *containers, own_key = self._path(self._names[caller], call.module) or [
+            call.module.rpartition(".")[2]
+        ]
+        parent = caller
+        for key in containers:
+            name = dict(self._study.children(self._names[parent]))[key]
+            last = parent.children[-1] if parent.children else None
+            is_open = last is not None and not last.executed and self._names[last] == name
+            parent = last if last and is_open else self.add(name, key, parent)
+            parent.macs += self._study.macs(call)
+        return self.add(call.module, own_key, parent)
+
+    def add_calls(self, batch_dim: int | None) -> None:
+        rows: dict[int, LayerInfo] = {}
+        for number, call in enumerate(self._study.data.calls):
+            if call.implied:
+                continue
+            if call.parent is None:
+                row = self.add(call.module, "", None)
+            else:
+                row = self._add_call(call, rows[call.parent])
+            rows[number], result = row, call.result
+            output = _leading(result)
+            row.executed, row.macs = True, self._study.macs(call)
+            row.input_size = _shown_shape(call.args, batch_dim)
+            row.output_size = _shown_shape(result, batch_dim)
+            row.output_bytes = output.nbytes if output else 0
+
+    def find_leftovers(self) -> None:
+        study, leftovers = self._study, {}
+        for name in self._listed:
+            unlisted = study.descendants(name, lambda each: each not in self._listed)
+            shown = {
+                weight
+                for _, part in unlisted
+                for _, child in study.children(part)
+                if child in self._listed
+                for weight in study.held(child).values()
+            }
+            leftovers[name] = [each for each in study.held(name).values() if each not in shown]
+        for row, name in self._names.items():
+            row._leftover = leftovers[name]
+
+
+def rows_of(study: Study, batch_dim: int | None) -> list[LayerInfo]:
+    table = _Rows(study)
+    if study.data.traced:
+        table.add_calls(batch_dim)
+    else:
+        table.add_modules()
+    table.find_leftovers()
+    return table.rows
