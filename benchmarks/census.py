@@ -4,7 +4,7 @@
     python benchmarks/census.py run results.jsonl --only '^transformers:' --redo failures
     python benchmarks/census.py report results.jsonl --details
 
-Each model gets a forked worker with a cap on time and memory, so this needs Linux.
+Models run in forked workers with a cap on time and memory, so this needs Linux.
 """
 
 from __future__ import annotations
@@ -16,8 +16,10 @@ import multiprocessing
 import os
 import re
 import resource
+import signal
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ from typing import Any
 from census_report import Record, has_failed, print_report, read_records
 
 LIBRARIES = ("torchvision", "transformers", "diffusers", "timm")
+# A fresh fork costs more than most traces, and an old worker hoards memory.
+_MODELS_A_WORKER = 30
 
 
 def names_in(library: str) -> list[str]:
@@ -86,13 +90,16 @@ def _traced(name: str, **options: Any) -> tuple[Any, Any, Record]:
     import fxsum
 
     start = time.process_time()
-    built = fxsum.build(name, **options)
+    with warnings.catch_warnings(record=True) as cautions:
+        warnings.simplefilter("always")
+        built = fxsum.build(name, **options)
     middle = time.process_time()
     report = fxsum.analyze(built.model, args=built.args, kwargs=built.kwargs)
     record = {
         "traced": report.macs is not None,
         "class": type(built.model).__name__,
         "inputs": _described(built.kwargs or built.args),
+        "cautions": [str(each.message) for each in cautions],
         "exact": report.exact,
         "notes": sorted({(note.code, note.message) for note in report.notes if note.inexact}),
         "params": report.params,
@@ -150,36 +157,47 @@ def _smaller(name: str, model: Any) -> Iterator[dict[str, Any]]:
     yield {"config": smaller | tokens | {"vocab_size": 1024}, "seq": 16}
 
 
-def _work(name: str, options: argparse.Namespace, pipe: Any) -> None:
+def _work(names: list[str], options: argparse.Namespace, pipe: Any) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (int(options.memory * 2**30),) * 2)
-    resource.setrlimit(resource.RLIMIT_CPU, (options.seconds,) * 2)
     silence = os.open(os.devnull, os.O_WRONLY)
     os.dup2(silence, 1)
     os.dup2(silence, 2)
-    for instalment in examine(name, options.real_params, options.real_macs):
-        pipe.send(instalment)
+    for name in names:
+        # Processor time, which a busy machine does not stretch. The signal ends the process.
+        signal.setitimer(signal.ITIMER_PROF, options.seconds)
+        for instalment in examine(name, options.real_params, options.real_macs):
+            pipe.send(instalment)
+        pipe.send(None)
+        gc.collect()
 
 
-def in_worker(name: str, options: argparse.Namespace) -> Record:
+def in_worker(names: list[str], options: argparse.Namespace) -> Iterator[Record]:
+    """A record for each name, up to and including the one that ends the worker."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
-    worker = context.Process(target=_work, args=(name, options, theirs))
+    worker = context.Process(target=_work, args=(names, options, theirs), daemon=True)
     worker.start()
     theirs.close()
-    record: Record = {"name": name, "traced": False}
-    # The cap is on processor time, which a busy machine does not stretch. This is for a hang.
-    while ours.poll(5 * options.seconds):
-        try:
-            record |= ours.recv()
-        except EOFError:
-            worker.join()
-            break
-    worker.kill()
-    worker.join()
-    if worker.exitcode:
-        stage = "real_error" if record["traced"] else "error"
-        record[stage] = f"Killed: over the cap on time or memory (status {worker.exitcode})"
-    return record
+    try:
+        for name in names:
+            record: Record = {"name": name, "traced": False}
+            try:
+                while instalment := _received(ours, 5 * options.seconds):
+                    record |= instalment
+            except EOFError:
+                stage = "real_error" if record["traced"] else "error"
+                yield record | {stage: "Killed: over the cap on time or memory"}
+                return
+            yield record
+    finally:
+        worker.kill()
+        worker.join()
+
+
+def _received(pipe: Any, patience: float) -> Record | None:
+    if not pipe.poll(patience):
+        raise EOFError("the worker hangs")
+    return pipe.recv()
 
 
 def run(options: argparse.Namespace) -> None:
@@ -202,15 +220,15 @@ def run(options: argparse.Namespace) -> None:
             list(examine("transformers:albert", 0, 0))
     gc.freeze()
     options.results.parent.mkdir(parents=True, exist_ok=True)
-    for number, name in enumerate(names, 1):
-        start = time.monotonic()
-        record = in_worker(name, options)
-        with options.results.open("a", encoding="utf-8") as file:
-            print(json.dumps(record), file=file)
-        outcome = "FAILED" if has_failed(record) else "ok"
-        print(
-            f"{number}/{len(names)} {name} {outcome} {time.monotonic() - start:.1f} s", flush=True
-        )
+    finished, start = 0, time.monotonic()
+    while finished < len(names):
+        for record in in_worker(names[finished : finished + _MODELS_A_WORKER], options):
+            finished += 1
+            with options.results.open("a", encoding="utf-8") as file:
+                print(json.dumps(record), file=file)
+            outcome = "FAILED" if has_failed(record) else "ok"
+            elapsed = time.monotonic() - start
+            print(f"{finished}/{len(names)} {elapsed:.0f} s {record['name']} {outcome}", flush=True)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ _SECONDS_TO_ANSWER = 15
 
 
 @contextmanager
-def _no_progress_bars(utils: Any) -> Iterator[None]:
+def _no_progress_bars() -> Iterator[None]:
+    utils = import_module("huggingface_hub.utils")
     shown = not utils.are_progress_bars_disabled()
     utils.disable_progress_bars()
     try:
@@ -41,7 +43,7 @@ class HubRepository:
 
     def find(self, filename: str) -> Path | None:
         """The file's copy in the client's cache; None if the repository has no such file."""
-        hub, errors = self.client, self.client.errors
+        hub, errors = self.client, import_module("huggingface_hub.errors")
         file = {
             "repo_id": self.location,
             "filename": f"{self.subfolder}/{filename}".lstrip("/"),
@@ -50,7 +52,7 @@ class HubRepository:
         try:
             # A download retries for half a minute when there is no network; this fails at once.
             hub.get_hf_file_metadata(hub.hf_hub_url(**file), timeout=_SECONDS_TO_ANSWER)
-            with _no_progress_bars(hub.utils):
+            with _no_progress_bars():
                 return Path(hub.hf_hub_download(**file))
         except errors.HFValidationError as error:
             raise FxsumError(
@@ -68,7 +70,7 @@ class HubRepository:
             return Path(cached) if isinstance(cached, str) else None
 
     def _explain(self, error: Exception) -> str:
-        errors = self.client.errors
+        errors = import_module("huggingface_hub.errors")
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         by_hand = "or pass the path of a config.json that you have"
         status = getattr(getattr(error, "response", None), "status_code", None)

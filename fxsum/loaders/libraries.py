@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import io
 import logging
+import sysconfig
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fxsum.errors import FxsumError, did_you_mean
@@ -61,7 +65,25 @@ def failing_as(problem: str, advice: str = "") -> Iterator[None]:
     except FxsumError:
         raise
     except (Exception, SystemExit) as error:
-        raise FxsumError(f"{problem}: {describe(error)}. {advice}".rstrip()) from error
+        raise FxsumError(
+            f"{problem}: {describe(error)}{_place(error)}. {advice}".rstrip()
+        ) from error
+
+
+def _place(error: BaseException) -> str:
+    """The last line of the user's own code that an error passed through."""
+    theirs = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(theirs) and "site-packages" not in frame.filename:
+            return f" (at {Path(frame.filename).name}:{frame.lineno})"
+    return ""
+
+
+@contextmanager
+def unprinted() -> Iterator[None]:
+    """transformers prints complaints about its own docstrings as it defines some classes."""
+    with redirect_stdout(io.StringIO()):
+        yield
 
 
 def construct(make: Callable[[], T], name: str, advice: str = "") -> T:

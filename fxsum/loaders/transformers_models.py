@@ -7,10 +7,11 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from fxsum.errors import FxsumError, did_you_mean
-from fxsum.loaders.libraries import check_keys, construct, failing_as, require
+from fxsum.loaders.libraries import check_keys, construct, failing_as, require, unprinted
 from fxsum.loaders.repository import Repository
 from fxsum.loaders.request import SET_CONFIG, TRUST_REMOTE_CODE, Request
 
@@ -58,7 +59,23 @@ def transformers_model(name: str, request: Request) -> Any:
     )
     with failing_as(f"The config of {request.name} cannot be made", advice):
         config = _configured(config_class, {}, request)
-    return _built(cls or _class_for(config, request), config, request, advice)
+    cls = cls or _class_for(config, request)
+    try:
+        return _built(cls, config, request, advice)
+    except FxsumError:
+        with suppress(Exception):
+            _complete(config)
+            return _built(cls, config, request, advice)
+        raise
+
+
+def _complete(config: Any) -> None:
+    """Fill in sizes that a default config leaves as None, where None has only one meaning."""
+    text = getattr(config, "text_config", None) or config
+    heads = text.num_attention_heads
+    for key, usual in (("head_dim", text.hidden_size // heads), ("num_key_value_heads", heads)):
+        if getattr(text, key, None) is None:
+            setattr(text, key, usual)
 
 
 def transformers_model_from(
@@ -213,6 +230,7 @@ def _class_names(config: Any) -> Iterator[str]:
     yield type(config).__name__.removesuffix("Config")
 
 
+@unprinted()
 def _class_for(config: Any, request: Request) -> Any:
     transformers = importlib.import_module("transformers")
     named = _architecture(getattr(config, "architectures", None))
@@ -238,6 +256,7 @@ def _class_for(config: Any, request: Request) -> Any:
     )
 
 
+@unprinted()
 def _built(cls: Any, config: Any, request: Request, advice: str) -> Any:
     def make() -> Any:
         # A text-only class may be named by the config of a model with several towers.

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
-from fxsum.loaders.inputs.guesses import Inputs, Situation
+from fxsum.loaders.inputs.guesses import Inputs, Situation, width_read_by
 from fxsum.loaders.inputs.settings import Settings
 from fxsum.spec import Spec
 
-_SECONDS = 4
+_SECONDS = 6  # a whole number of frames for every usual hop
 _FRAMES_A_SECOND = 100
+_CODES_A_SECOND = 12
 _BINS = (
     "num_mel_bins",
     "num_mel_channels",
@@ -33,6 +35,11 @@ def audio_layouts(situation: Situation) -> Iterator[Inputs]:
         yield from (wave | layout for layout in _spectrograms(situation, settings))
     elif has_wave:
         yield from _waveforms(situation, settings)
+    elif "latents" in situation.needs:  # a codec's decoder
+        frames = _length(situation, _SECONDS * _CODES_A_SECOND)
+        for width in _first_width(situation.model):
+            yield {"latents": Spec((situation.batch, width, frames))}
+            yield {"latents": Spec((situation.batch, frames, width))}
 
 
 def _length(situation: Situation, default: int) -> int:
@@ -69,9 +76,20 @@ def _spectrograms(situation: Situation, settings: Settings) -> Iterator[Inputs]:
     fixed = 2 * settings.size("max_source_positions")
     free = _length(situation, _SECONDS * _FRAMES_A_SECOND)
     stated = [settings.size(each) for each in _BINS if settings.size(each)]
-    for bins in dict.fromkeys([*stated, 80, 128]):
+    for bins in dict.fromkeys([*stated, 80, 128, *_first_width(situation.model)]):
         layouts = [((batch, bins, fixed), fixed)] if fixed else []
         layouts += [((batch, free, bins), free), ((batch, bins, free), free)]
         for shape, frames in [*layouts, ((batch, 1, free, bins), free)]:
             masks = {each: Spec((batch, frames), torch.bool) for each in _MASKS}
             yield {name: Spec(shape)} | situation.accepted(**masks)
+
+
+def _first_width(model: nn.Module) -> list[int]:
+    """Some processors stack neighbouring frames, and only the first layer shows how many."""
+    towers = [each for name, each in model.named_modules() if "audio" in name or "encoder" in name]
+    layers = (nn.Linear, nn.LayerNorm, nn.Conv1d)
+    firsts = (
+        next((each for each in owner.modules() if isinstance(each, layers)), None)
+        for owner in [model, *towers[:1]]
+    )
+    return [width for each in firsts if each is not None and (width := width_read_by(each))]

@@ -8,14 +8,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
-
-import torch
-from torch import nn
 
 from fxsum.errors import TraceError
 from fxsum.loaders.inputs.conditioning import Conditioning
-from fxsum.loaders.inputs.guesses import Guess, Situation
+from fxsum.loaders.inputs.guesses import Guess, Situation, width_read_by
 from fxsum.loaders.inputs.latents import latents, latents_like
 
 _MOST_REPAIRS = 6
@@ -36,16 +32,8 @@ def diffusers_guesses(situation: Situation) -> Iterator[Guess]:
 def _repair(conditioning: Conditioning, failure: TraceError) -> bool:
     """Give the input that a layer refused the width which that layer takes."""
     try:
-        wanted = _width_read_by(conditioning.situation.model.get_submodule(failure.module))
+        wanted = width_read_by(conditioning.situation.model.get_submodule(failure.module))
     except AttributeError:
         return False
     mentioned = {int(each) for each in re.findall(r"\b\d+\b", str(failure).splitlines()[0])}
     return wanted is not None and conditioning.replace_width(mentioned, wanted)
-
-
-def _width_read_by(layer: nn.Module) -> int | None:
-    for name in ("in_features", "in_channels", "num_channels"):
-        if type(width := getattr(layer, name, None)) is int and not any(layer.children()):
-            return width
-    weight: Any = getattr(layer, "weight", None)
-    return weight.shape[0] if isinstance(weight, torch.Tensor) and weight.dim() == 1 else None

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+import torch
+from torch import nn
+
 from fxsum.errors import FxsumError, TraceError
 from fxsum.loaders.request import SET_CONFIG, Request
 from fxsum.loaders.signatures import named_parameters, required_parameters
@@ -16,7 +19,7 @@ Inputs = dict[str, Any]
 
 _MOST_GUESSES = 60
 # Arguments that steer a call and are no data.
-_SWITCHES = ("use_", "output_", "return_", "cache", "past_key_values", "labels", "logits_to_keep")
+_SWITCHES = ("use_", "output_", "return_", "cache", "past_key_", "labels", "logits_", "mm_encoder")
 
 
 @dataclass
@@ -55,6 +58,15 @@ class Situation:
     def accepted(self, **inputs: Any) -> Inputs:
         """Those of some inputs that `forward` has an argument for."""
         return {name: value for name, value in inputs.items() if name in self.takes}
+
+
+def width_read_by(layer: nn.Module) -> int | None:
+    """The features or channels that a linear, convolution or normalisation layer takes."""
+    for name in ("in_features", "in_channels", "num_channels"):
+        if type(width := getattr(layer, name, None)) is int and not any(layer.children()):
+            return width
+    weight: Any = getattr(layer, "weight", None)
+    return weight.shape[0] if isinstance(weight, torch.Tensor) and weight.dim() == 1 else None
 
 
 def failure_of(model: Any, inputs: Inputs) -> TraceError | None:
@@ -127,11 +139,12 @@ def _explanation(situation: Situation, furthest: Guess | None) -> str:
             "Count its parameters with infer_inputs=False (--no-inputs)."
         )
     first = [*needs, *optional][0]
-    shape, dtype = ((1, 128), "long") if "ids" in first else ((1, 3, 224, 224), "float32")
+    shape = (1, 128) if "ids" in first else (1, 3, 224, 224) if "pixel" in first else (1, 64, 512)
+    dtype = "long" if "ids" in first else "float32"
     lines = [
         f"fxsum cannot work out the inputs of {situation.request.name}. "
         f"{type(situation.model).__name__}.forward {' and '.join(parts)}.",
-        f"  Give them by name, as in kwargs={{{first!r}: fxsum.Spec({shape}, {dtype!r})}} "
+        f"  Give each by name with its own shape, as in kwargs={{{first!r}: fxsum.Spec({shape}, {dtype!r})}} "
         f"(-i {first}={'x'.join(map(str, shape))}:{dtype}),",
         "  or count the parameters alone with infer_inputs=False (--no-inputs).",
     ]

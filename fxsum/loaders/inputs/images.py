@@ -31,7 +31,7 @@ def image_layouts(situation: Situation) -> Iterator[Inputs]:
         yield from _whole_images(situation, settings)
     elif "pixel_values_videos" in takes:
         frames = settings.size("num_frames", "frames_per_clip", default=8)
-        shape = (situation.batch, frames, _channels(settings), *_sizes(settings)[0])
+        shape = (situation.batch, frames, _channels(settings), *_sizes(situation, settings)[0])
         yield {"pixel_values_videos": Spec(shape)}
 
 
@@ -39,10 +39,15 @@ def _channels(settings: Settings) -> int:
     return settings.size("num_channels", "in_channels", "in_chans", default=3)
 
 
-def _sizes(settings: Settings) -> list[tuple[int, int]]:
+def _sizes(situation: Situation, settings: Settings) -> list[tuple[int, int]]:
     """Heights and widths to try: the config's own, and then usual ones."""
     is_detector = settings.get("num_queries") is not None
     stated = settings.get("image_size", "img_size", "input_size", "crop_size")
+    for module in situation.model.modules():
+        # A tower that timm built keeps its size in its own config.
+        wrapped = getattr(module, "pretrained_cfg", {})
+        if stated is None and (wrapped.get("fixed_input_size") or (wrapped and not is_detector)):
+            stated = wrapped["input_size"]
     if isinstance(stated, dict):
         stated = [stated.get("height"), stated.get("width")]
     sides = list(stated) if isinstance(stated, list | tuple) else [stated]
@@ -51,12 +56,14 @@ def _sizes(settings: Settings) -> list[tuple[int, int]]:
     )
     usual = [_DETECTION_SIDE] if is_detector else []
     usual += [_USUAL_SIDE, settings.size("patch_size", default=16) * _PATCHES_A_SIDE, 768]
+    # The stated size may be that of one tile of the image.
+    usual[-2:-2] = [4 * sizes[0][0]] if sizes else []
     return list(dict.fromkeys(sizes + [(side, side) for side in usual]))
 
 
 def _whole_images(situation: Situation, settings: Settings) -> Iterator[Inputs]:
     batch, channels = situation.batch, _channels(settings)
-    for height, width in _sizes(settings):
+    for height, width in _sizes(situation, settings):
         image = (channels, height, width)
         sizes = situation.accepted(image_sizes=torch.tensor([[height, width]] * batch))
         others = _other_images(situation, image)
@@ -95,6 +102,8 @@ def _other_images(situation: Situation, image: tuple[int, int, int]) -> Inputs:
         for name in situation.needs
         if name in ("prompt_pixel_values", "prompt_masks")
     }
+    if "perceiver_embeddings" in situation.takes:
+        others["image_attention_mask"] = Spec((batch, 1, 1), torch.long)
     if "high_res_pixel_values" in situation.takes:
         side = situation.model.config.high_res_vision_config.image_size
         others["high_res_pixel_values"] = Spec((batch, image[0], side, side))

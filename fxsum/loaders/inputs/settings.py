@@ -14,7 +14,7 @@ _TOWERS = {
 
 def _nested(config: Any) -> Iterator[tuple[str, Any]]:
     for name, value in vars(config).items():
-        if hasattr(value, "model_type"):
+        if hasattr(type(value), "model_type"):
             yield name, value
 
 

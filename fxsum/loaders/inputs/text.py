@@ -13,6 +13,7 @@ from fxsum.loaders.inputs.settings import Settings
 from fxsum.spec import Spec
 
 _USUAL_LENGTH = 128
+_EPISODE = 20
 _POSITIONS = ("max_position_embeddings", "n_positions")
 _CODEBOOKS = ("num_codebooks", "num_channels")
 
@@ -45,14 +46,17 @@ def text_inputs(situation: Situation, marks: list[Placeholders]) -> Iterator[Inp
             _marked(situation, shape, marks) if marks else {"input_ids": _ids(situation, shape)}
         )
         inputs |= situation.accepted(attention_mask=Spec(shape, torch.long))
+    codebooks = settings.size(*_CODEBOOKS)
     if "decoder_input_ids" not in takes:
         yield inputs
+        if codebooks and not marks:  # a text token and a code from each book, at every step
+            yield inputs | {"input_ids": Spec((*shape, 1 + codebooks), torch.long)}
         return
     decoded = shape[1] - reserved
     if getattr(situation.model.config, "is_encoder_decoder", True) is False and inputs:
         yield inputs
     yield inputs | {"decoder_input_ids": Spec((shape[0], decoded), torch.long)}
-    if codebooks := settings.size(*_CODEBOOKS):
+    if codebooks:
         for layout in ((shape[0] * codebooks, decoded), (shape[0], decoded, codebooks)):
             yield inputs | {"decoder_input_ids": Spec(layout, torch.long)}
 
@@ -122,6 +126,10 @@ def companions(situation: Situation, inputs: Inputs) -> Inputs:
         "past_values": series,
         "past_values_padding": lambda: Spec(series().shape, torch.long, fill=0),
         "freq": lambda: ids(1),
+        "states": lambda: floats(_EPISODE, size("state_dim")),
+        "actions": lambda: floats(_EPISODE, size("act_dim")) if size("act_dim") else None,
+        "returns_to_go": lambda: floats(_EPISODE, 1),
+        "timesteps": lambda: ids(_EPISODE),
     }
     required: dict[str, Any] = {
         "past_observed_mask": lambda: Spec(series().shape, fill=1),
@@ -133,4 +141,11 @@ def companions(situation: Situation, inputs: Inputs) -> Inputs:
     makers |= {name: make for name, make in required.items() if name in situation.needs}
     if "lang_ids" in situation.takes and hasattr(config, "languages"):
         makers["lang_ids"] = lambda: ids(fill=0)
-    return {name: make() for name, make in makers.items() if name in situation.takes}
+    if inputs.keys() & {"pixel_values", "flattened_patches"}:
+        makers["image_embeds_position_mask"] = lambda: (
+            (torch.arange(tokens) < config.latent_query_num).long().repeat(batch, 1)
+        )
+    if "query_embeds" in situation.needs:
+        makers["encoder_hidden_states"] = lambda: floats(257, size("encoder_hidden_size"))
+    made = {name: make() for name, make in makers.items() if name in situation.takes}
+    return {name: value for name, value in made.items() if value is not None}

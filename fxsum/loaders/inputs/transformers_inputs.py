@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import prod
 from typing import Any
 
-import torch
 from torch import nn
 
 from fxsum.errors import TraceError
@@ -23,7 +23,6 @@ _MEDIA: dict[str, Callable[[Situation], Iterator[Inputs]]] = {
     "image": image_layouts,
     "audio": audio_layouts,
 }
-# A `forward` that takes only these, and has no tower, runs on any token ids.
 _PLAIN_TEXT = {"input_ids", "attention_mask"}
 
 
@@ -54,12 +53,27 @@ def transformers_guesses(situation: Situation) -> Iterator[Guess]:
                     name: value for each in media for name, value in each.inputs.items()
                 }
                 inputs |= companions(situation, inputs)
-                is_sure = not layouts and inputs.keys() == _PLAIN_TEXT and _is_causal(situation)
-                yield Guess(inputs, is_sure, _caution(situation, left_out))
+                is_sure = not layouts and inputs.keys() == _PLAIN_TEXT and _is_plain(situation)
+                guess = Guess(inputs, is_sure, _caution(situation, left_out))
+                yield guess
+                # Some configs, such as a hybrid's with no attention layer, run only without one.
+                if "use_cache" in situation.takes and _is_about_the_cache(guess.failure):
+                    yield Guess(inputs | {"use_cache": False}, caution=guess.caution)
 
 
-def _is_causal(situation: Situation) -> bool:
-    return bool(situation.model.can_generate()) and not situation.given
+def _is_plain(situation: Situation) -> bool:
+    """Whether it is an ordinary language model, for which a trial would only double the time."""
+    config = situation.model.config
+    layers = getattr(config, "layer_types", None) or ["full_attention"]
+    is_ordinary = hasattr(config, "num_hidden_layers") and "full_attention" in layers
+    is_ordinary &= not hasattr(config, "num_codebooks")
+    return bool(situation.model.can_generate()) and is_ordinary and not situation.given
+
+
+def _is_about_the_cache(failure: TraceError | None) -> bool:
+    error = failure and failure.__cause__
+    frames = traceback.extract_tb(error.__traceback__) if error else ()
+    return any(frame.filename.endswith("cache_utils.py") for frame in frames)
 
 
 def _caution(situation: Situation, left_out: list[str]) -> str:
