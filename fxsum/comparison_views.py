@@ -42,7 +42,7 @@ _STYLES = {"added": "green", "removed": "red", "changed": "yellow"}
 _MOST_ROWS = 30
 _LEAST_ROWS = 6  # a row and a row for the rest, for each status
 _LABEL_WIDTH = len("Before  ")
-_NAMING_COLUMNS = 4
+_NAMING_COLUMNS = 3
 
 
 class Row(NamedTuple):
@@ -169,18 +169,27 @@ def _figures_shown(comparison: Comparison, rows: Sequence[Row]) -> list[str]:
     return [figure for figure in comparison.figures if figure in shown]
 
 
-def _modules_table(comparison: Comparison, view: View, room: int) -> list[list[str]]:
-    rows = _folded(comparison, room) if view.fold else [Row([each]) for each in comparison.modules]
-    figures = _figures_shown(comparison, rows)
-    table = [["", "Module", "Type", "Difference", *(HEADINGS[figure] for figure in figures)]]
+def _rows(comparison: Comparison, view: View, room: int) -> list[Row]:
+    return _folded(comparison, room) if view.fold else [Row([each]) for each in comparison.modules]
+
+
+def _description(row: Row, is_brief: bool) -> str:
+    if row.is_rest:
+        return ""
+    kind = _types(row.members[0]) + (f" ×{len(row.members)}" if row.members[1:] else "")
+    detail, *others = {_detail(member) for member in row.members}
+    return kind if is_brief or others or not detail else f"{kind}: {detail}"
+
+
+def _modules_table(
+    rows: Sequence[Row], figures: Sequence[str], view: View, is_brief: bool = False
+) -> list[list[str]]:
+    table = [["", "Module", "Type", *(HEADINGS[figure] for figure in figures)]]
     for row in rows:
-        first, count = row.members[0], len(row.members)
-        kind = "" if row.is_rest else _types(first) + (f" ×{count}" if count > 1 else "")
-        details = {_detail(member) for member in row.members}
-        detail = details.pop() if len(details) == 1 and not row.is_rest else ""
+        words = [row.members[0].status, _name(row), _description(row, is_brief)]
         changes = [_signed(figure, row.change(figure), view.rounded) for figure in figures]
-        table.append([first.status, *map(printable, (_name(row), kind, detail)), *changes])
-    return table if rows else []
+        table.append([*map(printable, words), *changes])
+    return table
 
 
 def _without_empty_columns(table: Sequence[Sequence[str]]) -> Iterator[tuple[int, list[str]]]:
@@ -205,12 +214,12 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
             yield f"{word} is not exact. Its own report has notes that say why."
 
 
-def _count(comparison: Comparison, table: Sequence[Sequence[str]]) -> str:
-    if not table:
+def _count(comparison: Comparison, rows: Sequence[Row]) -> str:
+    if not rows:
         return "No module was added, removed or changed."
     counts = ", ".join(f"{len(comparison.having(status)):,} {status}" for status in STATUSES)
-    is_folded = any(re.search(r" ×\d+$", row[2]) for row in table)
-    return f"Modules: {counts}." + " ×n rows count all n." * is_folded
+    is_folded = len(rows) < len(comparison.modules)
+    return f"Modules: {counts}." + " A row for several has their sums." * is_folded
 
 
 def _grid(page: Page, columns: list[Column]) -> list[Line]:
@@ -218,19 +227,31 @@ def _grid(page: Page, columns: list[Column]) -> list[Line]:
     return [[(text, "bold") for text, _ in heading], *body]
 
 
-def _module_lines(page: Page, table: Sequence[Sequence[str]]) -> list[Line]:
-    least = {1: 24 if page.width >= 80 else 14, 2: 18, 3: 28}
-    columns = {
-        at: Column(cells, at >= _NAMING_COLUMNS, least.get(at), "dim" if at in (2, 3) else "")
-        for at, cells in _without_empty_columns(table)
-    }
-    # Where room is short the difference goes first, then the type, then the last figures.
-    for at in (3, 2, *range(len(table[0]) - 1, _NAMING_COLUMNS, -1)):
-        if total_width(page.widths(list(columns.values()))) > page.width:
-            columns.pop(at, None)
-    lines = _grid(page, list(columns.values()))
-    for line, row in zip(lines[1:], table[1:], strict=True):
-        line[0] = (line[0][0], _STYLES[row[0]])
+def _module_lines(page: Page, rows: Sequence[Row], figures: list[str], view: View) -> list[Line]:
+    """Where room is short the details go first, then the types, then the last figures."""
+
+    def columns_of(is_brief: bool, *least: int) -> list[Column]:
+        status, name, kind, *changes = zip(
+            *_modules_table(rows, figures, view, is_brief), strict=True
+        )
+        return [
+            Column(list(status)),
+            Column(list(name), least=least[0]),
+            Column(list(kind), least=least[1], style="dim"),
+            *(Column(list(cells), right=True) for cells in changes),
+        ]
+
+    def fits(columns: list[Column]) -> bool:
+        return total_width(page.widths(columns)) <= page.width
+
+    columns = columns_of(False, 44, 40)
+    if not fits(columns):
+        columns = columns_of(True, max(page.width // 3, 12), 12)
+    while not fits(columns) and len(columns) > _NAMING_COLUMNS:
+        del columns[-1 if columns[2].right else 2]
+    lines = _grid(page, columns)
+    for line, row in zip(lines[1:], rows, strict=True):
+        line[0] = (line[0][0], _STYLES[row.members[0].status])
     return lines
 
 
@@ -250,11 +271,11 @@ def text_lines(comparison: Comparison, view: View, encoding: str | None = None) 
     if total_width(page.widths(totals)) > page.width:
         del totals[4:]
     lines += [[], *_grid(page, totals), []]
-    room = min(max(SCREEN_LINES - len(lines) - 3, _LEAST_ROWS), _MOST_ROWS)
-    table = _modules_table(comparison, view, room)
-    lines += _module_lines(page, table) if table else []
-    count = page.wrapped(_count(comparison, table).split(), 0, most=2)
-    return lines + [[(line, "dim" if table else "")] for line in count]
+    room = min(max(SCREEN_LINES - len(lines) - 4, _LEAST_ROWS), _MOST_ROWS)
+    rows = _rows(comparison, view, room)
+    lines += _module_lines(page, rows, _figures_shown(comparison, rows), view) if rows else []
+    count = page.wrapped(_count(comparison, rows).split(), 0, most=3)
+    return lines + [[(line, "dim" if rows else "")] for line in count]
 
 
 def _markdown_table(table: Sequence[Sequence[str]], first_figure: int) -> str:
@@ -266,7 +287,8 @@ def _markdown_table(table: Sequence[Sequence[str]], first_figure: int) -> str:
 
 
 def as_markdown(comparison: Comparison, view: View) -> str:
-    table = _modules_table(comparison, view, _MOST_ROWS)
+    rows = _rows(comparison, view, _MOST_ROWS)
+    table = _modules_table(rows, _figures_shown(comparison, rows), view)
     blocks = [
         "\n".join(
             f"- **{word}**: {markdown_text(label)} ({markdown_text(setting)})"
@@ -275,7 +297,7 @@ def as_markdown(comparison: Comparison, view: View) -> str:
         *_cautions(comparison),
         _markdown_table(_totals_table(comparison, view), 1),
         _markdown_table(table, _NAMING_COLUMNS),
-        _count(comparison, table),
+        _count(comparison, rows),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -36,13 +36,13 @@ def _run(argv: Sequence[str] | None) -> int:
             return 0
         debug = given.debug
         with streams.Backstage(debug=debug, owns_process=argv is None) as stage:
-            outcome = commands.run(given, stage.announce)
+            outcome = commands.run(given, stage)
         with streams.surviving_closed_pipe():
             outcome.show()
         for remark in outcome.remarks:
             streams.say(remark)
         return outcome.status
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a model's sys.exit(0) must not pass a budget
         if debug:
             traceback.print_exc()
         streams.say(f"error: {messages.explained(error)}")

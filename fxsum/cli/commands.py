@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from fxsum import comparison_views
 from fxsum.cli import flags
 from fxsum.cli.budgets import BUDGETS, Verdict, judged, memory_of
-from fxsum.cli.messages import naming_flags
+from fxsum.cli.messages import WHERE_NOTES_ARE, naming_flags
 from fxsum.cli.sources import Sources
+from fxsum.cli.streams import Backstage
 from fxsum.comparison import Comparison, Side
 from fxsum.errors import FxsumError
 from fxsum.render import facts, files, terminal, text
@@ -39,10 +40,10 @@ class Outcome(NamedTuple):
     status: int
 
 
-def run(given: Namespace, announce: Callable[[str], None]) -> Outcome:
+def run(given: Namespace, stage: Backstage) -> Outcome:
     """Do all the work, and write the files, before anything is printed."""
-    sources = Sources(given, announce)
-    show, verdict = (_compare if given.is_diff else _summarise)(given, sources, announce)
+    sources = Sources(given, stage.announce)
+    show, verdict = (_compare if given.is_diff else _summarise)(given, sources, stage)
     remarks = [*(f"note: {caution}" for caution in sources.cautions), *verdict.remarks]
     return Outcome(show, remarks, 0 if verdict.passes else 1)
 
@@ -93,7 +94,7 @@ def _print_document(document: str) -> None:
 
 
 def _compare(
-    given: Namespace, sources: Sources, announce: Callable[[str], None]
+    given: Namespace, sources: Sources, stage: Backstage
 ) -> tuple[Callable[[], None], Verdict]:
     view = View(**_view_options(given, comparison_views.suffix_of, _DIFF_OPTIONS))
     reports = [sources.report(name) for name in given.names]
@@ -103,7 +104,7 @@ def _compare(
         verdict = Verdict(verdict.passes and first.passes, verdict.remarks + first.remarks)
     comparison = Comparison(*map(Side, map(measurements_of, reports), given.names))
     for path in given.outputs or ():
-        announce(f"Writing {path}")
+        stage.announce_writing(path)
         content = comparison_views.FORMATS[comparison_views.suffix_of(path)]
         files.write_whole(path, content(comparison, view))
 
@@ -117,7 +118,7 @@ def _compare(
 
 
 def _summarise(
-    given: Namespace, sources: Sources, announce: Callable[[str], None]
+    given: Namespace, sources: Sources, stage: Backstage
 ) -> tuple[Callable[[], None], Verdict]:
     taken = {suffix: format.options for suffix, format in files.FORMATS.items()}
     options = _view_options(given, files.suffix_of, taken)
@@ -128,13 +129,13 @@ def _summarise(
         report = sources.report(given.names[0])
     measurements, verdict = measurements_of(report), _judged(report, given)
     if batch == 0:
-        needed = format_bytes(memory_of(report) or 0)
-        remark = f"over budget: a batch of 1 needs {needed}, more than {given.largest_batch.typed}."
+        needed, typed = format_bytes(memory_of(report) or 0), given.largest_batch.typed
+        remark = f"over budget: the smallest batch needs {needed}, more than {typed}."
         verdict = Verdict(False, [*verdict.remarks, remark])
     with naming_flags():
         view = checked(measurements, options, flags.VIEW_OPTIONS, "fxsum")
     for path in given.outputs or ():
-        announce(f"Writing {path}")
+        stage.announce_writing(path)
         known = taken[files.suffix_of(path)]
         report.save(path, **{name: value for name, value in options.items() if name in known})
     return partial(_show_report, given, measurements, view, batch), verdict
@@ -155,6 +156,9 @@ def _show_report(
     else:
         view = _on_screen(view)
         lines = (_table_lines if given.table else text.summary_lines)(measurements, view)
+        lines = [
+            [(words.replace(*WHERE_NOTES_ARE), style) for words, style in line] for line in lines
+        ]
         terminal.print_lines([*lines, [(answer, "bold")]] if answer else lines)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from fxsum.cli.flags import ANALYSIS_OPTIONS, VIEW_OPTIONS
@@ -19,9 +19,24 @@ _OF_OPTIONS = (
     (r"\btorch\.(?=\w)", ""),
     (r"a key of report\.modules", "a qualified name, as --no-fold --table lists them"),
 )
-# The loaders name an option in both spellings, as in "unpickle=True (--unpickle)".
-_BOTH_SPELLINGS = re.compile(r"\b(?:\w+=\S*|seq|batch) \((--?[a-z][^()]*)\)")
-_ABOUT_PARTIAL = re.compile(r"\s*[^.\n]* in error\.partial\.")
+# Narrow, since any error passes through them, and may quote the user's own code.
+_OF_ANY_ERROR = (
+    # The loaders name an option in both spellings, as in "unpickle=True (--unpickle)".
+    (r"\b(?:kwargs=\{.*\}|\w+=\S*|seq|batch) \((--?[a-z][^()]*)\)", r"\1"),
+    (r"\s*[^.\n]* in error\.partial\.", ""),
+    (r"named ones in kwargs=\{\.\.\.\}", "named ones as -i NAME=SHAPE"),
+    (r"Pass a shape, or fxsum\.Spec\(shape, torch\.long\)", "Pass -i SHAPE:long"),
+    (r"^context= ", "--context "),
+    (r" To read a saved report, use fxsum\.load\.", " Nor is it a saved report."),
+)
+WHERE_NOTES_ARE = ("report.notes has all", "--json has all")
+
+
+def _reworded(error: FxsumError, rules: Iterable[tuple[str, str]]) -> str:
+    message = str(error)
+    for pattern, replacement in rules:
+        message = re.sub(pattern, replacement, message)
+    return message
 
 
 @contextmanager
@@ -30,14 +45,11 @@ def naming_flags() -> Iterator[None]:
     try:
         yield
     except FxsumError as error:
-        message = str(error)
-        for pattern, replacement in _OF_OPTIONS:
-            message = re.sub(pattern, replacement, message)
-        raise FxsumError(message) from error
+        raise FxsumError(_reworded(error, _OF_OPTIONS)) from error
 
 
-def explained(error: Exception) -> str:
+def explained(error: BaseException) -> str:
     if isinstance(error, FxsumError):
-        return _ABOUT_PARTIAL.sub("", _BOTH_SPELLINGS.sub(r"\1", str(error)))
+        return _reworded(error, _OF_ANY_ERROR)
     cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")
     return f"{cause}. Pass --debug for the traceback."

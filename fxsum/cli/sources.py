@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import warnings
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from fxsum.cli import flags
@@ -37,6 +38,16 @@ def is_saved(name: str) -> bool:
     return bool(_OUR_FORMAT.search(data.decode(json.detect_encoding(data), "replace")))
 
 
+@contextmanager
+def _keeping_folder() -> Iterator[None]:
+    """A script may change the working folder as it is imported, and other paths are relative."""
+    folder = os.getcwd()
+    try:
+        yield
+    finally:
+        os.chdir(folder)
+
+
 class Sources:
     """Makes reports under one set of flags, and gathers the loaders' cautions."""
 
@@ -58,22 +69,21 @@ class Sources:
         return self._measured(name, self._given.batch)
 
     def largest_batch(self, name: str, memory: int) -> tuple[int, Report]:
-        """The batch and its report; or 0, and the report of a batch of 1.
+        """The batch and its report; or 0, and the report of the smallest batch.
 
         Each size is built afresh: a detector's batch is a list, and other models flatten theirs.
         """
-        fitting: dict[int, Report] = {}
+        reports: dict[int, Report] = {}
 
         def peak(batch: int) -> int | None:
             try:
-                report = self._measured(name, batch)
+                reports[batch] = self._measured(name, batch)
             except TraceError as error:
+                if batch == 1:  # which batch norm refuses in training
+                    return None
                 raise FxsumError(f"With a batch of {batch:,}: {error}") from error
-            needed = memory_of(report)
-            if needed is None:
+            if (needed := memory_of(reports[batch])) is None:
                 raise FxsumError("--largest-batch needs an input. Pass one, as in -i 1x3x224x224.")
-            if batch == 1 or needed <= memory:
-                fitting[batch] = report
             return needed
 
         self._announce("Importing torch")
@@ -82,8 +92,9 @@ class Sources:
         batch = _search(peak, memory) or 0
         if batch >= _LARGEST_SIZE:
             raise FxsumError("Memory does not grow with the batch, so no batch is the largest.")
-        return batch, fitting[batch or 1]
+        return batch, reports[batch or min(reports)]
 
+    @_keeping_folder()
     def _measured(self, name: str, batch: int | None) -> Report:
         given = self._given
         self._announce("Importing torch")

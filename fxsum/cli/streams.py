@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import errno
 import os
 import signal
 import sys
@@ -45,7 +46,7 @@ def surviving_closed_pipe(is_stderr: bool = False) -> Iterator[None]:
     except OSError as error:
         with suppress(OSError, ValueError):  # or Python's last flush would fail again, aloud
             _point(stream.fileno(), os.devnull)
-        if not (is_stderr or isinstance(error, BrokenPipeError)):
+        if not is_stderr and error.errno not in (errno.EPIPE, errno.EINVAL):  # the last on Windows
             raise
 
 
@@ -73,7 +74,7 @@ class _Progress:
         return getattr(self.stream, name)
 
     def write(self, text: str) -> int:
-        with self._lock, suppress(OSError):
+        with self._lock, suppress(OSError, ValueError):
             self._draw("")
             self._is_mid_line = not text.endswith("\n") if text else self._is_mid_line
             self.stream.write(text)
@@ -82,7 +83,7 @@ class _Progress:
 
     def _draw(self, line: str) -> None:
         if line or self._drawn:
-            with suppress(OSError):
+            with suppress(OSError, ValueError):
                 self.stream.write(f"\r{line}{' ' * (self._drawn - width_of(line))}\r")
                 self.stream.flush()
             self._drawn = width_of(line)
@@ -116,10 +117,16 @@ class Backstage(ExitStack):
     def __init__(self, *, debug: bool, owns_process: bool) -> None:
         super().__init__()
         self._debug, self._owns_process = debug, owns_process
-        self._progress = _Progress(sys.stderr)
+        self._is_writing = False
+        self._progress = _Progress(sys.stderr or self.enter_context(open(os.devnull, "w")))  # noqa: SIM115
 
     def announce(self, doing: str) -> None:
         self._progress.doing = doing
+
+    def announce_writing(self, path: str) -> None:
+        """From here on Ctrl-C unwinds, so that no half-written file stays behind."""
+        self._is_writing = True
+        self.announce(f"Writing {path}")
 
     def __enter__(self) -> Backstage:
         progress = self._progress
@@ -128,7 +135,7 @@ class Backstage(ExitStack):
             self._move_descriptors()
         self.callback(_flush)
         self.enter_context(redirect_stdout(cast(TextIO, progress)))
-        if progress.stream and progress.isatty() and not self._debug:
+        if progress.isatty() and not self._debug:
             threading.Thread(target=progress.spin, daemon=True).start()
             self.callback(progress.stop)
         if self._owns_process:
@@ -158,7 +165,7 @@ class Backstage(ExitStack):
 
     def _interrupt(self, number: int, frame: object) -> NoReturn:
         # Libraries swallow a KeyboardInterrupt as they are imported, or abort on it.
-        if self._debug or self._progress.doing.startswith("Writing"):
+        if self._debug or self._is_writing:
             raise KeyboardInterrupt
         with suppress(RuntimeError):  # the signal came in the middle of a write
             self._progress.stop()
