@@ -23,7 +23,6 @@ _C: Any = torch._C
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 make_subclass: Callable[..., Any] = Tensor._make_subclass
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
-make_quantized: Callable[[Tensor, float, int], Tensor] = torch._make_per_tensor_quantized_tensor
 pack_padded: Callable[..., tuple[Tensor, Tensor]] = torch._pack_padded_sequence
 pad_packed: Callable[..., tuple[Tensor, Tensor]] = torch._pad_packed_sequence
 

@@ -12,7 +12,7 @@ from fxsum.report.assembly import assemble
 from fxsum.results import Report
 from fxsum.tracing import failures
 from fxsum.tracing.decoding import with_context
-from fxsum.tracing.inputs import Arguments
+from fxsum.tracing.inputs import Arguments, signature_of
 from fxsum.tracing.isolation import isolated
 from fxsum.tracing.recorder import LimitReached
 from fxsum.tracing.run import Conditions, Run
@@ -32,11 +32,11 @@ class Analysis:
             self.prices.macs_of, options.settings.mode == "train", options.dtype, options.autocast
         )
 
-    def _forward(self, arguments: Arguments, conditions: Conditions) -> Run:
+    def _forward(self, arguments: Arguments, conditions: Conditions, context: int = 0) -> Run:
         run = Run(self._model, conditions)
         prepared = run.prepare(arguments)
-        if self._options.settings.context:
-            prepared = with_context(run, prepared, self._options.settings.context)
+        if context:
+            prepared = with_context(run, prepared, context)
         if run.error is None:
             run.forward(prepared)
         return run
@@ -59,6 +59,10 @@ class Analysis:
 
     def forward(self, arguments: Arguments) -> Run:
         run = self._corrected(arguments)
+        if run.error is None and self._options.settings.context:
+            run = self._forward(arguments, run.conditions, self._options.settings.context)
+            if run.error is not None:
+                raise self._trace_error(run) from run.error
         if run.error is not None:
             is_about_inputs = not isinstance(run.error, LimitReached | FxsumError)
             slips = failures.usual_slips(arguments) if is_about_inputs else ()
@@ -68,10 +72,15 @@ class Analysis:
 
     def _trace_error(self, run: Run, hint: str | None = None) -> TraceError:
         partial = Report(assemble(run, self.prices, self._options.settings))
-        return TraceError(failures.describe(run, hint), failures.failed_module(run), partial)
+        return TraceError(failures.describe(run, hint), run.failed_module, partial)
 
     def report(self, arguments: Arguments | None) -> Report:
         options = self._options
+        if arguments is not None and not (arguments.args or arguments.kwargs):
+            # As `build` gives for a model whose inputs it cannot know.
+            signature = signature_of(self._model)
+            if signature is None or signature.parameters:
+                arguments = None
         if arguments is None:
             if options.settings.mode == "train" or options.settings.context is not None:
                 raise FxsumError(
@@ -88,7 +97,7 @@ class Analysis:
 
 
 def _progress(run: Run) -> tuple[int, bool]:
-    return len(run.recorder.operations), run.recorder.failure is not None
+    return len(run.recorder.operations), run.failed_call is not None
 
 
 def report_of(model: object, arguments: Arguments | None, options: Options) -> Report:

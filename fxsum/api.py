@@ -64,7 +64,7 @@ def summary(
     kwargs: Mapping[str, Any] | None = None,
     **options: Unpack[SummaryOptions],
 ) -> Report:
-    """Show the report that `analyze` gives, and return it. It also takes `Report.tree`'s options."""
+    """Show the report that `analyze` gives, and return it. Takes `Report.tree`'s options too."""
     refuse_unknown(options, SummaryOptions.__annotations__)
     given: dict[str, Any] = dict(options)
     view = {name: given.pop(name) for name in TreeOptions.__annotations__ if name in given}

@@ -99,7 +99,7 @@ def _axis(index: int, steps: Point, measure: Callable[[Point], int | None]) -> l
 def fit(
     names: tuple[str, ...], steps: Point, measure: Callable[[Point], int | None]
 ) -> Formula | None:
-    """The polynomial through samples at multiples of `steps`, or None. It is yet to be confirmed."""
+    """The polynomial through samples at multiples of `steps`, or None. It is not confirmed."""
     axes = []
     for index in range(len(names)):
         axis = _axis(index, steps, measure)

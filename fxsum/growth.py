@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from fxsum.analysis import report_of
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _QUANTITIES = {"macs": "MACs", "cache_bytes": "Cache bytes"}
 # Strides, patches and windows make costs polynomial only on the multiples of some step.
 _STEPS = (1, 32, 224, 512)
-_FAR_FACTORS = (1025, 65, 11)  # of the step, for the trace that confirms a formula
+_FAR_SIZES = (32_771, 2_053, 251, 13)  # for confirming a formula: the first that the model takes
 _LARGEST_SIZE = 2**40
 
 
@@ -91,9 +92,6 @@ class Scaling:
                 self._samples[point] = sample | {"operations": len(report.graph)}
         return self._samples[point]
 
-    def _runs(self, point: Point) -> bool:
-        return not isinstance(self._sample(point), TraceError)
-
     def _fit(self, quantity: str, steps: Point) -> Formula | None:
         def measure(point: Point) -> int | None:
             sample = self._sample(point)
@@ -102,14 +100,21 @@ class Scaling:
         formula = fit(self._names, steps, measure)
         if formula is None:
             return None
-        # Far out, so that a sliding window or a chunk size shows. Models that loop stay near.
-        factors = _FAR_FACTORS[2:] if self._loops() else _FAR_FACTORS[max(steps) > 1 :]
-        if max(steps) == 1 and len(factors) > 1:
-            factors = (32_771, *factors)
-        for factor in factors:
-            far = tuple(step * (factor + 2 * number) for number, step in enumerate(steps))
-            if self._runs(far):
-                return formula if formula.value_at(far) == measure(far) else None
+        for index in range(len(steps)):
+            far = self._far_point(index, steps)
+            if far is None or formula.value_at(far) != measure(far):
+                return None
+        return formula
+
+    def _far_point(self, index: int, steps: Point) -> Point | None:
+        """Off the samples, and along one dimension so far out that a sliding window shows."""
+        for size in _FAR_SIZES[-1:] if self._loops() else _FAR_SIZES:
+            multiples = [
+                max(size // step, 13) if n == index else 11 for n, step in enumerate(steps)
+            ]
+            point = tuple(map(mul, multiples, steps))
+            if not isinstance(self._sample(point), TraceError):
+                return point
         return None
 
     def _loops(self) -> bool:
@@ -204,38 +209,39 @@ def _bytes(memory: object) -> int:
 
 
 def _search(peak: Callable[[int], int | None], budget: int) -> int | None:
-    """The largest size with a peak within the budget; None if no size runs at all.
+    """The largest size with a peak within the budget; None if no size runs at all."""
+    low, high = 0, _LARGEST_SIZE + 1  # the first fits, or is 0; the second does not
+    peaks: list[tuple[int, int]] = []
 
-    The peak is close to linear in a size, so lines through the nearest results guess well.
-    """
-    first = next(
-        ((n, bytes_) for n in (1, 2, *_STEPS[1:]) if (bytes_ := peak(n)) is not None), None
-    )
-    if first is None:
+    def try_size(size: int) -> None:
+        nonlocal low, high
+        found = peak(size)
+        if found is not None:
+            peaks.append((size, found))
+        if found is not None and found <= budget:
+            low = size
+        elif peaks:  # before any has run, a size may be too small for the model
+            high = size
+
+    for size in (1, 2, *_STEPS[1:]):
+        if not peaks:
+            try_size(size)
+    if not peaks:
         return None
-    if first[1] > budget:  # a model may refuse size 1 and still take some below the first tried
-        smaller = (n for n in range(first[0] - 1, 2, -1) if (peak(n) or budget + 1) <= budget)
-        return next(smaller, 0) if first[0] <= _STEPS[1] else 0
-    below, low, high = None, first, (_LARGEST_SIZE + 1, None)
-    bisects = False
-    while high[0] - low[0] > 1:
-        other = high if high[1] is not None else below
-        if bisects or (high[1] is None and high[0] <= _LARGEST_SIZE):
-            size = (low[0] + high[0]) // 2
-        elif other is None or other[1] == low[1]:
-            size = low[0] * 16
-        else:
-            size = low[0] + (budget - low[1]) * (other[0] - low[0]) // (other[1] - low[1])
-        size, width = min(max(size, low[0] + 1), high[0] - 1), high[0] - low[0]
-        result, was_next = peak(size), size == low[0] + 1
-        if result is not None and result <= budget:
-            below, low = low, (size, result)
-        else:
-            high = (size, result)
-        # A guess that fell short twice over is followed by a halving, which bounds the search.
-        is_slow = 2 * (high[0] - low[0]) > width and (was_next or low[0] * 2 < high[0])
-        bisects = is_slow and not bisects and high[0] <= _LARGEST_SIZE
-    return low[0]
+    widths = [high - low]
+    while high - low > 1:
+        # The peak is close to linear in a size, so a line through the last two guesses well.
+        (x0, y0), (x1, y1) = peaks[-2:] if len(peaks) > 1 else peaks * 2
+        guess = x1 + (budget - y1) * (x1 - x0) // (y1 - y0) if y1 != y0 else high
+        is_slow = len(widths) > 3 and 2 * widths[-1] > widths[-4]
+        if high > _LARGEST_SIZE:
+            # In bounded leaps, so that a limit of the model's own is met while it is cheap to see.
+            guess = min(max(guess, 2 * low) if is_slow else guess, 64 * low)
+        elif is_slow or not low <= guess <= high:
+            guess = (low + high) // 2
+        try_size(min(max(guess, low + 1), high - 1))
+        widths.append(high - low)
+    return low
 
 
 def scaling(

@@ -23,9 +23,15 @@ def _elementwise(elements: int, parts: Price) -> Price:
     return Price("elementwise", 0, elements if parts.flops else 0)
 
 
+def _global_pooling(elements: int, parts: Price) -> Price:
+    """Down to one element it runs as a mean."""
+    return parts._replace(family="pooling")
+
+
 # Each gets the number of output elements, and the price of the operators.
 _RULES: dict[str, Callable[[int, Price], Price]] = {
     "rms_norm": _rms_norm,
+    **{f"adaptive_avg_pool{rank}d": _global_pooling for rank in (1, 2, 3)},
     "linalg_vecdot": _dot_products,
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), _elementwise),
 }

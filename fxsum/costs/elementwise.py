@@ -98,7 +98,8 @@ def batch_norm(call: Call) -> Cost:
 
 @cost("normalization", "_native_batch_norm_legit_no_training _batch_norm_no_update")
 @cost("normalization", " ".join(
-    f"quantized::batch_norm{rank}{form}" for rank in ("", "1d", "2d", "3d") for form in ("", "_relu")
+    f"quantized::batch_norm{rank}{form}"
+    for rank in ("", "1d", "2d", "3d") for form in ("", "_relu")
 ))  # fmt: skip
 def stored_batch_norm(call: Call) -> Cost:
     return Cost(flops=2 * call.output.numel)

@@ -109,11 +109,14 @@ def inactive_params(
 ) -> int:
     """A router picks k of n by their scores. Its experts are the nearest n alike that run later."""
     picks: dict[tuple[int, int], tuple[int, int]] = {}  # by call and n: the router's node, and k
+    argmaxed: dict[tuple[int, int], set[int]] = {}
     for index, count, among, is_argmax in _choices(run, weights):
         key = run.recorder.operations[index].call, among
-        # A top two may be written as two argmaxes.
-        earlier = picks[key][1] if is_argmax and key in picks else 0
-        picks[key] = index + len(run.inputs), min(count + earlier, among)
+        if is_argmax:  # a top two may be written as two of them, the second over masked scores
+            scores = argmaxed.setdefault(key, set())
+            scores.add(run.recorder.operations[index].operands[0].born)
+            count = min(len(scores), among)
+        picks[key] = index + len(run.inputs), count
     if not picks:
         return 0
     experts = _Experts(modules, weights, users, nodes)

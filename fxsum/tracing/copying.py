@@ -29,7 +29,7 @@ from torch import Tensor, fx, nn
 
 from fxsum import _torch
 from fxsum.spec import Spec
-from fxsum.tracing.effects import rebuilt
+from fxsum.tracing.effects import rebuilt, replaced
 
 _ATOMS = frozenset(
     {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
@@ -190,7 +190,9 @@ class Copier:
     def _module(self, original: nn.Module, label: str) -> nn.Module:
         copy: nn.Module
         if isinstance(original, torch.jit.ScriptModule):
-            copy = _torch.copy_script_module(original, self._of)
+            copy = _torch.copy_script_module(
+                original, partial(replaced, kind=Tensor, replace=self._of)
+            )
         else:
             copy = object.__new__(type(original))
             self._unfilled.append(partial(self._fill_module, original, copy))
@@ -230,7 +232,7 @@ class Copier:
     def _callable(self, original: Any, is_hook: bool) -> Any:
         """A function that points at the model is made to point at the copy.
 
-        A hook also gets copies of the containers that it sees, as it would leave placeholders there.
+        A hook also gets copies of the containers it sees, where it would leave placeholders.
         """
         if isinstance(original, MethodType):
             return MethodType(original.__func__, self._of(original.__self__))

@@ -25,16 +25,6 @@ _WANTS_BOOLEANS = re.compile(r"\b[Bb]ool(ean)?\b")
 _ABOUT_DTYPES = re.compile(r"dtype|[Tt]ype|[Ff]loat|not implemented for|not supported")
 
 
-def failed_module(run: Run) -> str:
-    failed = run.recorder.scopes.failed
-    return failed[1] if failed is not None and failed[0] is run.error else ""
-
-
-def _failed_call(run: Run) -> Failure | None:
-    failure = run.recorder.failure
-    return failure if failure is not None and failure.error is run.error else None
-
-
 def _source_line(error: BaseException) -> str | None:
     """The innermost line of the user's, or failing that of a torch layer's."""
     frames = [
@@ -76,7 +66,7 @@ def _origin(run: Run, node: int) -> str:
 def _call_hint(run: Run) -> str | None:
     text = str(run.error)
     is_about_call = re.search(r"missing \d+ required|positional argument|unexpected keyword", text)
-    if not (isinstance(run.error, TypeError) and is_about_call) or failed_module(run):
+    if not (isinstance(run.error, TypeError) and is_about_call) or run.failed_module:
         return None
     signature = signature_of(run.subject.entry)
     names = f"It takes ({', '.join(signature.parameters)}). " if signature else ""
@@ -84,7 +74,7 @@ def _call_hint(run: Run) -> str | None:
 
 
 def describe(run: Run, hint: str | None) -> str:
-    error, call, module = run.error, _failed_call(run), failed_module(run)
+    error, call, module = run.error, run.failed_call, run.failed_module
     assert error is not None
     who = f"{module} ({run.subject.infos()[module].type})" if module else run.subject.name
     phase = "In the backward pass, " if run.recorder.backward is not None else ""
@@ -115,7 +105,7 @@ def describe(run: Run, hint: str | None) -> str:
 
 def corrections(run: Run) -> Iterator[Conditions]:
     """Conditions with another dtype for an input whose dtype was guessed, the likeliest first."""
-    conditions, call, text = run.conditions, _failed_call(run), str(run.error)
+    conditions, call, text = run.conditions, run.failed_call, str(run.error)
     if run.has_arrays and not conditions.arrays_as_tensors:
         yield replace(conditions, arrays_as_tensors=True)
     if call is None or not run.guesses:

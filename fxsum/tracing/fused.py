@@ -158,8 +158,10 @@ def recurrent(data: Tensor, *args: Any) -> Any:
     if torch.is_grad_enabled() and any(each.requires_grad for each in (data, *states, *weights)):
         kept = layers * directions * hidden * _KEPT_FOR_BACKWARD[gates] + (layers - 1) * width
     else:
-        # One direction's gates, its steps before they are stacked, and the layer below.
-        kept = (gates + directions) * hidden + (width if layers > 1 else 0)
+        # The steps before they are stacked, and the layer below.
+        kept = directions * hidden + (width if layers > 1 else 0)
+    # Meanwhile: one direction's gates for all steps, and both directions before they are joined.
+    _scratch = data.new_empty(steps * hidden * (gates + 2 * (directions - 1)))
     # The kernels work with time first, and the result's strides show it.
     sequence = data.transpose(0, 1) if batch_first else data
     output, *finals = _Recurrent.apply(

@@ -62,7 +62,7 @@ def arguments_of(inputs: tuple[Any, ...], args: object, kwargs: object) -> Argum
 def signature_of(entry: Callable[..., Any]) -> inspect.Signature | None:
     try:
         return inspect.signature(entry.forward if isinstance(entry, nn.Module) else entry)
-    except (TypeError, ValueError):
+    except (AttributeError, TypeError, ValueError):
         return None
 
 

@@ -24,7 +24,9 @@ def _unpacked(handle: Any) -> Iterator[Tensor]:
         if "Packed" in kind:
             yield from _unpacked(handle.unpack())  # type: ignore[attr-defined]
         elif "CellParams" in kind:
-            yield from _unpacked(handle.__getstate__())
+            # A dynamic cell lists its biases both loose and inside its two linear layers.
+            _, loose, _, _, layers = handle.__getstate__()[0]  # type: ignore[index]
+            yield from _unpacked(layers or loose)
 
 
 class Packed:

@@ -21,13 +21,24 @@ from fxsum.tracing.values import TooLarge, Values
 _AS_TEXT = ("format", "repr")
 
 
-def _only_raises(instructions: list[dis.Instruction], start: int) -> bool:
-    for instruction in instructions[start:]:
-        if instruction.opname == "RAISE_VARARGS":
-            return True
-        if "JUMP" in instruction.opname or instruction.opname.startswith(("RETURN", "FOR_ITER")):
+def _only_raises(instructions: list[dis.Instruction], numbers: dict[int, int], start: int) -> bool:
+    """Whether every path from an instruction ends in `raise`."""
+    pending, seen = [start], set()
+    while pending:
+        at = pending.pop()
+        if at in seen or instructions[at].opname in ("RAISE_VARARGS", "RERAISE"):
+            continue
+        seen.add(at)
+        name, target = instructions[at].opname, instructions[at].argval
+        if name.startswith(("RETURN", "YIELD", "FOR_ITER", "SEND")):
             return False
-    return False
+        if "JUMP" in name:
+            if numbers[target] <= at:
+                return False
+            pending.append(numbers[target])
+        if "JUMP" not in name or "_IF_" in name:
+            pending.append(at + 1)
+    return True
 
 
 @lru_cache(maxsize=1024)
@@ -41,8 +52,8 @@ def _passing_answer(code: CodeType, offset: int) -> bool | None:
     if at is None or not instructions[at].opname.startswith("POP_JUMP"):
         return None
     jumps_on = instructions[at].opname.endswith("TRUE")
-    raises_after_jump = _only_raises(instructions, numbers[instructions[at].argval])
-    if raises_after_jump == _only_raises(instructions, at + 1):
+    raises_after_jump = _only_raises(instructions, numbers, numbers[instructions[at].argval])
+    if raises_after_jump == _only_raises(instructions, numbers, at + 1):
         return None
     return jumps_on != raises_after_jump
 

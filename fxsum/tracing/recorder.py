@@ -59,8 +59,12 @@ class Operation:
     fx_node: fx.Node
 
 
+# A failed call is noted on its exception. Keeping the exception here instead would keep the tensors
+# of its frames alive after `forward` has caught it.
+FAILED_CALL = "fxsum_call"
+
+
 class Failure(NamedTuple):
-    error: BaseException
     function: Function
     operands: list[Operand]
 
@@ -104,7 +108,6 @@ class Recorder(TorchFunctionMode):
         self.operations: list[Operation] = []
         self.drawn: list[Drawn] = []
         self.out_of_range: dict[str, str] = {}  # a message for each module
-        self.failure: Failure | None = None
         self.tracks_autograd = False
         # In the backward pass: the forward node that is charged, its operators, and the high mark.
         self.backward: list[tuple[int, tuple[Call, ...], int]] | None = None
@@ -204,7 +207,7 @@ class Recorder(TorchFunctionMode):
                 function, args, kwargs, tensors, None if odd else signature, run
             )
         except Exception as error:
-            self.failure = Failure(error, function, operands)
+            vars(error)[FAILED_CALL] = Failure(function, operands)
             if self.backward is not None:  # checkpointing stops its recomputation by raising
                 self._charge_backward(tuple(kernels.ran))
             raise

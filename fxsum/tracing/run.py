@@ -26,7 +26,8 @@ from fxsum.tracing.inputs import (
     tensors_by_path,
 )
 from fxsum.tracing.inventory import Inventory
-from fxsum.tracing.recorder import LimitReached, Operand, Recorder, operand_of
+from fxsum.tracing.recorder import FAILED_CALL, Failure, LimitReached, Operand, Recorder, operand_of
+from fxsum.tracing.scopes import FAILED_MODULE
 from fxsum.tracing.subject import Subject
 from fxsum.tracing.twins import Twins
 
@@ -66,6 +67,8 @@ class Run:
         self.has_arrays = False
         self.result: Any = None
         self.error: BaseException | None = None
+        self.failed_call: Failure | None = None
+        self.failed_module = ""
         self.saved: list[tuple[int, int]] = []  # for backward: the node that saved it, its bytes
         self.grads: list[tuple[Fake, int, int]] = []  # a parameter, its gradient's bytes and birth
         self.backward_start = 0
@@ -162,6 +165,8 @@ class Run:
             yield
         except (Exception, LimitReached) as error:
             self.error = error
+            self.failed_call = vars(error).pop(FAILED_CALL, None)
+            self.failed_module = vars(error).pop(FAILED_MODULE, "")
 
     @contextmanager
     def calling(self) -> Iterator[None]:

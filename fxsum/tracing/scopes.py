@@ -17,6 +17,7 @@ from fxsum.tracing.kernels import Kernels
 
 # A list of all layers' caches, passed to each layer, would otherwise make the record quadratic.
 _ITEMS_DESCRIBED = 64
+FAILED_MODULE = "fxsum_module"  # on an exception: the innermost module that it left
 
 
 def _nested(value: Any, depth: int = 6) -> Nested:
@@ -37,7 +38,6 @@ class Scopes:
         self.current = -1
         self.module = ""
         self.is_muted = False
-        self.failed: tuple[BaseException, str] | None = None  # and the innermost module it left
         self._kernels = kernels
         self._last_nodes: dict[str, int] | None = None  # by module, once the forward pass is over
 
@@ -77,8 +77,7 @@ class Scopes:
             result = function(*args, **kwargs)
             return result
         except BaseException as error:
-            if self.failed is None or self.failed[0] is not error:
-                self.failed = error, name
+            vars(error).setdefault(FAILED_MODULE, name)
             raise
         finally:
             self.current, self.module = parent, outer

@@ -176,6 +176,12 @@ def _product(op: _torch.OpOverload, *operands: Any, **kwargs: Any) -> Any:
     return _empty(shape, left.dtype)
 
 
+@shape_rule("aten::mv", "aten::addmv", "aten::dot", "aten::vdot", "aten::addbmm")
+def _vector_product(op: _torch.OpOverload, *operands: Tensor, **kwargs: Any) -> Any:
+    _check_dtypes(*operands)
+    return NotImplemented
+
+
 def _check_channels(image: Tensor, channels: int) -> None:
     if image.shape[1] != channels:
         hint = ""

@@ -1,0 +1,172 @@
+"""Whatever happens, the model, the inputs and the process stay as they were."""
+
+import gc
+import random
+import sys
+import threading
+import tracemalloc
+import warnings
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import fxsum
+from tests.reference import Fn, small_llama, snapshot
+
+COLLECTED = {}
+
+
+def process_state():
+    return (
+        random.getstate(),
+        numpy.random.get_state()[1].tolist(),
+        torch.get_rng_state().tolist(),
+        gc.isenabled(),
+        sys.getrecursionlimit(),
+        list(warnings.filters),
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+        type(torch.ones(1)),
+    )
+
+
+class Meddler(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.ending = ending
+        self.layer, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4).eval()
+        self.history, self.stats, self.plain = [], SimpleNamespace(calls=0), torch.zeros(4)
+        self.generator = torch.Generator().manual_seed(1)
+        self.layer.register_forward_hook(lambda m, i, out: self.history.append(out))
+        self.layer.register_forward_hook(lambda m, i, out: COLLECTED.update(layer=out))
+        self.handle = self.norm.register_forward_pre_hook(lambda m, i: None)
+        self.layer.weight.grad = torch.ones(4, 4)
+
+    def forward(self, x, log):
+        self.stats.calls += 1
+        self.plain += 1
+        self.handle.remove()
+        self.layer.weight.data.mul_(0)
+        self.layer.bias.data = torch.zeros(4)
+        self.layer.bias.requires_grad_(False)
+        self.extra = nn.Linear(2, 2)
+        self.generator.manual_seed(2)
+        log["seen"].append(x.add_(1))
+        random.random(), numpy.random.rand(), torch.manual_seed(5)
+        x = self.norm(self.layer(x))
+        if self.ending:
+            raise self.ending
+        return x
+
+
+@pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("options", [{}, {"mode": "train", "autocast": torch.bfloat16}])
+def test_nothing_changes(ending, options):
+    model, x, log = Meddler(ending), torch.zeros(3, 4), {"seen": []}
+    fxsum.analyze(nn.Linear(1, 1), (1, 1), **options)  # imports may add warning filters
+    before = snapshot(model), process_state()
+    if ending is None:
+        fxsum.analyze(model, x, log, **options)
+    else:
+        with pytest.raises(fxsum.TraceError if ending is ValueError else ending):
+            fxsum.analyze(model, x, log, **options)
+    assert (snapshot(model), process_state()) == before
+    assert (model.stats.calls, model.generator.initial_seed()) == (0, 1)
+    assert (x.sum(), log, COLLECTED) == (0, {"seen": []}, {})
+
+
+def test_a_scripted_module_keeps_its_attributes():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.last = 0, torch.zeros(2)
+
+        def forward(self, x):
+            self.calls += 1
+            self.last = x + 1
+            return self.last
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = torch.jit.script(nn.Sequential(Counter()))
+    fxsum.analyze(model, (2,))
+    inner = next(model.children())
+    assert (inner.calls, inner.last.tolist(), inner.training) == (0, [0, 0], True)
+
+
+def test_the_callers_cache_is_not_extended():
+    pytest.importorskip("transformers")
+    model, ids = small_llama().eval(), torch.ones(1, 5, dtype=torch.long)
+    cache = model(ids).past_key_values
+    report = fxsum.analyze(model, ids[:, :1], kwargs={"past_key_values": cache})
+    assert cache.get_seq_length() == 5
+    assert report.cache_bytes == 3 * 2 * 6 * 32 * 4
+
+
+def test_threads():
+    both_inside, made = threading.Barrier(3, timeout=60), []
+
+    def forward(self, x):
+        both_inside.wait()
+        both_inside.wait()
+        return self.layer(x)
+
+    model = Fn(forward, layer=nn.Linear(4, 2))
+    before, macs = process_state(), {}
+
+    def analyze(batch):
+        macs[batch] = fxsum.analyze(model, (batch, 4)).macs
+
+    threads = [threading.Thread(target=analyze, args=(batch,)) for batch in (1, 2)]
+    for thread in threads:
+        thread.start()
+    both_inside.wait()
+    made.append(model.layer(torch.ones(4)).sum().item())
+    both_inside.wait()
+    for thread in threads:
+        thread.join()
+    assert macs == {1: 8, 2: 16}
+    assert made == [pytest.approx((model.layer.weight.sum() + model.layer.bias.sum()).item())]
+    assert process_state() == before
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.device("meta"),
+        fxsum.empty_weights,
+        torch._subclasses.FakeTensorMode,
+    ],
+)
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_the_callers_settings_change_no_number(around, mode):
+    model = Fn(lambda m, x: m.layer(x)[: torch.tensor(2).item()], layer=nn.Linear(4, 2))
+    expected = fxsum.analyze(model, (3, 4), mode=mode)
+    with around():
+        report = fxsum.analyze(model, (3, 4), mode=mode)
+    assert report == expected
+
+
+def test_repeated_calls_keep_no_memory():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
+
+    def traced_after(calls):
+        for number in range(calls):
+            str(fxsum.analyze(model, (number % 10 + 1, 4), mode=("eval", "train")[number % 2]))
+        gc.collect()
+        sys._clear_type_cache()  # it holds on to up to 4,096 attribute names
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        warm = traced_after(30)
+        assert traced_after(100) - warm < 20_000
+    finally:
+        tracemalloc.stop()

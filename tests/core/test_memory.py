@@ -1,0 +1,262 @@
+"""Peaks, training steps, caches and shards, against real CPU runs."""
+
+import json
+import subprocess
+import sys
+from dataclasses import astuple
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxsum
+from fxsum import Spec
+from tests.reference import (
+    Fn,
+    real_backward_macs,
+    real_peak,
+    real_run,
+    real_training_peak,
+    small_llama,
+)
+
+
+def _vision(name, size=64, **options):
+    models = pytest.importorskip("torchvision.models")
+    return getattr(models, name)(**options), torch.rand(4, 3, size, size)
+
+
+def _vit():
+    sizes = {"num_layers": 3, "num_heads": 4, "hidden_dim": 64, "mlp_dim": 128}
+    return _vision("VisionTransformer", image_size=64, patch_size=4, **sizes)
+
+
+def _llama(**checkpointing):
+    pytest.importorskip("transformers")
+    model = small_llama()
+    if checkpointing:
+        model.gradient_checkpointing_enable(checkpointing)
+    return model, torch.randint(500, (2, 128))
+
+
+def _convolutions():
+    stages = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(3)]
+    head = nn.Flatten(), nn.Linear(8 * 16 * 16, 64)
+    return nn.Sequential(*sum(stages, ()), *head), torch.rand(16, 8, 16, 16)
+
+
+MODELS = {
+    "resnet18": lambda: _vision("resnet18"),
+    "mobilenet_v3": lambda: _vision("mobilenet_v3_small", 96),
+    "densenet": lambda: _vision("DenseNet", block_config=(2, 2), num_classes=10),
+    "convnext": lambda: _vision("convnext_tiny", 32),
+    "vit": _vit,
+    "llama": _llama,
+    "llama, checkpointed": lambda: _llama(use_reentrant=False),
+    "llama, reentrant": lambda: _llama(use_reentrant=True),
+    "convolutions": _convolutions,
+    "lstm": lambda: (nn.LSTM(32, 64, 2), torch.rand(50, 16, 32)),
+    "gru": lambda: (nn.GRU(32, 64, bidirectional=True), torch.rand(50, 16, 32)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_peaks(name):
+    model, x = MODELS[name]()
+    report = fxsum.analyze(model, x)
+    assert report.peak_bytes == pytest.approx(real_peak(model, x), rel=0.02)
+    assert sum(astuple(report.peak)[1:]) == report.peak_bytes
+    assert max(live for _, live in report.graph.nodes(data="live_bytes")) == report.peak_bytes
+    training = fxsum.analyze(model, x, mode="train", optimizer="adamw").training
+    assert training.peak_bytes == pytest.approx(real_training_peak(model, x), rel=0.02)
+
+
+def test_peaks_with_autocast():
+    model, x = _convolutions()
+    half = {"autocast": torch.bfloat16}
+    assert fxsum.analyze(model, x, **half).peak_bytes == pytest.approx(
+        real_peak(model, x, **half), rel=0.02
+    )
+    training = fxsum.analyze(model, x, mode="train", optimizer="adamw", **half).training
+    assert training.peak_bytes == pytest.approx(real_training_peak(model, x, **half), rel=0.02)
+
+
+def test_the_models_own_loss():
+    model, ids = _llama()
+    report = fxsum.analyze(model, ids, kwargs={"labels": ids}, mode="train", optimizer="adamw")
+    expected = real_training_peak(model, ids, labels=ids)
+    assert report.training.peak_bytes == pytest.approx(expected, rel=0.02)
+
+
+def test_where_the_peak_falls():
+    report = fxsum.analyze(nn.Sequential(nn.Linear(4, 100), nn.ReLU(), nn.Linear(100, 1)), (10, 4))
+    assert astuple(report.peak) == ("1", 4 * 601, 0, 160, 2 * 4000, 0)
+
+
+def test_dtype_is_as_if_cast():
+    model, x = _convolutions()
+    report = fxsum.analyze(model, x, dtype=torch.bfloat16)
+    assert next(model.parameters()).dtype is torch.float32
+    cast = fxsum.analyze(model.bfloat16(), x.bfloat16())
+    assert (report.peak, report.activation_bytes) == (cast.peak, cast.activation_bytes)
+
+
+def test_attention_with_dropout_grows_linearly():
+    layer = nn.TransformerEncoderLayer(32, 4, 64, dropout=0.1, batch_first=True)
+    a, b, c = (
+        fxsum.analyze(layer, (1, n, 32), mode="train").training.peak_bytes
+        for n in (4096, 8192, 12288)
+    )
+    assert c - b == b - a
+
+
+def _backward_macs(model, *inputs):
+    return fxsum.analyze(model, *inputs, mode="train").training.backward_macs
+
+
+@pytest.mark.parametrize("name", ["resnet18", "vit", "llama"])
+def test_backward_macs(name):
+    model, x = MODELS[name]()
+    assert _backward_macs(model, x) == real_backward_macs(model, x)
+
+
+def test_depthwise_backward_and_frozen_prefix():
+    frozen = nn.Conv2d(8, 8, 1).requires_grad_(False)
+    model = nn.Sequential(frozen, nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, groups=8))
+    report = fxsum.analyze(model, (1, 8, 9, 9), mode="train")
+    layers = [report.modules[name] for name in "012"]
+    assert [each.backward_macs / each.macs for each in layers] == [0, 1, 2]
+    assert [each.saved_bytes for each in layers] == [0, 8 * 81 * 4, 8 * 81 * 4]
+    assert report.training.grad_bytes == 4 * report.trainable_params
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_counts_as_backward(reentrant):
+    def forward(self, x):
+        return checkpoint(self.block, self.stem(x), use_reentrant=reentrant)
+
+    block = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
+    report = fxsum.analyze(Fn(forward, stem=nn.Linear(8, 8), block=block), (2, 8), mode="train")
+    names = ("stem", "block.0", "block.2")
+    assert [report.modules[name].backward_macs for name in names] == [128, 3 * 128, 3 * 128]
+    assert report.macs == 3 * 128
+
+
+def test_a_frozen_model_has_no_backward_pass():
+    report = fxsum.analyze(
+        nn.Linear(4, 4).requires_grad_(False), (1, 4), mode="train", optimizer="adam"
+    )
+    assert (report.training.backward_flops, report.training.optimizer_bytes) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "sgd",
+        "adam",
+        "adamw",
+        lambda parameters: torch.optim.SGD(parameters, momentum=0.9),
+        lambda parameters: torch.optim.Adam(parameters, amsgrad=True, foreach=True),
+        lambda parameters: torch.optim.AdamW(parameters, fused=True),
+        torch.optim.Adafactor,
+        torch.optim.Adagrad,
+        torch.optim.RMSprop,
+    ],
+)
+def test_optimizer_state(optimizer):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+    model[0].bias.requires_grad_(False)
+    report = fxsum.analyze(model, (1, 8), mode="train", optimizer=optimizer)
+    named = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+    real = named.get(optimizer, optimizer)([p for p in model.parameters() if p.requires_grad])
+    model(torch.ones(8)).sum().backward()
+    real.step()
+    state = [t for each in real.state.values() for t in each.values() if torch.is_tensor(t)]
+    assert report.training.optimizer_bytes == sum(t.nbytes for t in state)
+    assert report.exact
+
+
+def test_shards_are_those_of_real_fsdp2(tmp_path):
+    from tests.core.fsdp_worker import make_model
+
+    worker = [sys.executable, str(Path(__file__).with_name("fsdp_worker.py")), str(tmp_path)]
+    ranks = [subprocess.Popen([*worker, rank], stdout=subprocess.PIPE) for rank in "01"]
+    printed = [each.communicate(timeout=200)[0] for each in ranks]
+    options = {"mode": "train", "optimizer": "adamw", "devices": 2, "sharding": "fsdp"}
+    ours = fxsum.analyze(make_model(), (3, 10), **options).training
+    real = json.loads(printed[0].splitlines()[-1])
+    assert [ours.param_bytes, ours.grad_bytes, ours.optimizer_bytes] == real
+
+
+def test_each_sharding_splits_more():
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(16)))
+    whole = 16 * 64 * 64 * 4
+    steps = [
+        fxsum.analyze(
+            model, (1, 64), mode="train", optimizer="adam", devices=4, sharding=way
+        ).training
+        for way in ("ddp", "zero1", "zero2", "fsdp")
+    ]
+    shares = [(s.param_bytes, s.grad_bytes, s.optimizer_bytes - 16 * 4) for s in steps]
+    expected = [(1, 1, 2), (1, 1, 0.5), (1, 0.25, 0.5), (0.25, 0.25, 0.5)]
+    assert shares == [tuple(whole * each for each in row) for row in expected]
+    peaks = [step.peak_bytes for step in steps]
+    assert peaks == sorted(set(peaks), reverse=True)
+    assert all(peak > sum(share) for peak, share in zip(peaks, shares, strict=True))
+
+
+def test_a_decoding_step():
+    model, ids = _llama()
+    mask = Spec((2, 1), torch.long)
+    report = fxsum.analyze(model, ids[:, :1], kwargs={"attention_mask": mask}, context=100)
+    with torch.no_grad():
+        cache = model.eval()(ids[:, :100]).past_key_values
+    assert report.macs == real_run(model, ids[:, :1], past_key_values=cache)[0]
+    assert report.cache_bytes == 3 * 2 * 2 * 101 * 32 * 4
+    assert 100 / 101 <= report.peak.cache / report.cache_bytes < 1.4
+    assert report.flops_per_token == report.flops // 2
+
+
+class PlainDecoder(nn.Module):
+    def __init__(self, fused):
+        super().__init__()
+        self.fused, self.embed, self.qkv = fused, nn.Embedding(9, 8), nn.Linear(8, 24)
+
+    def forward(self, tokens, past=None):
+        q, k, v = self.qkv(self.embed(tokens)).chunk(3, -1)
+        if past is not None:
+            k, v = torch.cat([past[0], k], 1), torch.cat([past[1], v], 1)
+        if self.fused:
+            return F.scaled_dot_product_attention(q, k, v), (k, v)
+        return (q @ k.mT).softmax(-1) @ v, (k, v)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_cache_with_no_name(fused):
+    assert fxsum.analyze(PlainDecoder(fused), (1, 5)).cache_bytes == 2 * 5 * 8 * 4
+    step = fxsum.analyze(PlainDecoder(fused), (1, 1), context=20)
+    assert (step.cache_bytes, step.macs) == (2 * 21 * 8 * 4, 8 * 24 + 2 * 21 * 8)
+
+
+def test_what_is_and_is_not_a_cache():
+    assert fxsum.analyze(nn.LSTM(4, 8, 2), (5, 3, 4)).cache_bytes == 2 * 2 * 3 * 8 * 4
+    assert fxsum.analyze(nn.MultiheadAttention(8, 2), *[(5, 1, 8)] * 3).cache_bytes == 0
+    model, ids = _llama()
+    options = {"use_cache": False, "output_hidden_states": True}
+    assert fxsum.analyze(model, ids, kwargs=options).cache_bytes == 0
+
+
+def test_active_parameters_of_looped_experts():
+    from tests.cases import CASES
+
+    model, args, _ = CASES["mixture_of_experts"].build()
+    assert fxsum.analyze(model, *args).active_params == 16 * 4 + 2 * 16 * 16
+
+
+def test_a_top_k_of_classes_is_no_router():
+    blocks = nn.Sequential(*(nn.Linear(5, 5) for _ in range(5)))
+    report = fxsum.analyze(Fn(lambda m, x: m.blocks(x).topk(2), blocks=blocks), (3, 5))
+    assert report.active_params == report.params

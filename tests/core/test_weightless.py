@@ -1,0 +1,60 @@
+"""`empty_weights` builds without weights, and keeps what `forward` reads."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import fxsum
+
+
+class Huge(nn.Module):
+    def __init__(self, n=2**20):
+        super().__init__()
+        self.layer = nn.Linear(n, n, device="cuda")
+        self.table = nn.Parameter(torch.randn(n, n) * 0.02)
+        self.legacy = nn.Parameter(torch.Tensor(n, n))
+        self.register_buffer("mask", torch.ones(n, n).tril())
+        self.register_buffer("distances", torch.arange(n)[:, None] - torch.arange(n))
+        self.register_buffer("stride", torch.tensor(3))
+        self.rates = torch.linspace(0, 1, 3).tolist()
+        small = nn.Parameter(torch.zeros(4))
+        self.first = self.second = small
+        small.requires_grad = False
+        nn.init.trunc_normal_(self.table)
+        self.first.data = torch.ones(4)
+
+    def forward(self, x):
+        return self.layer(x[:: self.stride.item()])
+
+
+def test_weights_are_meta_and_small_values_stay():
+    state = torch.get_rng_state()
+    with fxsum.empty_weights():
+        model = Huge()
+    assert torch.get_rng_state().equal(state)
+    assert all(type(each) is nn.Parameter and each.is_meta for each in model.parameters())
+    assert model.first is model.second and not model.first.requires_grad
+    assert model.rates == [0, 0.5, 1]
+    report = fxsum.analyze(model, (6, 2**20))
+    assert (report.params, report.macs, report.exact) == (3 * 2**40 + 2**20 + 4, 2 * 2**40, True)
+
+
+def test_existing_weights_and_other_threads_are_left_alone():
+    existing, made = nn.Linear(2, 2), []
+    with fxsum.empty_weights():
+        head = nn.Linear(2, 2)
+        head.weight = existing.weight
+        thread = threading.Thread(target=lambda: made.append(nn.Linear(2, 2)))
+        thread.start()
+        thread.join()
+    assert head.bias.is_meta
+    assert not (existing.weight.is_meta or made[0].weight.is_meta or nn.Linear(2, 2).weight.is_meta)
+
+
+def test_constructors_that_read_values():
+    models = pytest.importorskip("torchvision.models")
+    with fxsum.empty_weights():
+        model = models.regnet_y_400mf()
+    assert fxsum.analyze(model).params == 4_344_144

@@ -1,0 +1,162 @@
+"""Second opinions from real CPU runs, which share no code with fxsum."""
+
+import copy
+import weakref
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+aten = torch.ops.aten
+
+
+class Fn(nn.Module):
+    """A module around a function, which gets the module first if it has members."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function, self.has_members = function, bool(members)
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(*((self, *args) if self.has_members else args), **kwargs)
+
+
+@contextmanager
+def plain_kernels():
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    mkldnn = torch.backends.mkldnn.enabled
+    torch.backends.mha.set_fastpath_enabled(False)
+    torch.backends.mkldnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        torch.backends.mkldnn.enabled = mkldnn
+
+
+def _counter():
+    # The products that FlopCounterMode takes as free.
+    missing = {
+        aten.mv: lambda matrix, vector, **_: 2 * matrix.numel(),
+        aten.addmv: lambda bias, matrix, vector, **_: 2 * matrix.numel(),
+        aten.dot: lambda left, right, **_: 2 * left.numel(),
+        aten.vdot: lambda left, right, **_: 2 * left.numel(),
+        aten.addbmm: lambda bias, left, right, **_: 2 * left.numel() * right[-1],
+    }
+    return FlopCounterMode(display=False, custom_mapping=missing)
+
+
+def real_run(model, *args, **kwargs):
+    """The MACs and the result of a real call with no fused kernel."""
+    with plain_kernels(), sdpa_kernel(SDPBackend.MATH), torch.no_grad(), _counter() as counter:
+        result = model(*args, **kwargs)
+    return counter.get_total_flops() // 2, result
+
+
+def real_backward_macs(model, *args):
+    with plain_kernels(), sdpa_kernel(SDPBackend.MATH):
+        loss = loss_of(copy.deepcopy(model).train()(*args))
+        with _counter() as counter:
+            loss.backward()
+    return counter.get_total_flops() // 2
+
+
+def loss_of(result):
+    if getattr(result, "loss", None) is not None:
+        return result.loss
+    return next(leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf)).sum()
+
+
+class LiveStorage(TorchDispatchMode):
+    """The most bytes of real storage alive at once."""
+
+    def __init__(self, *held):
+        super().__init__()
+        self.live = self.peak = 0
+        self.seen = weakref.WeakSet()
+        self.add(held)
+
+    def add(self, value):
+        for leaf in tree_leaves(value):
+            if torch.is_tensor(leaf) and (storage := leaf.untyped_storage()) not in self.seen:
+                self.seen.add(storage)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self.free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+
+    def free(self, nbytes):
+        self.live -= nbytes
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.add(result)
+        return result
+
+
+def _autocast(dtype):
+    return torch.autocast("cpu", dtype) if dtype else nullcontext()
+
+
+def real_peak(model, *args, autocast=None, **kwargs):
+    tracker = LiveStorage(list(model.parameters()), list(model.buffers()), args, kwargs)
+    with plain_kernels(), torch.no_grad(), tracker, _autocast(autocast):
+        model.eval()(*args, **kwargs)
+    return tracker.peak
+
+
+def real_training_peak(model, *args, autocast=None, **kwargs):
+    """That of the second step with AdamW, up to the end of the backward pass."""
+    model = copy.deepcopy(model).train()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    loss_of(model(*args, **kwargs)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    state = list(optimizer.state.values())
+    tracker = LiveStorage(list(model.parameters()), list(model.buffers()), state, args, kwargs)
+    with plain_kernels(), tracker:
+        with _autocast(autocast):
+            result = model(*args, **kwargs)
+        loss_of(result).backward()
+    return tracker.peak
+
+
+def snapshot(model):
+    """All of a model that a summary might disturb, in a form that compares with ==."""
+
+    def frozen(value):
+        if isinstance(value, nn.parameter.UninitializedTensorMixin):
+            return id(value), type(value)
+        if torch.is_tensor(value):
+            grad = frozen(value.grad) if value.is_leaf else None
+            values = None if value.is_meta else str(value.detach().to_dense().tolist())
+            return id(value), type(value), value.requires_grad, values, grad
+        if isinstance(value, dict):
+            return [(key, frozen(item)) for key, item in value.items()]
+        if isinstance(value, list | tuple):
+            return [frozen(item) for item in value]
+        return value if isinstance(value, int | float | str | None) else id(value)
+
+    return [
+        (name, type(module), module.training, frozen(vars(module)), frozen(list(module.buffers())))
+        for name, module in model.named_modules()
+    ]
+
+
+def small_llama(**config):
+    import transformers
+
+    sizes = {
+        "vocab_size": 500,
+        "hidden_size": 64,
+        "intermediate_size": 160,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | config))
