@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fxsum.records import TensorInfo
 from fxsum.render.options import View, measured
@@ -36,6 +37,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+@lru_cache(maxsize=1024)  # a tree repeats a few figures many times
 def format_figure(column: str, figure: int, rounded: bool = True) -> str:
     if not rounded:
         return f"{figure:,}"
@@ -109,6 +111,7 @@ class Cells:
         """The columns that name a table's rows, each with its heading and its cell of the total."""
         names = [table_name(self.outline, row.part) for row in rows]
         modules, types, operations = ([printable(name[at]) for name in names] for at in range(3))
+        modules = [module or "(model)" for module in modules]
         columns = [["Module", *modules, self.total_label], ["Type", *types, ""]]
         if any(operations):
             heading = "Operation" if self.outline.measurements.traced else "Parameter"
@@ -134,8 +137,10 @@ class Cells:
 
     def share(self, row: Row) -> float:
         """A row's share of the root's cost, for all its repeats."""
-        figure = 0 if row.is_each else row.in_all[AT[self.cost]]
-        return figure / (self.outline.root.figures[AT[self.cost]] or 1)
+        at = AT[self.cost]
+        if row.is_each or not row.figures[at]:
+            return 0.0
+        return row.in_all[at] / self.outline.root.figures[at]
 
     def text(self, row: Row, column: str) -> str:
         if column == "share":
@@ -171,5 +176,5 @@ class Cells:
 def legend(rows: Sequence[Row]) -> str:
     """What a tree's marks mean, if it has any."""
     if any(row.is_each for row in rows):
-        return 'A ×n row and all shares count every repeat; "each" and its rows count one.'
+        return "Shares and ×n rows count every repeat. The rows under a ×n row count one."
     return "A ×n row counts every repeat." if any(row.part.count > 1 for row in rows) else ""

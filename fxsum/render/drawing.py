@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from html import escape
@@ -10,6 +11,7 @@ from itertools import pairwise
 from fxsum.render import facts
 from fxsum.render.boxes import ARITHMETIC, Box, Frame, Link, targets_of
 from fxsum.render.cells import HEADINGS, counted_type, format_figure, format_shapes, printable
+from fxsum.render.collector import collector_paused
 from fxsum.render.engine import Diagram
 from fxsum.render.flow import Flow
 from fxsum.render.options import View
@@ -25,6 +27,7 @@ _SIZE, _SMALL = 12, 10
 _LONGEST_TEXT = 44
 _TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
 _SPACE = "&#160;"
+_LOOSE_SPACE = re.compile(r"^ | $|(?<= ) ")  # those that SVG would drop
 _ARROWS = {
     "main": {"weight": "100"},
     "skip": {"color": SKIP, "fontcolor": SKIP, "weight": "1", "penwidth": "1.3"},
@@ -32,9 +35,9 @@ _ARROWS = {
     "loop": {"style": "dashed", "constraint": "false"},
     "control": {"color": MUTED, "style": "dotted", "weight": "1"},
 }
-_ARROW_WORDS = {"loop": "next repeat"}
 
 
+@collector_paused()
 def diagram_of(measurements: Measurements, view: View) -> Diagram:
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
     boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
@@ -48,7 +51,7 @@ def _text(words: str, size: int = _SIZE, colour: str = INK, *, bold: bool = Fals
         words = f"{words[: _LONGEST_TEXT // 2]}…{words[1 - _LONGEST_TEXT // 2 :]}"
     # Graphviz expands \N and its like here too, and decodes an entity twice if it is whole.
     words = escape(words.replace("&", "&\u200b") if ";" in words else words).replace("\\", "\\\\")
-    words = words.replace(" ", _SPACE) or _SPACE
+    words = _LOOSE_SPACE.sub(_SPACE, words) or _SPACE
     return (
         f'<font point-size="{size}" color="{colour}">{f"<b>{words}</b>" if bold else words}</font>'
     )
@@ -68,6 +71,9 @@ class Drawing:
         self._is_down = view.direction == "down"
         self._names = {box: f"n{at}" for at, box in enumerate(boxes)}
         self._targets = targets_of(boxes)
+        self._mains = {
+            box: sum(link.role == "main" for link in box.sources.values()) for box in boxes
+        }
         self._hottest = max((self._heat(box) for box in boxes), default=0)
         self.parts: dict[str, Part] = {}
         self.diagram = Diagram("fxsum")
@@ -91,7 +97,7 @@ class Drawing:
             style="rounded,filled",
             fontname=_FONT,
             fontsize=str(_SIZE),
-            margin="0.1,0.03",
+            margin="0.1,0.05",
             width="0.3",
             height="0.28",
         )
@@ -182,7 +188,7 @@ class Drawing:
             style="rounded,filled",
             color=MUTED if is_run else FAINT,
             penwidth="1.4" if is_run else "0.8",
-            fillcolor="#8090a012",
+            fillcolor="#8090a00d",
             margin="10",
         )
 
@@ -219,7 +225,7 @@ class Drawing:
             looks |= {"shape": "circle", "fixedsize": "true", "width": "0.28", "fontsize": "14"}
         else:
             words = listed(row.part.label for row in box.rows)
-            count = f" ×{box.part.count}" if box.part.count > 1 else ""
+            count = f" ×{box.part.count}" if box.part.count > 1 and not box.rows[1:] else ""
             label = _label([_text(words + count, _SMALL + 1)])
         self.diagram.node(name, label, **looks)
 
@@ -253,7 +259,7 @@ class Drawing:
         if costs and part.kind == "run":
             costs += " in all"
         if self._outline.is_uncalled(part):
-            costs += " · not called"
+            costs += " · weights used elsewhere" if self._targets[box] else " · not called"
         detail = _text(costs, _SMALL, MUTED) if costs else ""
         if not kind:
             return [name, detail]
@@ -266,15 +272,16 @@ class Drawing:
         if not self._outline.measurements.traced:
             for above, below in pairwise(boxes):
                 self.diagram.edge(names[above], names[below], style="invis")
-        labelled: set[tuple[Box, tuple[int, ...]]] = set()
+        said = {box: _evident_shapes(box) for box in boxes}
         for box in boxes:
             for source, link in box.sources.items():
-                words = _ARROW_WORDS.get(link.role, "")
-                if link.tensor is not None and _shows_shape(source, box, link):
-                    is_long = link.role == "skip" and source.frame is None
-                    if is_long or (source, link.tensor.shape) not in labelled:
-                        words = format_shape(link.tensor.shape)
-                    labelled.add((source, link.tensor.shape))
+                words = "next repeat" if link.role == "loop" else ""
+                if link.tensor is not None and link.role in ("main", "skip"):
+                    shape = link.tensor.shape
+                    is_long = link.role == "skip" and source.kind == "layer" and not source.frame
+                    if is_long or not (shape in said[source] or (box.end and shape in said[box])):
+                        words = format_shape(shape)
+                        said[source].add(shape)
                 label = f" {words} " if words else None
                 looks = self._arrow_looks(source, box, link)
                 self.diagram.edge(names[source], names[box], label, **looks)
@@ -288,24 +295,19 @@ class Drawing:
             looks["weight"] = "110"
         elif source.kind == target.kind == "fork" and link.role == "side":
             looks["weight"] = "20"
+        is_clear = self._mains[target] <= (2 if target.kind == "function" else 1)
         # In nested clusters dot bends an arrow around any label that it has made room for.
-        if self._is_down and link.role == "main":
+        if self._is_down and link.role == "main" and is_clear:
             looks["labelfloat"] = "true"
         return looks
 
 
-def _shows_shape(source: Box, target: Box, link: Link) -> bool:
+def _evident_shapes(box: Box) -> set[tuple[int, ...]]:
     """An end has its shape inside it, and a function's is news only if it has changed."""
-    if link.role not in ("main", "skip") or link.tensor is None:
-        return False
-    if source.end is not None:
-        known = [tensor.shape for tensor in source.end.tensors]
-    elif source.kind in ("function", "fork"):
-        known = [each.tensor.shape for each in source.sources.values() if each.tensor]
-    else:
-        known = []
-    known += [tensor.shape for tensor in target.end.tensors] if target.end else []
-    return link.tensor.shape not in known
+    if box.end is not None:
+        return {tensor.shape for tensor in box.end.tensors}
+    links = box.sources.values() if box.kind != "layer" else ()
+    return {link.tensor.shape for link in links if link.tensor}
 
 
 def _named(label: str, frame: Frame | None) -> str:

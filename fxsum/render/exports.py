@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from fxsum.render import facts
 from fxsum.render.cells import Cells, legend, printable, table_name
+from fxsum.render.collector import collector_paused
 from fxsum.render.options import COLUMNS, View, measured
 from fxsum.render.outline import Outline
 from fxsum.render.parts import AT
@@ -33,6 +34,7 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         '"': r"\texttt{\char34}",
+        "`": r"\textasciigrave{}",
         "×": r"$\times$",
         "·": r"$\cdot$",
         "…": r"\dots{}",
@@ -44,6 +46,7 @@ def _record_columns(measurements: Measurements, view: View) -> Sequence[str]:
     return measured(measurements, COLUMNS) if view.columns is None else view.columns
 
 
+@collector_paused()
 def records(measurements: Measurements, view: View) -> list[Record]:
     """The table's rows, with figures as numbers."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
@@ -118,14 +121,18 @@ def as_markdown(measurements: Measurements, view: View) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def _latex_text(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))  # two hyphens would make a dash
+
+
 def as_latex(measurements: Measurements, view: View) -> str:
     """A `tabular` for a document that loads booktabs."""
     sheet = _Sheet(measurements, view)
 
     def line(texts: Sequence[str], level: int = 0) -> str:
-        return r"\quad " * level + " & ".join(text.translate(_LATEX) for text in texts) + r" \\"
+        return r"\quad " * level + " & ".join(_latex_text(text) for text in texts) + r" \\"
 
-    remarks = [legend(sheet.rows).replace('"', ""), facts.warning(measurements)]
+    remarks = [legend(sheet.rows), facts.warning(measurements)]
     setting = ", ".join(facts.setting_phrases(measurements)).replace("×", "x")
     across = rf"\multicolumn{{{len(sheet.total)}}}{{l}}"
     lines = [
@@ -139,7 +146,7 @@ def as_latex(measurements: Measurements, view: View) -> str:
         r"\midrule",
         line(sheet.total),
         r"\bottomrule",
-        *(rf"{across}{{\footnotesize {text.translate(_LATEX)}}} \\" for text in remarks if text),
+        *(rf"{across}{{\footnotesize {_latex_text(text)}}} \\" for text in remarks if text),
         r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"

@@ -48,14 +48,17 @@ def warning(measurements: Measurements) -> str:
     """Why the figures cannot be taken as they stand, if they cannot."""
     if any(note.code == "partial" for note in measurements.notes):
         return "Partial: forward failed, and the figures cover what ran before that."
-    return "" if measurements.exact else "Not exact: the notes say what can change a figure."
+    return (
+        "" if measurements.exact else "Not exact: the report's notes say what can change a figure."
+    )
 
 
 def remarks(measurements: Measurements, *, each: bool = False) -> list[tuple[str, str]]:
     """The notes as labels and texts, inexact ones first. Unless `each`, a code has one entry."""
     groups: dict[object, list[Note]] = defaultdict(list)
     for at, note in enumerate(sorted(measurements.notes, key=lambda note: not note.inexact)):
-        groups[at if each else (note.code, note.inexact)].append(note)
+        if note.code != "partial":  # the warning says it
+            groups[at if each else (note.code, note.inexact)].append(note)
     found = []
     for first, *rest in groups.values():
         text = str(first)

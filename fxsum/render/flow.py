@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fxsum.records import Node
 from fxsum.render import simplify
-from fxsum.render.boxes import PLUMBING, Box, Frame, Link
+from fxsum.render.boxes import PLUMBING, Box, Frame, Link, targets_of
 from fxsum.render.options import View
 from fxsum.render.outline import Outline
 from fxsum.render.parts import MACS, PARAMS, Part
@@ -23,12 +23,14 @@ from fxsum.render.rows import (
 from fxsum.render.wiring import Wiring
 
 # What dot gives each rank, in points, as measured on the boxes that drawing.py makes.
-_RANK_DOWN = {"input": 62, "output": 45, "layer": 64, "function": 42, "fork": 25}
+_RANK_DOWN = {"input": 64, "output": 48, "layer": 67, "function": 42, "fork": 25}
 _RANK_RIGHT = {"input": 190, "output": 110, "layer": 230, "function": 80, "fork": 40}
 _FRAME = {"down": 50, "right": 24}
 _RUN_TITLE = {"down": 42, "right": 0}
-_LONGEST = 1800
-_MOST_ABREAST = 5
+_LONGEST = 1780
+_WIDEST = 1600
+_LETTER = 7
+_DETOUR = 30
 _MOST_BOXES = 48
 _MOST_CHILDREN = 40
 _MOST_DETOURS = 20
@@ -40,12 +42,11 @@ _LEAST_IMPORTANCE = 0.04
 def family_of(nodes: Iterable[Node]) -> str:
     """The kind of layer that some operations are taken for: attention, or else the costliest."""
     costs: Counter[str] = Counter()
-    has_root = has_products = False
+    has_root = False
     for node in nodes:
         has_root |= node["name"] in ("sqrt", "rsqrt")
-        has_products |= node["macs"] > 0
         costs[node["family"]] += node["flops"] + node["params"] + (node["family"] not in PLUMBING)
-    if has_root and costs["reduction"] and not has_products and not costs["embedding"]:
+    if has_root and costs["reduction"] and set(costs) <= {"reduction", "elementwise", *PLUMBING}:
         return "normalization"  # written out, as most RMS norms are
     return "attention" if costs["attention"] else max(costs, key=costs.__getitem__, default="view")
 
@@ -191,23 +192,39 @@ def _detours(boxes: Sequence[Box]) -> int:
     return sum(link.role != "main" for link in links)
 
 
+def _ranks(boxes: Sequence[Box], before: Mapping[Box, Iterable[Box]]) -> list[list[Box]]:
+    """The boxes, by the longest path that leads to each."""
+    depths: dict[Box, int] = {}
+    ranks: dict[int, list[Box]] = defaultdict(list)
+    for box in boxes:
+        depths[box] = max((depths.get(other, -1) for other in before[box]), default=-1) + 1
+        ranks[depths[box]].append(box)
+    return list(ranks.values())
+
+
 def _fits(boxes: Sequence[Box], direction: str) -> bool:
     """Whether dot is likely to lay some boxes out on one page. Asking it would take too long."""
     if sum(box.kind != "fork" for box in boxes) > _MOST_BOXES:
         return False
-    is_stacked = not any(box.sources for box in boxes)
-    ranks: dict[Box, int] = {}
-    for at, box in enumerate(boxes):
-        below = max((ranks.get(source, -1) for source in box.sources), default=-1) + 1
-        ranks[box] = at if is_stacked else below
-    abreast: dict[int, list[Box]] = defaultdict(list)
-    frames: set[Frame] = set()
-    for box in boxes:
-        abreast[ranks[box]].append(box)
-        frames.update(box.frames)
+    if any(box.sources or box.end for box in boxes):
+        early = _ranks(boxes, {box: box.sources for box in boxes})
+        late = _ranks(boxes[::-1], targets_of(boxes))
+    else:
+        early = late = [[box] for box in boxes]
     sizes = _RANK_DOWN if direction == "down" else _RANK_RIGHT
-    length = sum(max(sizes[box.kind] for box in rank) for rank in abreast.values())
-    widest = max(sum(box.kind == "layer" for box in rank) for rank in abreast.values())
-    most_abreast = _MOST_ABREAST if direction == "down" else 3 * _MOST_ABREAST
-    length += sum(_FRAME[direction] + _RUN_TITLE[direction] * (f.part.count > 1) for f in frames)
-    return length <= _LONGEST and widest <= most_abreast
+    length = sum(max(sizes[box.kind] for box in rank) for rank in early)
+    for frame in {frame for box in boxes for frame in box.frames}:
+        length += _FRAME[direction] + _RUN_TITLE[direction] * (frame.part.count > 1)
+    if direction == "down":
+        breadth = max((sum(map(_width, rank)) for rank in early + late), default=0)
+    else:
+        breadth = max(map(len, early + late), default=0) * _RANK_DOWN["layer"]
+    return length <= _LONGEST and breadth + _DETOUR * _detours(boxes) <= _WIDEST
+
+
+def _width(box: Box) -> int:
+    if box.kind == "fork":
+        return _DETOUR
+    words = [box.end.label] if box.end else [box.prefix, box.part.label]
+    words += [f"{row.part.type} 3×3 + " for row in box.rows if box.kind == "layer"]
+    return max(_LETTER * len("".join(words)), 150 * (box.kind == "layer")) + _DETOUR

@@ -90,14 +90,14 @@ class Page:
         return [self.clipped(line, room) for line in lines]
 
     def widths(self, columns: Sequence[Column]) -> list[int]:
-        """Each column's width, the one with most to spare shrinking first."""
+        """Each column's width, as those with most to spare give it up. Names hold on longest."""
         widths = [max(map(width_of, map(self.safe, column.cells))) for column in columns]
         spare = [
             0 if column.least is None else max(width - column.least, 0)
             for column, width in zip(columns, widths, strict=True)
         ]
         for _ in range(min(total_width(widths) - self.width, sum(spare))):
-            at = spare.index(max(spare))
+            at = max(range(len(spare)), key=lambda at: spare[at] * (3 if at else 1))
             spare[at] -= 1
             widths[at] -= 1
         return widths

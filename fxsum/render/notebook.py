@@ -5,6 +5,7 @@ from __future__ import annotations
 from html import escape
 
 from fxsum.render.cells import Cells, legend
+from fxsum.render.collector import collector_paused
 from fxsum.render.grid import plain
 from fxsum.render.markup import asset, facts_html, heading_html, notes_html
 from fxsum.render.options import View
@@ -28,6 +29,7 @@ def display(measurements: Measurements, view: View) -> None:
     IPython.display.display(forms, raw=True)
 
 
+@collector_paused()
 def notebook_html(measurements: Measurements, view: View) -> str:
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
     cells = Cells(outline, view)

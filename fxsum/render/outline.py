@@ -237,6 +237,8 @@ class Outline:
             return parts
         stems = [part.label if part.kind == "operation" else stem(part.label) for part in parts]
         uses = Counter(stems)
+        if len(uses) == len(parts):
+            return parts
         keys = [
             self._key(part, name) if uses[name] > 1 else ~position
             for position, (part, name) in enumerate(zip(parts, stems, strict=True))
@@ -310,6 +312,9 @@ class Outline:
         return self._nodes[part.span.start]["inputs"] if part.span else ()
 
     def outputs(self, part: Part) -> Sequence[TensorInfo]:
+        if part.kind == "bundle" and part.is_minor:
+            results = map(self.outputs, reversed(part.members))
+            return max(results, key=lambda tensors: tensors[0].nbytes if tensors else 0)
         if part.members:
             return self.outputs(part.members[-1])
         if part.call is not None:

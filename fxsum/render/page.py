@@ -10,6 +10,7 @@ from string import Template
 from typing import Any
 
 from fxsum.render.cells import HEADINGS, Cells, format_figure, legend, printable
+from fxsum.render.collector import collector_paused
 from fxsum.render.drawing import Drawing
 from fxsum.render.engine import drawn
 from fxsum.render.flow import Flow, family_of
@@ -29,6 +30,7 @@ _MOST_POINTS = 1200
 _SVG_CLUTTER = re.compile(r'<!--.*?-->|<title>.*?</title>| xmlns(?::\w+)?="[^"]*"(?=[^<>]*>)', re.S)
 
 
+@collector_paused()
 def page_of(measurements: Measurements, view: View) -> str:
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
     cells = Cells(outline, view)

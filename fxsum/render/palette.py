@@ -23,10 +23,10 @@ _SWATCHES = {
     "pooling": Swatch("pooling", "#e6f5fd", "#56b4e9"),
 }
 INK = "#1f2328"
-MUTED = "#565e68"
+MUTED = "#4a525c"
 FAINT = "#969ea9"
 SKIP = "#d55e00"
-_COLD, _HOT = (255, 250, 240), (244, 140, 62)
+_COLD, _HOT = (255, 250, 240), (248, 170, 98)
 
 
 def swatch_of(family: str) -> Swatch:

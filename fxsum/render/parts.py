@@ -61,7 +61,9 @@ class Part:
     @property
     def is_functional(self) -> bool:
         """Whether it is made of operations alone."""
-        return all(piece.kind == "operation" for piece in self.pieces())
+        if not self.members:
+            return self.kind == "operation"
+        return all(member.is_functional for member in self.period)
 
     @property
     def is_minor(self) -> bool:

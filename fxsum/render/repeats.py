@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 
 # Bounds the work at each position, which keeps the search linear.
 _PERIODS_TRIED = 32
@@ -47,6 +48,7 @@ def _count(keys: Sequence[int], start: int, period: int) -> int:
     return (position - start) // period
 
 
+@lru_cache(maxsize=1024)
 def stem(label: str) -> str:
     """A label without its numbers, which the blocks of a run have in common."""
     return _NUMBER.sub("#", label)

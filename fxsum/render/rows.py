@@ -17,6 +17,7 @@ _DEEPEST_FITTED = 8
 _LEAST_SQUEEZED = 8
 _FIRST_SHOWN = 40
 _FAMILIAR = 6
+_LEAST_FAMILIAR = 0.1
 
 
 class Row(NamedTuple):
@@ -34,6 +35,8 @@ class Row(NamedTuple):
     def in_all(self) -> Figures:
         """The part's figures over all its repeats."""
         figures = self.part.figures
+        if self.times == 1:
+            return figures
         return (
             *(figure * self.copies for figure in figures[:MACS]),
             *(figure * self.times for figure in figures[MACS:]),
@@ -64,12 +67,14 @@ def open_costliest(
     order = count()
     waiting = [(-1.0, next(order), outline.root, 0, 1, False)]
     seen: set[tuple[str, int]] = set()
+    is_small = len(outline.measurements.modules) <= _FIRST_SHOWN
     while waiting:
         rank, _, part, level, times, has_waited = heappop(waiting)
         # A second block of a kind that is already open tells the reader less.
         kind = (part.type, len(next(part.pieces()).span))
-        if kind in seen and not has_waited and part.type != "Sequential":
-            heappush(waiting, (rank / _FAMILIAR, next(order), part, level, times, True))
+        if kind in seen and not has_waited and not is_small and part.type != "Sequential":
+            if everything or -rank > _LEAST_FAMILIAR:
+                heappush(waiting, (rank / _FAMILIAR, next(order), part, level, times, True))
             continue
         times *= part.count
         for child in attempt(part, level, -rank):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from fxsum.render import facts
 from fxsum.render.cells import Cells, legend, printable
+from fxsum.render.collector import collector_paused
 from fxsum.render.grid import GAP, Column, Line, Page, bar, total_width
 from fxsum.render.options import View
 from fxsum.render.outline import Outline
@@ -21,6 +23,7 @@ _LEAST_ROWS = 12
 _NOTES_SHOWN = 3
 _DEEPEST_INDENT = 12
 _BAR_WIDTH = 10
+_BREAK = re.compile(r"(?<!\d) ")  # not between a number and its unit
 _WARNING_STYLE = "bold yellow"
 
 
@@ -30,6 +33,7 @@ def _tree_page(view: View, encoding: str | None) -> Page:
     return Page(view.width or (SCREEN_WIDTH if is_usual else None), encoding)
 
 
+@collector_paused()
 def summary_lines(
     measurements: Measurements, view: View, encoding: str | None = None
 ) -> list[Line]:
@@ -40,6 +44,7 @@ def summary_lines(
     return [*above, *_tree(page, measurements, view, len(above) + len(below)), *below]
 
 
+@collector_paused()
 def tree_lines(measurements: Measurements, view: View) -> list[Line]:
     """The tree as the summary has it."""
     page = _tree_page(view, None)
@@ -48,6 +53,7 @@ def tree_lines(measurements: Measurements, view: View) -> list[Line]:
     return _tree(page, measurements, view, taken) + _warning(page, measurements)
 
 
+@collector_paused()
 def table_lines(measurements: Measurements, view: View) -> list[Line]:
     """The operations in the order they ran."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
@@ -173,9 +179,11 @@ def _totals(page: Page, measurements: Measurements, view: View) -> list[Line]:
     indent = _indent(measurements)
     lines: list[Line] = [[("Whole model", "bold")]] if view.focus else []
     for fact in facts.totals(measurements, view.rounded):
-        pieces = _with_commas(fact.phrases)
-        if max(map(len, pieces)) > page.width - indent:
-            pieces = fact.text.split()
+        pieces = [
+            piece
+            for phrase in _with_commas(fact.phrases)
+            for piece in (_BREAK.split(phrase) if len(phrase) > page.width - indent else [phrase])
+        ]
         lines += _labelled(fact.label, indent, page.wrapped(pieces, indent, most=8))
     return lines
 
@@ -186,7 +194,7 @@ def _notes(page: Page, measurements: Measurements) -> list[Line]:
     for label, text in remarks[:_NOTES_SHOWN]:
         wrapped = page.wrapped(text.split(), indent, most=2)
         lines += _labelled(label, indent, wrapped, "" if label == "Note" else "yellow")
-    if len(measurements.notes) > len(remarks[:_NOTES_SHOWN]):
+    if sum(note.code != "partial" for note in measurements.notes) > len(remarks[:_NOTES_SHOWN]):
         words = f"report.notes has all {len(measurements.notes):,}.".split()
         lines += _labelled("", indent, page.wrapped(words, indent, most=1), "dim")
     return lines

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fxsum.records import TensorInfo
+from fxsum.records import Node, TensorInfo
 from fxsum.render.outline import Outline
 from fxsum.render.parts import Part
 from fxsum.render.repeats import range_label, stem
@@ -129,7 +129,7 @@ class Wiring:
     def _model_ends(self, kind: str) -> list[End]:
         return _grouped(
             [
-                End(node["name"] or kind, [number], node["outputs"], node["is_cache"])
+                End(_end_label(node), [number], node["outputs"], node["is_cache"])
                 for number, node in enumerate(self._nodes)
                 if node["kind"] == kind
             ]
@@ -156,16 +156,27 @@ class Wiring:
         return _grouped(inputs), _grouped(list(leaving.values()))
 
 
+def _end_label(node: Node) -> str:
+    """A place in a tuple is no name by itself."""
+    name = node["name"]
+    return f"{node['kind']} {name}".strip() if not name or name[0].isdigit() else name
+
+
 def _joined(label: str, ends: Sequence[End]) -> End:
     nodes = [node for end in ends for node in end.nodes]
     tensors = [tensor for end in ends for tensor in end.tensors]
-    return End(label, nodes, tensors, all(end.is_cache for end in ends))
+    return End(label, nodes, tensors, any(end.is_cache for end in ends))
 
 
 def _grouped(ends: Sequence[End]) -> list[End]:
     """The cache as one end, and the others by name where there are many."""
-    cache = [end for end in ends if end.is_cache]
-    rest = [end for end in ends if not end.is_cache]
+    homes = {end.label.partition(".")[0] for end in ends if end.is_cache}
+    cache: list[End] = []
+    rest: list[End] = []
+    for end in ends:
+        # A cache also keeps counters, which are no part of its bytes.
+        is_counter = end.label.partition(".")[0] in homes and not any(t.shape for t in end.tensors)
+        (cache if end.is_cache or is_counter else rest).append(end)
     if len(rest) > _ENDS_APART:
         families = defaultdict(list)
         for end in rest:

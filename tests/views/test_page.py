@@ -61,8 +61,8 @@ def test_collapse_sort_and_search(visit):
 def test_the_keyboard_reaches_everything(visit):
     page = visit(stack([16, 16, 64]))
     page.click("#collapse")
-    while not page.evaluate("document.activeElement.matches('#tree tr')"):
-        page.keyboard.press("Tab")
+    page.locator("#tree th button").last.press("Tab")
+    assert page.evaluate("document.activeElement.matches('#tree tbody tr')")
     for key in ("ArrowDown", "ArrowRight", "ArrowDown"):
         page.keyboard.press(key)
     assert page.evaluate("document.activeElement.cells[0].textContent") == "norm"

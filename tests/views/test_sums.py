@@ -10,7 +10,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxsum
+from fxsum.render.flow import Flow
+from fxsum.render.options import View
+from fxsum.render.outline import Outline
+from fxsum.render.parts import AT
 from fxsum.render.repeats import repeats
+from fxsum.render.wiring import signal_nodes
+from fxsum.results import measurements_of
 from tests.cases import CASES
 from tests.views.models import Block, Stack, boxes, failed_halfway, laid_out
 
@@ -59,6 +65,12 @@ def check_sums(report):
         check_tree(report.tree(columns=list(totals), rounded=False, **options), totals)
         records = report.records(**{"fold": True, **options})
         assert {name: sum(record[name] for record in records) for name in totals} == totals
+    measurements = measurements_of(report)
+    flow = Flow(Outline(measurements), signal_nodes(measurements))
+    for view in (View(), View(depth=2)):
+        rows = [row for box in flow.for_view(view) for row in box.rows]
+        for name in ("params", "macs"):
+            assert sum(row.in_all[AT[name]] for row in rows) == totals.get(name, 0)
 
 
 @pytest.mark.parametrize("name", CASES)

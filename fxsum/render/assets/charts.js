@@ -15,7 +15,7 @@ if (data.costs.length) {
 
   function read(row) {
     const share = ((100 * costOf(row)) / costOf(root)).toFixed(1);
-    byId("cost-reading").textContent = `${row.texts[0]} ${row.parent ? row.texts[1] : ""}: ${row.allTexts[choice.value]}, ${share}%`;
+    byId("cost-reading").textContent = `${row.texts.slice(0, row.parent ? 2 : 1).join(" ")}: ${row.allTexts[choice.value]}, ${share}%`;
   }
 
   function draw() {

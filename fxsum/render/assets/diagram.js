@@ -32,7 +32,7 @@
       word.style.fill = "#1f2328";
     }
     scale = 1;
-    zoomTo(Math.max(scaleToFitWidth(), 0.7));
+    zoomTo(Math.max(scaleToFitWidth(), 0.45));
     canvas.scrollTo((canvas.scrollWidth - canvas.clientWidth) / 2, 0);
     byId("crumbs").replaceChildren();
     for (const above of [...ancestorsOf(row), row].filter(templateOf)) {
