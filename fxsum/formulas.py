@@ -26,9 +26,10 @@ class Formula:
     steps: Point  # it holds where each size is a multiple of its step
 
     def value_at(self, point: Point) -> Fraction:
-        return Fraction(
-            sum(factor * prod(map(pow, point, powers)) for powers, factor in self.terms.items())
-        )
+        total = Fraction()
+        for powers, factor in self.terms.items():
+            total += factor * prod(size**power for size, power in zip(point, powers, strict=True))
+        return total
 
     def with_steps(self, steps: Point) -> Formula:
         return replace(self, steps=steps)

@@ -13,6 +13,7 @@ from fxsum.errors import FxsumError, TraceError, did_you_mean
 from fxsum.formulas import Formula, Point, fit
 from fxsum.options import AnalysisOptions, checked
 from fxsum.results import Report
+from fxsum.search import largest_within
 from fxsum.spec import Spec
 from fxsum.tracing.copying import Copier
 from fxsum.tracing.inputs import Arguments, arguments_of
@@ -28,7 +29,6 @@ _QUANTITIES = {"macs": "MACs", "cache_bytes": "Cache bytes"}
 # Strides, patches and windows make costs polynomial only on the multiples of some step.
 _STEPS = (1, 32, 224, 512)
 _FAR_SIZES = (32_771, 2_053, 251, 13)  # for confirming a formula: the first that the model takes
-_LARGEST_SIZE = 2**40
 
 
 def _with_specs(arguments: Arguments, replace: Callable[[Spec], Spec]) -> Arguments:
@@ -192,11 +192,9 @@ class Scaling:
                 return None
             return report.peak_bytes if report.training is None else report.training.peak_bytes
 
-        found = _search(peak, budget)
+        found = largest_within(peak, budget, dimension)
         if found is None:
             raise errors[0] if errors else FxsumError("The other sizes are more than it can run.")
-        if found >= _LARGEST_SIZE:
-            raise FxsumError(f"Memory does not grow with {dimension}, so no size is the largest.")
         return found
 
 
@@ -206,42 +204,6 @@ def _bytes(memory: object) -> int:
     if isinstance(memory, bool) or not isinstance(memory, int | float) or not 0 < memory < 2**80:
         raise FxsumError(f'memory={memory!r} is no size. Pass bytes, or text such as "24GiB".')
     return int(memory)
-
-
-def _search(peak: Callable[[int], int | None], budget: int) -> int | None:
-    """The largest size with a peak within the budget; None if no size runs at all."""
-    low, high = 0, _LARGEST_SIZE + 1  # the first fits, or is 0; the second does not
-    peaks: list[tuple[int, int]] = []
-
-    def try_size(size: int) -> None:
-        nonlocal low, high
-        found = peak(size)
-        if found is not None:
-            peaks.append((size, found))
-        if found is not None and found <= budget:
-            low = size
-        elif peaks:  # before any has run, a size may be too small for the model
-            high = size
-
-    for size in (1, 2, *_STEPS[1:]):
-        if not peaks:
-            try_size(size)
-    if not peaks:
-        return None
-    widths = [high - low]
-    while high - low > 1:
-        # The peak is close to linear in a size, so a line through the last two guesses well.
-        (x0, y0), (x1, y1) = peaks[-2:] if len(peaks) > 1 else peaks * 2
-        guess = x1 + (budget - y1) * (x1 - x0) // (y1 - y0) if y1 != y0 else high
-        is_slow = len(widths) > 3 and 2 * widths[-1] > widths[-4]
-        if high > _LARGEST_SIZE:
-            # In bounded leaps, so that a limit of the model's own is met while it is cheap to see.
-            guess = min(max(guess, 2 * low) if is_slow else guess, 64 * low)
-        elif is_slow or not low <= guess <= high:
-            guess = (low + high) // 2
-        try_size(min(max(guess, low + 1), high - 1))
-        widths.append(high - low)
-    return low
 
 
 def scaling(

@@ -86,6 +86,7 @@ class ModuleCall(NamedTuple):
     # Python never called it, but a matrix product used its weights, as MultiheadAttention's
     # `out_proj` or a layer inside TorchScript.
     implied: bool = False
+    result_is_mapping: bool = False
 
 
 class Node(TypedDict):

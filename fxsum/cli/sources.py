@@ -86,12 +86,7 @@ class Sources:
                 raise FxsumError("--largest-batch needs an input. Pass one, as in -i 1x3x224x224.")
             return needed
 
-        self._announce("Importing torch")
-        from fxsum.growth import _LARGEST_SIZE, _search
-
-        batch = _search(peak, memory) or 0
-        if batch >= _LARGEST_SIZE:
-            raise FxsumError("Memory does not grow with the batch, so no batch is the largest.")
+        batch = largest_within(peak, memory, "the batch") or 0
         return batch, reports[batch or min(reports)]
 
     @_keeping_folder()

@@ -62,7 +62,7 @@ def _optimizer_state(run: Run, optimizer: str | OptimizerFactory) -> list[tuple[
             instance: Any = optimizer(parameters)  # type: ignore[arg-type]
             if not isinstance(instance, torch.optim.Optimizer):
                 raise TypeError(f"it returned a {type(instance).__name__}")
-            instance.step(lambda: torch.zeros(()))
+            instance.step(lambda: 0.0)
     except Exception as error:
         raise FxsumError(
             f"The optimizer could not take a step: {error}. Pass a function from parameters to an "

@@ -41,9 +41,14 @@ _TORCH_STATE = ("torch.nn.", "torch.distributions.", "torch.utils.hooks", "torch
 _LARGEST_ARRAY_COPIED = 2**26
 
 
+def is_plain_object(value: object) -> bool:
+    """Whether it is nothing but its attributes."""
+    kind: Any = type(value)
+    return _is_plain_class(kind)
+
+
 @lru_cache(maxsize=256)
-def is_plain_class(kind: type) -> bool:
-    """Whether its instances are nothing but their attributes."""
+def _is_plain_class(kind: type) -> bool:
     home = kind.__module__ or ""
     package = home.partition(".")[0]
     if kind is SimpleNamespace or package == "argparse":
@@ -83,7 +88,7 @@ def _global_names(code: CodeType) -> Iterable[str]:
 def _holds_weights(value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
-    elif not isinstance(value, list | tuple) and is_plain_class(type(value)):
+    elif not isinstance(value, list | tuple) and is_plain_object(value):
         value = [value, *attributes_of(value).values()]
     items = value if isinstance(value, list | tuple) else [value]
     return any(isinstance(item, nn.Module | nn.Parameter) for item in items)
@@ -144,7 +149,7 @@ class Copier:
         if kind is numpy.ndarray and value.nbytes <= _LARGEST_ARRAY_COPIED:
             return self._remember(value, value.copy())
         # An object with no attributes is a sentinel, whose identity is all it has.
-        if is_plain_class(kind) and (kind is SimpleNamespace or attributes_of(value)):
+        if is_plain_object(value) and (kind is SimpleNamespace or attributes_of(value)):
             copy = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
             self._unfilled.append(partial(self._fill_attributes, value, copy))
             return self._remember(value, copy)
@@ -160,6 +165,7 @@ class Copier:
 
     def _container(self, original: Any, label: str) -> Any:
         base: Any = next(each for each in (OrderedDict, *_CONTAINERS) if isinstance(original, each))
+        copy: Any
         if isinstance(original, defaultdict):
             copy = defaultdict.__new__(type(original))
             copy.default_factory = original.default_factory

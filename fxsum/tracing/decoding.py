@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxsum.errors import FxsumError
-from fxsum.tracing.copying import attributes_of, is_plain_class
+from fxsum.tracing.copying import attributes_of, is_plain_object
 from fxsum.tracing.fake import Fake
 from fxsum.tracing.inputs import (
     Arguments,
@@ -35,7 +35,7 @@ def _returned_cache(result: Any) -> tuple[str | None, Any]:
         fields = result._asdict()
     elif isinstance(result, tuple | list):
         return None, result[-1] if len(result) > 1 else None
-    elif is_plain_class(type(result)):
+    elif is_plain_object(result):
         fields = attributes_of(result)
     named = (each for each in fields.items() if is_cache_path(each[0]) and each[1] is not None)
     return next(named, (None, None))

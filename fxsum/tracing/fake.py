@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
@@ -148,19 +148,22 @@ class Fake(Tensor):
             f"{args[0]!r} was kept from a trace of fxsum's and has no values, so {func} cannot run."
         )
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"<placeholder tensor {self.fx_layout}>"
 
 
 class FakeParameter(Fake):
     # What `isinstance(tensor, nn.Parameter)` asks of a subclass.
-    _is_param: ClassVar[bool] = True
+    _is_param = True
 
 
 def make_fake(
     layout: Layout, storage: Storage, kind: type[Fake] = Fake, requires_grad: bool = False
 ) -> Fake:
-    fake: Fake
+    fake: Any
     if layout.stored is None:
         fake = _torch.make_wrapper(
             kind, layout.shape, layout.strides, layout.offset, None, layout.dtype
@@ -175,7 +178,7 @@ def make_fake(
     fake.fx_storage = storage
     if requires_grad:
         fake.requires_grad = True
-    return fake
+    return fake  # type: ignore[no-any-return]
 
 
 def alias_of(fake: Fake) -> Fake:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fxsum.errors import FxsumError
 from fxsum.spec import Spec
-from fxsum.tracing.copying import attributes_of, is_plain_class
+from fxsum.tracing.copying import attributes_of, is_plain_object
 
 # Under these names, models take and return a key-value cache or a recurrent state.
 CACHE_NAME = re.compile(r"(?<![a-z])(caches?|past|presents?|kv|mems|state|states)(?![a-z])")
@@ -100,7 +100,7 @@ def tensors_by_path(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
             items = zip(getattr(value, "_fields", range(len(value))), value, strict=False)
         elif isinstance(value, nn.Module | torch.distributions.Distribution):
             continue
-        elif is_plain_class(type(value)):
+        elif is_plain_object(value):
             items = attributes_of(value).items()
         else:
             continue

@@ -105,7 +105,7 @@ def isolated() -> Iterator[None]:
             _random_state_kept(),
             _torch.no_autocast(),
             torch.inference_mode(False),
-            torch.jit.optimized_execution(False),
+            torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         ):
             yield
     finally:

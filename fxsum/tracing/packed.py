@@ -54,14 +54,14 @@ def _convolution(image: Tensor, packed: Packed) -> Tensor:
     handle, weight = packed.handle, packed.matrices[0].shape
     # A one-dimensional layer packs its weight as a two-dimensional one of height 1.
     rank = image.dim() - 2
-    options = [
-        list(each)[-rank:] for each in (handle.stride(), handle.padding(), handle.dilation())
-    ]
-    output = torch.convolution(
-        image, _like(image, *weight[:2], *weight[-rank:]), None, *options,  # type: ignore[arg-type]
-        handle.transpose(), list(handle.output_padding())[-rank:], handle.groups(),
-    )  # fmt: skip
-    return output
+    stride, padding, dilation, extra = (
+        list(each)[-rank:]
+        for each in (handle.stride(), handle.padding(), handle.dilation(), handle.output_padding())
+    )
+    kernel = _like(image, *weight[:2], *weight[-rank:])
+    return torch.convolution(
+        image, kernel, None, stride, padding, dilation, handle.transpose(), extra, handle.groups()
+    )
 
 
 def _recurrent(name: str, args: tuple[Any, ...]) -> tuple[Tensor, ...]:

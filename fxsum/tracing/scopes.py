@@ -83,7 +83,7 @@ class Scopes:
             self.current, self.module = parent, outer
             self.calls[number] = ModuleCall(
                 name, None if parent < 0 else parent, start, self._kernels.node, *given,  # type: ignore[arg-type]
-                _nested(result),
+                _nested(result), False, isinstance(result, Mapping),
             )  # fmt: skip
 
     def begin_backward(self) -> None:

@@ -123,7 +123,9 @@ def _same_shape(op: _torch.OpOverload, tensor: Tensor, *args: Any, **kwargs: Any
 
 @shape_rule("aten::clone", "aten::_to_copy", "aten::empty_like", "aten::zeros_like")
 def _copy(op: _torch.OpOverload, tensor: Tensor, **kwargs: Any) -> Any:
-    options = {name: kwargs[name] for name in ("dtype", "memory_format") if name in kwargs}
+    options: dict[str, Any] = {
+        name: kwargs[name] for name in ("dtype", "memory_format") if name in kwargs
+    }
     trial = _trial(op, (tensor,), options)
     return trial if trial is NotImplemented else _empty(tensor.shape, trial.dtype, _order(trial))
 

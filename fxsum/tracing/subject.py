@@ -137,7 +137,7 @@ class Subject:
         if not is_lazy(tensor):
             return self._twins.resident(tensor)
         is_parameter = isinstance(tensor, UninitializedParameter)
-        kind = UninitializedParameter if is_parameter else UninitializedBuffer
+        kind: Any = UninitializedParameter if is_parameter else UninitializedBuffer
         lazy = kind(tensor.requires_grad, dtype=self._twins.cast(tensor.dtype))
         vars(lazy)["materialize"] = partial(self._materialize, lazy)
         return lazy

@@ -21,7 +21,10 @@ Real = Callable[[Tensor, str], Tensor]
 _PLAIN: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": fused.attention,
     "flex_attention": fused.flex_attention,
-    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), fused.recurrent),
+    "lstm": fused.recurrent,
+    "gru": fused.recurrent,
+    "rnn_tanh": fused.recurrent,
+    "rnn_relu": fused.recurrent,
     **dict.fromkeys(MOVES, lambda tensor, *args, **kwargs: tensor),
 }
 

@@ -104,7 +104,7 @@ class Twins:
         twin_kind: type[Fake] = Fake
         if isinstance(tensor, nn.Parameter):
             is_own_class = not is_plain and not is_wrapper and kind is not nn.Parameter
-            twin_kind = _twin_class(kind) if is_own_class else FakeParameter  # type: ignore[arg-type]
+            twin_kind = _twin_class(kind) if is_own_class else FakeParameter
         twin = make_fake(layout, storage, twin_kind, tensor.requires_grad)
         for name, value in vars(tensor).items():
             vars(twin).setdefault(name, value)

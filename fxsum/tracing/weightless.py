@@ -119,7 +119,7 @@ def empty_weights() -> Iterator[None]:
     """
     thread, tensors = threading.get_ident(), _SmallTensorsOnly()
 
-    def drop_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def drop_values(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if threading.get_ident() != thread or nn.parameter.is_lazy(parameter):
             return None
         with _torch.no_modes():
@@ -134,7 +134,7 @@ def empty_weights() -> Iterator[None]:
             try:
                 torch.utils.swap_tensors(parameter, empty)  # the constructor may still hold it
             except RuntimeError:
-                return empty  # type: ignore[no-any-return]
+                return empty
         return None
 
     with (

@@ -1,5 +1,6 @@
 """Awkward layers and wrappers, against real runs or formulas."""
 
+import copy
 import itertools
 from dataclasses import dataclass
 
@@ -421,7 +422,7 @@ def test_changing_a_tensors_layout_in_place():
         x.unsqueeze_(0).transpose_(1, 2).squeeze_(0)
         y = torch.empty(0).resize_(2, 4).fill_(1)
         y.data = torch.cat([y, y])
-        return y @ x, x.new_tensor([y.sum(), 1])
+        return y @ x, x.new_tensor([y.sum(), 1]), copy.deepcopy(y)
 
     check(Fn(forward), rand(3, 4))
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import fxsum
 from fxsum import FxsumError, Spec
-from fxsum.growth import _search
+from fxsum.search import largest_within
 from tests.reference import Fn, small_llama
 
 TOKENS = Spec(("batch", "seq"), torch.long)
@@ -74,7 +74,7 @@ def test_the_search_is_right_and_short(fixed, linear, square, budget):
         calls.append(n)
         return max(fixed + linear * n, square * n * n)
 
-    found = _search(peak, budget)
+    found = largest_within(peak, budget, "n")
     assert len(calls) <= 45
     assert (found == 0 or peak(found) <= budget) and peak(found + 1) > budget
 
