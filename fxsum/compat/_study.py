@@ -14,7 +14,7 @@ from torch import nn
 
 from fxsum import _torch
 from fxsum.api import analyze
-from fxsum.compat._errors import Kind, failure
+from fxsum.compat._errors import Kind, failure, refusal
 from fxsum.compat._inputs import check_model
 from fxsum.errors import TraceError
 from fxsum.records import ModuleCall, Weight
@@ -169,10 +169,14 @@ def study(
     With no `args` nothing runs. Of `modes`, the first that the model runs in is used.
     """
     check_model(model)
+    if not args and not kwargs:
+        modes = ["eval"]  # the one mode in which fxsum takes a call without arguments
     try:
         report = analyze(model) if args is None else _first_report(model, args, kwargs or {}, modes)
     except TraceError as error:
         raise failure(error, fails_with) from error.__cause__
+    if args is not None and report.macs is None:
+        raise refusal(fails_with or TypeError, "forward needs an input. Pass a tensor or a shape.")
     doubts = [str(note) for note in report.notes if note.inexact]
     if doubts:
         more = " fxsum.analyze(...).notes has the rest." if len(doubts) > _NOTES_QUOTED else ""

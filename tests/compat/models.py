@@ -1,5 +1,8 @@
 """Small models to put before fxsum and the original tools alike."""
 
+import io
+from contextlib import redirect_stdout
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -202,6 +205,21 @@ def single():
     return nn.Linear(8, 4)
 
 
+def without_bias():
+    """The one kind of model whose mult-adds torchinfo has right."""
+    return nn.Sequential(
+        nn.Sequential(nn.Conv2d(3, 64, 3, bias=False), nn.ReLU(), nn.MaxPool2d(2)),
+        nn.Sequential(nn.Conv2d(64, 64, 3, groups=4, bias=False), nn.AdaptiveAvgPool2d(1)),
+        nn.Flatten(),
+        nn.Linear(64, 10, bias=False),
+    )
+
+
+def long_names():
+    kind = type("ALayerWhoseNameIsLongEnoughToWidenTheTable", (nn.Linear,), {})
+    return nn.Sequential(nn.Sequential(kind(8, 8)), nn.Identity())
+
+
 # Each model's inputs, without the batch.
 SHAPES = {
     lenet: [(1, 28, 28)],
@@ -224,4 +242,23 @@ SHAPES = {
     decoder: [(4, 10)],
     two_outputs: [(8,)],
     single: [(8,)],
+    without_bias: [(3, 32, 32)],
+    long_names: [(8,)],
 }
+
+
+def printed(function, *args, **kwargs):
+    """The lines that a call prints."""
+    with redirect_stdout(io.StringIO()) as stream:
+        function(*args, **kwargs)
+    return stream.getvalue().splitlines()
+
+
+def figure(lines, label):
+    """The text after the colon in the line that starts with `label`."""
+    (line,) = (line for line in lines if line.startswith(label))
+    return line.rpartition(": ")[2]
+
+
+def params_of(model):
+    return sum(parameter.numel() for parameter in model.parameters())

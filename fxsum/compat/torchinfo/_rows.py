@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from numbers import Integral
 
+import torch
 from torch import nn
 
 from fxsum.compat._layers import is_childless
@@ -69,17 +70,18 @@ class _Rows:
         self._listed.add(name)
         return row
 
-    def add_modules(self) -> None:
-        pending: list[tuple[str, str, LayerInfo | None, frozenset[str]]]
-        pending = [("", "", None, frozenset())]
+    def add_modules_below(self, top: LayerInfo) -> None:
+        pending: list[tuple[str, str, LayerInfo, frozenset[str]]] = []
+
+        def push_children(row: LayerInfo, above: frozenset[str]) -> None:
+            above |= {self._names[row]}  # a module may hold its own parent
+            children = self._study.children(self._names[row])[::-1]
+            pending.extend((name, key, row, above) for key, name in children if name not in above)
+
+        push_children(top, frozenset())
         while pending:
-            key, name, parent, above = pending.pop()
-            row, above = self.add(name, key, parent), above | {name}
-            pending += [
-                (key, child, row, above)
-                for key, child in self._study.children(name)[::-1]
-                if child not in above
-            ]
+            name, key, parent, above = pending.pop()
+            push_children(self.add(name, key, parent), above)
 
     def _path(self, caller: str, name: str) -> tuple[str, ...]:
         """The attributes that lead to a module from its caller; none if it was only lent to it."""
@@ -116,6 +118,8 @@ class _Rows:
             row.input_size = _shown_shape(call.args, batch_dim)
             row.output_size = _shown_shape(result, batch_dim)
             row.output_bytes = output.nbytes if output else 0
+            if isinstance(row.module, torch.jit.ScriptModule):  # its calls cannot be seen
+                self.add_modules_below(row)
 
     def find_leftovers(self) -> None:
         study, leftovers = self._study, {}
@@ -138,6 +142,6 @@ def rows_of(study: Study, batch_dim: int | None) -> list[LayerInfo]:
     if study.data.traced:
         table.add_calls(batch_dim)
     else:
-        table.add_modules()
+        table.add_modules_below(table.add("", "", None))
     table.find_leftovers()
     return table.rows

@@ -1,0 +1,268 @@
+import inspect
+import itertools
+import re
+import sys
+
+import pytest
+import torch
+import torchinfo
+import torchvision
+from torch import nn
+
+from fxsum import FxsumError
+from fxsum.compat import torchinfo as compat
+from fxsum.compat.torchinfo import ColumnSettings, RowSettings, Units, summary
+from tests.cases import CASES
+from tests.compat import models as m
+from tests.compat.models import SHAPES, Net, params_of, printed
+
+COLUMNS = [each.value for each in ColumnSettings]
+BUT_MACS = [each for each in COLUMNS if each != "mult_adds"]
+EVERY_ROW_SETTING = [
+    [each.value for each in chosen]
+    for size in range(len(RowSettings) + 1)
+    for chosen in itertools.combinations(RowSettings, size)
+]
+# torchinfo counts these models' shared weights twice.
+SOUND = [each for each in SHAPES if each not in (m.tied, m.shared_between_parents)]
+
+
+def sizes(build):
+    return [(2, *shape) for shape in SHAPES[build]]
+
+
+def both(model, *args, **options):
+    options = {"verbose": 0, **options}
+    return summary(model, *args, **options), torchinfo.summary(model, *args, **options)
+
+
+def lines(result, *left_out):
+    return [line for line in str(result).split("\n") if not line.startswith(left_out)]
+
+
+def cells(result):
+    """The rows, split at the gaps between columns."""
+    return [re.split(r"\s{5,}", line) for line in str(result).split("=\n")[2].split("\n")[:-1]]
+
+
+@pytest.mark.parametrize("build", SOUND)
+def test_the_text_is_the_originals_but_for_mult_adds(build):
+    model = build()
+    for number, settings in enumerate(EVERY_ROW_SETTING):
+        if build is m.cifar_resnet18 and number % 5:
+            continue
+        options = {"row_settings": settings, "depth": number % 5, "verbose": 2 * (number % 3 == 0)}
+        ours, theirs = both(
+            model, sizes(build), col_names=BUT_MACS, col_width=number + 9, **options
+        )
+        assert lines(ours, "Total mult") == lines(theirs, "Total mult")
+
+
+@pytest.mark.parametrize("build", SOUND)
+@pytest.mark.parametrize("options", [{}, {"col_names": ["kernel_size", "trainable"], "verbose": 2}])
+def test_with_no_input_the_text_is_the_originals(build, options):
+    ours, theirs = both(build(), **options)
+    assert str(ours) == str(theirs)
+    assert (ours.input_size, ours.total_input, ours.total_mult_adds) == ([], None, 0)
+
+
+@pytest.mark.parametrize("depth", range(4))
+@pytest.mark.parametrize("columns", [COLUMNS, COLUMNS[::-1], *([each] for each in COLUMNS)])
+def test_every_column_is_the_originals_where_its_mult_adds_are_right(columns, depth):
+    ours, theirs = both(m.without_bias(), (4, 3, 32, 32), col_names=columns, depth=depth)
+    assert str(ours) == str(theirs)
+
+
+@pytest.mark.parametrize("build", SOUND)
+def test_the_results_attributes_are_the_originals(build):
+    ours, theirs = both(build(), sizes(build))
+    for name in ("input_size", "total_params", "trainable_params", "total_output_bytes"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert ours.total_param_bytes == 4 * params_of(build())
+    assert ours.total_input == 4 * sum(torch.Size(each).numel() for each in sizes(build))
+    names = """class_name var_name depth module layer_id input_size output_size kernel_size
+        num_params trainable_params param_bytes trainable is_recursive executed""".split()
+    for a, b in zip(ours.summary_list, theirs.summary_list, strict=True):
+        assert [getattr(a, name) for name in names] == [getattr(b, name) for name in names]
+        assert (repr(a), repr(a.parent_info)) == (repr(b), repr(b.parent_info))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small"])
+def test_a_real_model_prints_as_in_the_original(name):
+    ours, theirs = both(torchvision.models.get_model(name), (1, 3, 64, 64), col_names=BUT_MACS)
+    assert lines(ours, "Total mult") == lines(theirs, "Total mult")
+
+
+def test_the_mult_adds_of_a_vision_transformer_are_the_published_ones():
+    with torch.device("meta"):
+        model = torchvision.models.vit_b_16()
+    result = summary(model, (1, 3, 224, 224), verbose=0)
+    assert re.search(r"Total mult-adds \(.*G.*\): 17.56\n", str(result))
+    assert result.total_params == 86_567_656
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.filterwarnings("ignore:This summary is not exact")
+def test_the_totals_are_right_and_the_columns_add_up_to_them(case):
+    model, args, kwargs = case.build()
+    options = {"col_names": ["num_params", "mult_adds"], "row_settings": ["ascii_only"]}
+    result = summary(model, input_data=args, verbose=0, **options, **kwargs)
+    assert (result.total_params, result.trainable_params) == (case.params, case.trainable)
+    assert case.macs in (None, result.total_mult_adds)
+    for result.formatting.max_depth in (0, 1, 9):
+        figures = [
+            [int(re.sub(r"\D", "", each) or 0) for each in row[-2:]] for row in cells(result)
+        ]
+        params, macs = map(sum, zip(*figures, strict=True))
+        assert macs == result.total_mult_adds
+        assert params == case.params or "tied" in case.name
+
+
+def test_a_tied_weight_shows_in_both_rows_and_counts_once():
+    ours, theirs = both(m.tied(), (2, 8))
+    assert cells(ours) == cells(theirs)
+    assert (ours.total_params, ours.total_param_bytes) == (64, 256)
+
+
+def test_a_module_with_two_parents_stands_under_the_one_that_called_it():
+    rows = summary(m.shared_between_parents(), (2, 8), verbose=0).summary_list
+    calls = [(row.parent_info.var_name, row.var_name, row.is_recursive) for row in rows[1:]]
+    assert [each for each in calls if each[0] != "Sequential"] == [
+        ("0", "0", False),
+        ("0", "1", False),
+        ("1", "0", False),
+        ("1", "1", True),
+    ]
+
+
+def test_lists_that_take_turns_are_numbered_in_order_and_keep_their_figures():
+    def run(m, x):
+        for layer, norm in zip(m.layers, m.norms, strict=True):
+            x = norm(layer(x))
+        return x
+
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2))
+    model = Net(run, layers=layers, norms=nn.ModuleList(nn.LayerNorm(8) for _ in range(2)))
+    result = summary(model, (2, 8), depth=1, col_names=["num_params", "mult_adds"], verbose=0)
+    assert cells(result)[1:] == [
+        ["├─ModuleList: 1-1", "144", "128"],
+        ["├─ModuleList: 1-2", "32", "--"],
+        ["├─ModuleList: 1-3", "(recursive)", "128"],
+        ["├─ModuleList: 1-4", "(recursive)", "--"],
+    ]
+
+
+def test_a_scripted_modules_children_are_listed():
+    model, args, _ = CASES["scripted_child"].build()
+    ours, theirs = both(model, input_data=args)
+    # The original puts the root's row after the scripted module's.
+    assert sorted(row[0] for row in cells(ours)) == sorted(row[0] for row in cells(theirs))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"input_size": [2, 5, 8]},
+        {"input_size": [[2, 5, 8]]},
+        {"input_size": torch.Size([2, 5, 8])},
+        {"input_size": (5, 8), "batch_dim": 0},
+        {"input_size": (5, 8), "batch_dim": 1},
+        {"input_size": (2, 5, 8), "dtypes": [torch.float], "mode": "train"},
+        {"input_data": torch.ones(3, 5, 8)},
+        {"input_data": torch.ones(3, 5, 8), "batch_dim": 0},
+        {"input_data": [torch.ones(3, 5, 8)], "device": "cpu"},
+        {"input_data": {"x": torch.ones(3, 5, 8)}},
+    ],
+)
+def test_each_way_to_give_an_input(inputs):
+    ours, theirs = both(m.recurrent(nn.LSTM), col_names=BUT_MACS, **inputs)
+    assert lines(ours, "Total mult") == lines(theirs, "Total mult")
+    assert ours.input_size == theirs.input_size
+
+
+def test_the_mode_and_the_keywords_reach_forward():
+    model = Net(lambda m, x, times: x.repeat(times + m.training, 1))
+    for mode, rows in [(None, 3), ("eval", 3), (compat.Mode.TRAIN, 4)]:
+        result = summary(model, (1, 8), mode=mode, verbose=0, times=3)
+        assert result.summary_list[0].output_size == [rows, 8]
+
+
+def test_nested_outputs_show_the_tensor_that_the_original_picks():
+    steps = [lambda m, x: [[x[:1], x], x], lambda m, x: (None, x[1]), lambda m, x: x[1].sum()]
+    ours, theirs = both(nn.Sequential(*map(Net, steps)), (2, 8), col_names=BUT_MACS)
+    assert str(ours) == str(theirs)
+
+
+def test_the_cache_never_gives_another_models_answer():
+    for width in (4, 5):
+        result = summary(nn.Linear(8, width), (1, 8), cache_forward_pass=True, verbose=0)
+        assert result.total_params == 9 * width
+
+
+def test_it_prints_unless_told_not_to_or_at_a_prompt(monkeypatch):
+    model = m.single()
+    assert printed(summary, model) == printed(torchinfo.summary, model) != []
+    assert printed(summary, model, verbose=0) == []
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    assert printed(summary, model) == []
+
+
+@pytest.mark.parametrize("units", Units)
+def test_the_units_are_the_originals(units):
+    ours, theirs = both(m.without_bias(), (4, 3, 32, 32))
+    their_units = torchinfo.Units(units.value)
+    ours.formatting.params_units = ours.formatting.macs_units = units
+    theirs.formatting.params_units = theirs.formatting.macs_units = their_units
+    assert str(ours) == str(theirs)
+    for number in (0, 5, 10**9 - 1, 10**9, 1234 * 10**12):
+        assert ours.to_readable(number, units) == theirs.to_readable(number, their_units)
+        assert ours.to_megabytes(number) == theirs.to_megabytes(number)
+        assert ours.float_to_megabytes(number) == theirs.float_to_megabytes(number)
+
+
+def test_the_names_and_defaults_are_the_originals():
+    def defaults(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert defaults(summary) == defaults(torchinfo.summary)
+    assert sorted(compat.__all__) == sorted(torchinfo.__all__)
+    for name in ("Mode", "RowSettings", "ColumnSettings", "Units", "Verbosity"):
+        assert getattr(compat, name).__members__ == getattr(torchinfo, name).__members__
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (RuntimeError, {"input_data": torch.ones(1, 8)}),
+        (RuntimeError, {"input_size": (1, 9)}),
+        (RuntimeError, {"input_size": None, "input_data": "text"}),
+        (RuntimeError, {"input_size": None, "input_data": []}),
+        (RuntimeError, {"device": "gpu"}),
+        (RuntimeError, {"dtypes": [torch.long]}),
+        (RuntimeError, {"dtypes": []}),
+        (RuntimeError, {"no_such_keyword": 1}),
+        (ValueError, {"input_size": None, "col_names": ["output_size"]}),
+        (ValueError, {"input_size": (-1, 8)}),
+        (ValueError, {"input_size": (0, 8)}),
+        (ValueError, {"input_size": ()}),
+        (ValueError, {"col_names": ["flops"]}),
+        (ValueError, {"row_settings": ["names"]}),
+        (ValueError, {"col_width": 0}),
+        (ValueError, {"verbose": 4}),
+        (ValueError, {"mode": "test"}),
+        (ValueError, {"dtypes": ["real"]}),
+        (TypeError, {"input_size": 8}),
+        (TypeError, {"input_size": (None, 8)}),
+        (TypeError, {"input_size": torch.ones(1, 8)}),
+        (TypeError, {"dtypes": torch.float}),
+        (IndexError, {"batch_dim": 5}),
+        (AttributeError, {"model": 3}),
+    ],
+)
+def test_errors_are_of_the_originals_kind(kind, arguments):
+    arguments = {"model": m.single(), "input_size": (1, 8)} | arguments
+    with pytest.raises(kind) as caught:
+        summary(**arguments)
+    assert isinstance(caught.value, FxsumError)
+    with pytest.raises(kind):
+        torchinfo.summary(**arguments)
