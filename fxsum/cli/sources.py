@@ -18,6 +18,7 @@ from fxsum.cli.values import Shaped
 from fxsum.errors import FxsumError, TraceError
 from fxsum.report.saved import as_path
 from fxsum.results import Report, load
+from fxsum.search import largest_within
 from fxsum.spec import Spec
 
 _OUR_FORMAT = re.compile(r'"format"\s*:\s*"fxsum-')
@@ -109,8 +110,7 @@ class Sources:
             model, args, kwargs = build(
                 name,
                 batch=batch,
-                # A decoding step takes one token, where the usual input would be a whole prompt.
-                seq=given.seq or (1 if given.context and not inputs else None),
+                seq=given.seq,
                 args=[value for key, value in inputs if key is None],
                 kwargs={key: value for key, value in inputs if key is not None},
                 infer_inputs=given.infer_inputs is None,
@@ -125,9 +125,24 @@ class Sources:
                     f"{flags.flag_of(option)} needs an input, and {name} has none. Measure a model "
                     "that can run, with an input such as -i 1x3x224x224."
                 )
+        if given.context and not inputs:
+            kwargs = _with_one_new_token(kwargs, keeps_prompt=given.seq is not None)
         self._announce(f"Tracing {subject}")
         with nullcontext() if given.debug else quiet():
             return analyze(model, args=args or None, kwargs=kwargs or None, **options)
+
+
+def _with_one_new_token(kwargs: dict[str, Any], keeps_prompt: bool) -> dict[str, Any]:
+    """A decoding step's inputs, where a loader chose a whole prompt. An encoder keeps its own."""
+    prefix = "decoder_" if "decoder_input_ids" in kwargs else ""
+    tokens = kwargs.get(f"{prefix}input_ids")
+    if not isinstance(tokens, Spec) or len(tokens.shape) != 2 or (keeps_prompt and not prefix):
+        return kwargs
+    return kwargs | {
+        name: Spec((tokens.shape[0], 1), each.dtype, fill=each.fill)
+        for name, each in kwargs.items()
+        if name.startswith(prefix) and isinstance(each, Spec) and each.shape == tokens.shape
+    }
 
 
 def _argument(value: Shaped | bool | None) -> Any:
