@@ -193,6 +193,12 @@ def test_nested_outputs_show_the_tensor_that_the_original_picks():
     assert str(ours) == str(theirs)
 
 
+@pytest.mark.parametrize("last", [lambda x: x[:1], lambda x: (x[:1], x), lambda x: None])
+def test_a_dict_shows_its_last_value(last):
+    ours, theirs = both(Net(lambda m, x: {"first": x, "last": last(x)}), (2, 8))
+    assert str(ours) == str(theirs)
+
+
 def test_the_cache_never_gives_another_models_answer():
     for width in (4, 5):
         result = summary(nn.Linear(8, width), (1, 8), cache_forward_pass=True, verbose=0)

@@ -16,7 +16,7 @@ def _classes(*patterns: str) -> tuple[type[nn.Module], ...]:
     return tuple(getattr(nn, each.format(rank)) for each in patterns for rank in (1, 2, 3))
 
 
-_PRODUCTS = (nn.Linear, *_classes("Conv{}d", "ConvTranspose{}d"))
+_PRODUCTS: tuple[type[nn.Module], ...] = (nn.Linear, *_classes("Conv{}d", "ConvTranspose{}d"))
 _NORMS: tuple[type[nn.Module], ...] = (
     *_classes("BatchNorm{}d", "InstanceNorm{}d", "LazyBatchNorm{}d", "LazyInstanceNorm{}d"),
     nn.SyncBatchNorm,

@@ -113,6 +113,8 @@ class _Rows:
             else:
                 row = self._add_call(call, rows[call.parent])
             rows[number], result = row, call.result
+            if call.result_is_mapping and result and not isinstance(result, TensorInfo):
+                result = result[-1:]  # torchinfo shows a dict's last value
             output = _leading(result)
             row.executed, row.macs = True, self._study.macs(call)
             row.input_size = _shown_shape(call.args, batch_dim)
