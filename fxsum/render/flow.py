@@ -209,6 +209,7 @@ def _fits(boxes: Sequence[Box], direction: str) -> bool:
     if any(box.sources or box.end for box in boxes):
         early = _ranks(boxes, {box: box.sources for box in boxes})
         late = _ranks(boxes[::-1], targets_of(boxes))
+        late = [[box for box in rank if box.kind != "output"] for rank in late]
     else:
         early = late = [[box] for box in boxes]
     sizes = _RANK_DOWN if direction == "down" else _RANK_RIGHT

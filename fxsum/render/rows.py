@@ -65,23 +65,28 @@ def open_costliest(
 ) -> None:
     """Offer parts to `attempt(part, level, importance)`, which returns the children it opened."""
     order = count()
-    waiting = [(-1.0, next(order), outline.root, 0, 1, False)]
+    waiting: list[tuple[float, int, Part, int, int, float, bool]] = []
+
+    def offer(part: Part, level: int, times: int, importance: float, has_waited: bool) -> None:
+        rank = -importance / (level + 1)  # the stages come before the inside of one of them
+        heappush(waiting, (rank, next(order), part, level, times, importance, has_waited))
+
+    offer(outline.root, 0, 1, 1.0, False)
     seen: set[tuple[str, int]] = set()
     is_small = len(outline.measurements.modules) <= _FIRST_SHOWN
     while waiting:
-        rank, _, part, level, times, has_waited = heappop(waiting)
+        _, _, part, level, times, importance, has_waited = heappop(waiting)
         # A second block of a kind that is already open tells the reader less.
         kind = (part.type, len(next(part.pieces()).span))
-        if kind in seen and not has_waited and not is_small and part.type != "Sequential":
-            if everything or -rank > _LEAST_FAMILIAR:
-                heappush(waiting, (rank / _FAMILIAR, next(order), part, level, times, True))
+        if kind in seen and not (has_waited or is_small or part.type == "Sequential"):
+            if everything or importance > _LEAST_FAMILIAR:
+                offer(part, level, times, importance / _FAMILIAR, True)
             continue
         times *= part.count
-        for child in attempt(part, level, -rank):
+        for child in attempt(part, level, importance):
             seen.add(kind)
             if everything or is_worth_opening(outline, child):
-                importance = outline.importance(child.figures) * times
-                heappush(waiting, (-importance, next(order), child, level + 1, times, False))
+                offer(child, level + 1, times, outline.importance(child.figures) * times, False)
 
 
 def is_worth_opening(outline: Outline, part: Part) -> bool:
