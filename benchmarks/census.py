@@ -125,6 +125,8 @@ def examine(name: str, most_params: float, most_macs: float) -> Iterator[Record]
         yield {"error": _error(error)}
         return
     yield record | _published(name, built.model, report)
+    if not record["traced"]:
+        return
     options: dict[str, Any] = {}
     if most_params and (record["params"] > most_params or record["macs"] > most_macs):
         for options in _smaller(name, built.model):
@@ -154,7 +156,12 @@ def _smaller(name: str, model: Any) -> Iterator[dict[str, Any]]:
     smaller = {key: cap for key, cap in caps.items() if type(config.get(key)) is int}
     smaller = {key: min(cap, config[key]) for key, cap in smaller.items()}
     tokens = {key: 0 for key in ("pad_token_id", "bos_token_id", "eos_token_id") if config.get(key)}
-    yield {"config": smaller | tokens | {"vocab_size": 1024}, "seq": 16}
+    smaller |= tokens | {"vocab_size": 1024}
+    widths = ("hidden_size", "num_attention_heads", "num_key_value_heads")
+    if all(type(config.get(key)) is int for key in widths[:2]):
+        fewer = {key: max(1, config[key] // 4) for key in widths if type(config.get(key)) is int}
+        yield {"config": smaller | fewer, "seq": 16}
+    yield {"config": smaller, "seq": 16}
 
 
 def _work(names: list[str], options: argparse.Namespace, pipe: Any) -> None:

@@ -39,7 +39,7 @@ def transformers_model(name: str, request: Request) -> Any:
     transformers = require("transformers", request.name)
     types = {_plain(each): each for each in _model_types()}
     classes = [each for each in dir(transformers) if each[0].isupper()]
-    cls = None
+    cls: Any = None
     with failing_as(f"{request.name} cannot be imported"):
         if name in _model_types() or _plain(name) in types:
             model_type = name if name in _model_types() else types[_plain(name)]

@@ -112,7 +112,7 @@ def _assembled(program: Json, payloads: Json, request: Request) -> nn.Module:
     inputs = {
         name: _sizes_of(name, program["graph"])
         for name, (kind, _) in zip(graph.inputs, specs, strict=True)
-        if kind == "user_input" and name is not None
+        if kind == "user_input" and name
     }
     outputs = ["user_output" in spec for spec in program["signature"]["output_specs"]]
     weights: dict[str, str] = {}

@@ -217,7 +217,7 @@ class Graph:
     """A checked graph. Nothing in it is evaluated as Python."""
 
     def __init__(self, graph: Json) -> None:
-        self.inputs = [getattr(_decoded(each), "name", None) for each in graph["inputs"]]
+        self.inputs = [getattr(_decoded(each), "name", "") for each in graph["inputs"]]
         self.outputs = [_decoded(each) for each in graph["outputs"]]
         self.steps = [step for node in graph["nodes"] if (step := _step(node))]
         self.last_use = {

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 
 from fxsum.errors import TraceError
 from fxsum.loaders.inputs.conditioning import Conditioning
-from fxsum.loaders.inputs.guesses import Guess, Situation, width_read_by
+from fxsum.loaders.inputs.diffusers_arguments import usual_arguments
+from fxsum.loaders.inputs.diffusers_exceptions import EXCEPTIONS
+from fxsum.loaders.inputs.guesses import Guess, Inputs, Situation, width_read_by
 from fxsum.loaders.inputs.latents import latents, latents_like
 
 _MOST_REPAIRS = 6
@@ -19,14 +21,27 @@ _MOST_REPAIRS = 6
 
 def diffusers_guesses(situation: Situation) -> Iterator[Guess]:
     main = next(iter(situation.takes), "")
-    given = getattr(situation.given.get(main), "shape", None)
-    for latent in latents_like(tuple(given), situation) if given else latents(situation):
+    given = situation.given_shape(main)
+    for latent in latents_like(given, situation) if given else latents(situation):
         conditioning = Conditioning(situation, latent)
         for _ in range(_MOST_REPAIRS):
-            guess = Guess(conditioning.inputs())
+            guess = Guess(_inputs(conditioning))
             yield guess
-            if guess.failure is None or not _repair(conditioning, guess.failure):
+            if guess.failure is None:
                 break
+            if _repair(conditioning, guess.failure):
+                continue
+            if conditioning.masks_text or not re.search("mask|NoneType", str(guess.failure)):
+                break
+            conditioning.masks_text = True
+
+
+def _inputs(call: Conditioning) -> Inputs:
+    found = usual_arguments(call)
+    for cls in reversed(type(call.situation.model).__mro__):
+        if cls.__name__ in EXCEPTIONS:
+            found |= EXCEPTIONS[cls.__name__](call)
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _repair(conditioning: Conditioning, failure: TraceError) -> bool:

@@ -46,9 +46,13 @@ class Situation:
 
     @property
     def batch(self) -> int:
-        shapes = (getattr(value, "shape", ()) for value in self.given.values())
+        shapes = map(self.given_shape, self.given)
         sizes = (shape[0] for shape in shapes if len(shape) > 1 and isinstance(shape[0], int))
         return self.request.batch or next(sizes, 1)
+
+    def given_shape(self, name: str) -> tuple[Any, ...]:
+        """The shape of an input that the user gave; empty for any other."""
+        return tuple(getattr(self.given.get(name), "shape", ()))
 
     def length(self, default: int) -> int:
         """The sequence length that was asked for, or else `default`."""
@@ -62,8 +66,9 @@ class Situation:
 
 def width_read_by(layer: nn.Module) -> int | None:
     """The features or channels that a linear, convolution or normalisation layer takes."""
+    is_leaf = all(name == "parametrizations" for name, _ in layer.named_children())
     for name in ("in_features", "in_channels", "num_channels"):
-        if type(width := getattr(layer, name, None)) is int and not any(layer.children()):
+        if type(width := getattr(layer, name, None)) is int and is_leaf:
             return width
     weight: Any = getattr(layer, "weight", None)
     return weight.shape[0] if isinstance(weight, torch.Tensor) and weight.dim() == 1 else None
@@ -105,7 +110,9 @@ def first_that_runs(
     if given:
         # The analysis will say what is wrong with them, which is what the user needs to know.
         return (furthest.inputs if furthest else {}) | given
-    raise FxsumError(_explanation(situation, furthest)) from (furthest and furthest.failure)
+    raise FxsumError(_explanation(situation, furthest)) from (
+        furthest.failure if furthest else None
+    )
 
 
 def _guarded(guesses: Iterator[Guess]) -> Iterator[Guess]:
@@ -118,10 +125,13 @@ def _guarded(guesses: Iterator[Guess]) -> Iterator[Guess]:
 
 def progress(failure: TraceError | None) -> int:
     """How many operations ran before a failure."""
-    return len(failure.partial.graph) if failure and failure.partial else 0
+    nodes = failure.partial.graph.nodes(data="kind") if failure and failure.partial else ()
+    return sum(kind == "operation" for _, kind in nodes)
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return _shown(list(value.values()))
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_shown, value))}]"
     return format_shape(value.shape) if hasattr(value, "shape") else repr(value)
@@ -139,12 +149,14 @@ def _explanation(situation: Situation, furthest: Guess | None) -> str:
             "Count its parameters with infer_inputs=False (--no-inputs)."
         )
     first = [*needs, *optional][0]
-    shape = (1, 128) if "ids" in first else (1, 3, 224, 224) if "pixel" in first else (1, 64, 512)
+    is_picture = "pixel" in first or first == "sample"
+    shape = (1, 128) if "ids" in first else (1, 3, 224, 224) if is_picture else (1, 64, 512)
     dtype = "long" if "ids" in first else "float32"
     lines = [
         f"fxsum cannot work out the inputs of {situation.request.name}. "
         f"{type(situation.model).__name__}.forward {' and '.join(parts)}.",
-        f"  Give each by name with its own shape, as in kwargs={{{first!r}: fxsum.Spec({shape}, {dtype!r})}} "
+        "  Give each by name with its own shape, as in "
+        f"kwargs={{{first!r}: fxsum.Spec({shape}, {dtype!r})}} "
         f"(-i {first}={'x'.join(map(str, shape))}:{dtype}),",
         "  or count the parameters alone with infer_inputs=False (--no-inputs).",
     ]

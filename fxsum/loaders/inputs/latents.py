@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ _LATENT_SIDE = 64
 _LATENT_FRAMES = 5
 _PIXEL_SIDE = 256
 _PIXEL_FRAMES = 17
+_OTHER_CLIPS = (22, 1)
 _SAMPLES = 65_536
 _STEPS = 256
 _PACKED_BY = {"img_ids", "img_shapes", "video_coords", "position_ids"}
@@ -27,13 +28,14 @@ class Latent:
     frames: int
     height: int
     width: int
+    channels: int | None = None  # where the config's own number is not that of the input
 
     @property
     def positions(self) -> int:
         return self.frames * self.height * self.width
 
     def shape(self, channels: int) -> tuple[int, ...]:
-        sizes = {"b": self.batch, "c": channels, "n": self.positions}
+        sizes = {"b": self.batch, "c": self.channels or channels, "n": self.positions}
         sizes |= {"f": self.frames, "h": self.height, "w": self.width}
         return tuple(sizes[axis] for axis in self.axes)
 
@@ -59,6 +61,8 @@ def _orders(situation: Situation) -> list[str]:
         likely = flat[::-1]
     else:
         likely = ["bchw"] if first is not None or "2D" in name else flat
+    if "proj_embedding" in situation.takes:
+        likely = ["bc"]  # a prior works on one embedding
     return list(dict.fromkeys([*likely, "bchw", *video, *flat]))
 
 
@@ -84,8 +88,18 @@ def latents(situation: Situation) -> list[Latent]:
             size = (1, height, width)
         else:
             size = (1, 1, config.get("sample_size") or (_SAMPLES if is_autoencoder else _STEPS))
-        found.append(Latent(axes, situation.batch, *size))
+        latent = Latent(axes, situation.batch, *size)
+        found += _for_an_autoencoder(latent) if is_autoencoder else [latent]
     return found
+
+
+def _for_an_autoencoder(latent: Latent) -> list[Latent]:
+    """Its config may leave the channels unsaid, and says nothing of how many frames make a clip."""
+    if "n" in latent.axes:
+        sound = [replace(latent, channels=1), replace(latent, channels=2)]
+        return [latent, *sound, replace(latent, axes="bn")]
+    clips = [replace(latent, frames=count) for count in _OTHER_CLIPS if "f" in latent.axes]
+    return [latent, replace(latent, channels=3), *clips]
 
 
 def latents_like(shape: tuple[int, ...], situation: Situation) -> list[Latent]:

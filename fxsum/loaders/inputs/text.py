@@ -35,7 +35,7 @@ def text_inputs(situation: Situation, marks: list[Placeholders]) -> Iterator[Inp
     reserved = sum(each.length for each in marks)
     usual = min(_USUAL_LENGTH, settings.size(*_POSITIONS, default=_USUAL_LENGTH))
     length = situation.length(reserved + usual)
-    given = getattr(situation.given.get("input_ids"), "shape", ())
+    given = situation.given_shape("input_ids")
     if length <= reserved:
         return
     _check_positions(situation, settings, length)

@@ -38,7 +38,7 @@ class _Medium:
 def transformers_guesses(situation: Situation) -> Iterator[Guess]:
     """With every kind of input that the model takes; failing that, with fewer."""
     layouts = {kind: found for kind, each in _MEDIA.items() if (found := list(each(situation)))}
-    options = [found for kind in layouts if (found := _media(situation, kind, layouts[kind]))]
+    options = [ways for kind in layouts if (ways := _media(situation, kind, layouts[kind]))]
     choices = [
         options,
         *([each] for each in options if len(options) > 1),
