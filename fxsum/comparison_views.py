@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from math import prod
 from typing import NamedTuple
 
 from fxsum.comparison import STATUSES, Change, Comparison, Module, ModuleChange
@@ -59,6 +61,11 @@ def _types(module: ModuleChange) -> str:
     return " -> ".join(dict.fromkeys(each.type for each in (module.before, module.after) if each))
 
 
+def _pieces(module: ModuleChange) -> list[str]:
+    """Its name, cut so that every second piece is a number."""
+    return re.split(r"(\d+)", module.name)
+
+
 def _traits(module: Module) -> dict[str, str]:
     """What can be said of a module, the most telling first."""
     traits = {"kernel": format_shape(module.kernel)} if module.kernel else {}
@@ -97,13 +104,22 @@ def _grouped(modules: Sequence[ModuleChange], key: Callable[[ModuleChange], Hash
 
 
 def _folded(comparison: Comparison, room: int) -> list[Row]:
-    """The first of three folds that fits: alike modules, alike names, the largest changes."""
+    """The first of these folds that fits, each coarser than the last; or the largest changes."""
+    values: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for module in comparison.modules:
+        for at, piece in enumerate(_pieces(module)):
+            values[stem(module.name)][at].add(piece)
 
     def likeness(module: ModuleChange) -> Hashable:
         place = tuple("#" if part.isdigit() else part for part in module.name.split("."))
         return place, _detail(module), tuple(map(module.change, comparison.figures))
 
-    for key in (likeness, lambda module: stem(module.name)):
+    def but_for_one_number(module: ModuleChange) -> Hashable:
+        seen = values[stem(module.name)]
+        varied = max(range(1, len(seen), 2), key=lambda at: len(seen[at]), default=None)
+        return tuple(None if at == varied else piece for at, piece in enumerate(_pieces(module)))
+
+    for key in (likeness, but_for_one_number, lambda module: stem(module.name)):
         rows = _grouped(comparison.modules, key)
         if len(rows) <= room:
             return rows
@@ -128,9 +144,13 @@ def _name(row: Row) -> str:
     """One name for all, with a range wherever their numbers differ."""
     if row.is_rest:
         return f"({len(row.members):,} more)"
-    names = [re.split(r"(\d+)", member.name) for member in row.members]
-    pieces = (sorted(set(each), key=lambda n: (len(n), n)) for each in zip(*names, strict=False))
-    return "".join(map(range_label, pieces)) or "(root)"
+    names = zip(*map(_pieces, row.members), strict=False)
+    pieces = [sorted(set(each), key=lambda n: (len(n), n)) for each in names]
+    labels = list(map(range_label, pieces))
+    if prod(map(len, pieces)) > len(row.members):  # the ranges would take in other modules
+        for at in [at for at, each in enumerate(pieces) if each[1:]][1:]:
+            labels[at] = "*"
+    return "".join(labels) or "(root)"
 
 
 def _signed(figure: str, change: int, rounded: bool) -> str:
@@ -228,7 +248,7 @@ def _grid(page: Page, columns: list[Column]) -> list[Line]:
 
 
 def _module_lines(page: Page, rows: Sequence[Row], figures: list[str], view: View) -> list[Line]:
-    """Where room is short the details go first, then the types, then the last figures."""
+    """Where room is short the details go first, then FLOPs, the types and the last figures."""
 
     def columns_of(is_brief: bool, *least: int) -> list[Column]:
         status, name, kind, *changes = zip(
@@ -247,6 +267,8 @@ def _module_lines(page: Page, rows: Sequence[Row], figures: list[str], view: Vie
     columns = columns_of(False, 44, 40)
     if not fits(columns):
         columns = columns_of(True, max(page.width // 3, 12), 12)
+    if not fits(columns) and {"macs", "flops"} <= set(figures):
+        del columns[_NAMING_COLUMNS + figures.index("flops")]
     while not fits(columns) and len(columns) > _NAMING_COLUMNS:
         del columns[-1 if columns[2].right else 2]
     lines = _grid(page, columns)

@@ -208,7 +208,10 @@ def parsed(argv: Sequence[str]) -> argparse.Namespace | str:
     if isinstance(argv, str):
         raise FxsumError("main takes a list of arguments, as in main(['torchvision:resnet50']).")
     parser = _parser()
-    given, unknown = parser.parse_known_intermixed_args([os.fspath(each) for each in argv])
+    words = [os.fspath(each) for each in argv]
+    end = words.index("--") if "--" in words else len(words)  # intermixed parsing loses the mark
+    given, unknown = parser.parse_known_intermixed_args(words[:end])
+    given.names = [*(given.names or ()), *words[end + 1 :]]
     if given.help:
         return parser.format_help().rstrip()
     if given.version:

@@ -117,6 +117,19 @@ def test_width(command, width):
         assert max(map(len, out.splitlines())) <= width and rows_of(out)
 
 
+@pytest.mark.parametrize(
+    ("stages", "labels"),
+    [
+        ({1: range(20), 2: range(5, 30)}, ["s1_b0-19", "s2_b5-29"]),
+        ({n: range(40) for n in range(40)}, ["s0-39_b0-39"]),
+        ({n: range(n + 1) for n in range(40)}, ["s0-39_b*"]),
+    ],
+)
+def test_a_label_claims_no_module_that_is_not_there(stages, labels):
+    after = named({f"s{stage}_b{n}": 1 for stage, blocks in stages.items() for n in blocks})
+    assert [row[1] for row in rows_of(str(fxsum.diff(named({}), after)))] == labels
+
+
 def test_names_stay_text():
     found = fxsum.diff(named({"a": 1}), named({"a": 1, "<b>|*x*\n\x1b[2J": 2}))
     assert "\x1b" not in str(found)

@@ -133,4 +133,6 @@ def test_the_ci_example_through_the_installed_command(folder):
         text=True,
     )
     assert done.returncode == 1 and "44,549,160 parameters" in done.stderr
-    assert "layer3.2-22 | Bottleneck ×21 |" in (folder / "fxsum-diff.md").read_text(encoding="utf-8")
+    assert "layer3.2-22 | Bottleneck ×21 |" in (folder / "fxsum-diff.md").read_text(
+        encoding="utf-8"
+    )

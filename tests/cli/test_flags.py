@@ -103,6 +103,9 @@ def test_analysis_flags(command):
 def test_a_decoding_step_takes_one_token(command):
     totals = command(f"{TINY_GPT2} --context 100 --json").totals
     assert totals["cache_bytes"] == 2 * 101 * 24 * 4
+    assert "input_ids 1×4 " in command(f"{TINY_GPT2} --context 100 --seq 4").out
+    out = command("transformers:t5 --set num_layers=1 --context 9 --seq 30").out
+    assert " input_ids 1×30 " in out and "decoder_input_ids 1×1 " in out
 
 
 def test_view_flags_reach_the_outputs_that_take_them(command, folder):
@@ -157,6 +160,7 @@ def test_a_caution_is_one_line_on_stderr(command, folder):
     [
         ("", "Name a model"),
         ("diff models.py:Net", "Name two models"),
+        ("--json -- -x.json", "no file or folder named '-x.json'"),
         ("a b", "fxsum diff BEFORE AFTER"),
         ("models.py:Net -i 1 3 8 8", "Quote a path or a shape"),
         ("x --bach 3", "Did you mean '--batch'?"),
