@@ -2,8 +2,8 @@
 
     python -m benchmarks.speed [MODEL ...] [--tools TOOL ...] [--runs 3]
 
-Each measurement is a fresh fork of a process that has imported every library, built the model and
-run every tool on a tiny other model. So "first" is a model's first call with imports warm, and
+Each measurement is a fresh fork of a process that has imported every library. It runs the tool on a
+tiny other model and builds the model. So "first" is a model's first call with imports warm, and
 "again" the call after it. Times are CPU seconds on one thread, the least of the runs.
 """
 
@@ -102,12 +102,11 @@ def resident_mib(field):
         return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024
 
 
-def measure(tool, name, built):
+def measure(tool, name):
     run, device = TOOLS[tool]
-    if tool == "torchlens":
-        warm_up(tool)
+    warm_up(tool)
     before = resident_mib("VmRSS")
-    model, args, kwargs = zoo.build(name, device="cpu") if device == "cpu" else built
+    model, args, kwargs = zoo.build(name, device=device or "meta")
     args, kwargs = inputs_for(device, args, kwargs)
     times = []
     for _ in range(2):
@@ -124,10 +123,10 @@ def warm_up(tool):
     run(model, *inputs_for(device, (torch.ones(1, 1, 1, 1),), {}))
 
 
-def best_of(runs, tool, name, built):
+def best_of(runs, tool, name):
     found = []
     for _ in range(runs):
-        result = in_a_fork(lambda: measure(tool, name, built))
+        result = in_a_fork(lambda: measure(tool, name))
         if result is None:
             return None
         found.append(result)
@@ -169,14 +168,13 @@ def main():
     print(f"| first call, ms | {' | '.join(tools)} |\n|{'---|' * (len(tools) + 1)}")
     results = {}
     for name in options.models:
-        built = zoo.build(name)
-        is_small = sum(each.numel() for each in built[0].parameters()) <= MOST_REAL_PARAMETERS
+        is_small = (
+            sum(each.numel() for each in zoo.build(name)[0].parameters()) <= MOST_REAL_PARAMETERS
+        )
         gc.collect()
         gc.freeze()  # or a collection in a fork would copy the whole heap
         row = results[name] = {
-            tool: best_of(options.runs, tool, name, built)
-            if is_small or TOOLS[tool][1] != "cpu"
-            else None
+            tool: best_of(options.runs, tool, name) if is_small or TOOLS[tool][1] != "cpu" else None
             for tool in tools
         }
         cells = [f"{1000 * each['first']:,.0f}" if each else "–" for each in row.values()]

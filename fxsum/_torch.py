@@ -175,14 +175,19 @@ def append_node(
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+# Tables that no call reads, or that only mark hooks by their unique ids. Modules can share them.
+SIDE_TABLES = frozenset(name for name in MODULE_INTERNALS if "hooks" in name and name not in HOOKS)
 # When set, `Module.__call__` calls this in place of the hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
 
 
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
 def wrapped_module_name(module: nn.Module) -> str | None:
     """The child that torch's own wrappers, which only place or compile the work, hand over to."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, _PARALLEL):
         return "module"
     return "_orig_mod" if "_orig_mod" in module._modules else None
 

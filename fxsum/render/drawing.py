@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from html import escape
 from itertools import pairwise
 
+from fxsum.process import collector_paused
 from fxsum.render import facts
 from fxsum.render.boxes import ARITHMETIC, Box, Frame, Link, targets_of
 from fxsum.render.cells import HEADINGS, counted_type, format_figure, format_shapes, printable
-from fxsum.render.collector import collector_paused
 from fxsum.render.engine import Diagram
 from fxsum.render.flow import Flow
 from fxsum.render.options import View

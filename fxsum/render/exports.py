@@ -8,9 +8,9 @@ import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from fxsum.process import collector_paused
 from fxsum.render import facts
 from fxsum.render.cells import Cells, legend, printable, table_name
-from fxsum.render.collector import collector_paused
 from fxsum.render.options import COLUMNS, View, measured
 from fxsum.render.outline import Outline
 from fxsum.render.parts import AT

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from html import escape
 
+from fxsum.process import collector_paused
 from fxsum.render.cells import Cells, legend
-from fxsum.render.collector import collector_paused
 from fxsum.render.grid import plain
 from fxsum.render.markup import asset, facts_html, heading_html, notes_html
 from fxsum.render.options import View

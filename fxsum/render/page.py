@@ -9,8 +9,8 @@ from html import escape
 from string import Template
 from typing import Any
 
+from fxsum.process import collector_paused
 from fxsum.render.cells import HEADINGS, Cells, format_figure, legend, printable
-from fxsum.render.collector import collector_paused
 from fxsum.render.drawing import Drawing
 from fxsum.render.engine import drawn
 from fxsum.render.flow import Flow, family_of

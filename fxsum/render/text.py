@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from fxsum.process import collector_paused
 from fxsum.render import facts
 from fxsum.render.cells import Cells, legend, printable
-from fxsum.render.collector import collector_paused
 from fxsum.render.grid import GAP, Column, Line, Page, bar, total_width
 from fxsum.render.options import View
 from fxsum.render.outline import Outline

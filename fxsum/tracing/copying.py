@@ -29,12 +29,10 @@ from torch import Tensor, fx, nn
 
 from fxsum import _torch
 from fxsum.spec import Spec
-from fxsum.tracing.effects import rebuilt, replaced
+from fxsum.tracing.effects import ATOMS, rebuilt, replaced
 
-_ATOMS = frozenset(
-    {type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size}
-)
 _CONTAINERS = (list, dict, set, deque)
+_LEAVES = (Tensor, Spec)
 _CALLABLES = (FunctionType, MethodType, partial)
 # The rest of torch's classes are machinery, such as graphs, operators and process groups.
 _TORCH_STATE = ("torch.nn.", "torch.distributions.", "torch.utils.hooks", "torch.ao.", "torch.amp.")
@@ -66,9 +64,17 @@ def _is_plain_class(kind: type) -> bool:
     return True
 
 
+def _own_dict(instance: object) -> dict[str, Any]:
+    """Past any `__getattr__`, with which a proxy would answer for another object."""
+    try:
+        return object.__getattribute__(instance, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
 def attributes_of(instance: object) -> dict[str, Any]:
     """Those in its `__dict__` and in its slots."""
-    found = dict(getattr(instance, "__dict__", ()))
+    found = dict(_own_dict(instance))
     for kind in type(instance).__mro__:
         if "__slots__" in vars(kind):
             for name, member in vars(kind).items():
@@ -101,6 +107,8 @@ class Copier:
         self.found: list[
             tuple[str, Any]
         ] = []  # modules and parameters, by the name they were under
+        self.has_script_objects = False
+        self._unused_table: OrderedDict[int, Any] = OrderedDict()
         self._leaf, self._outer = leaf, outer
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
@@ -121,18 +129,20 @@ class Copier:
     def _of(self, value: Any, label: str = "") -> Any:
         """The copy, which for a container is filled later: that way cycles and depth are free."""
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
-        if isinstance(value, Tensor | Spec):
+        if isinstance(value, nn.Module):
+            return self._outer.copy(value) if self._outer else self._module(value, label)
+        if isinstance(value, _LEAVES):
             copy = self._leaf(value)
             if label and isinstance(value, nn.Parameter):
                 self.found.append((label, copy))
             return copy if kind is Spec else self._remember(value, copy)
-        if isinstance(value, nn.Module):
-            return self._outer.copy(value) if self._outer else self._module(value, label)
         if isinstance(value, tuple):
+            if ATOMS.issuperset(map(type, value)):
+                return value
             items = [self._of(item, label) for item in value]
             is_same = all(new is old for new, old in zip(items, value, strict=True))
             return value if is_same else rebuilt(value, items)
@@ -144,6 +154,8 @@ class Copier:
             target = value()
             is_copied = isinstance(target, Tensor | nn.Module | dict)
             return weakref.ref(self._of(target)) if is_copied else value
+        if kind is torch.ScriptObject:
+            self.has_script_objects = True
         if kind is torch.Generator:
             return self._remember(value, value.clone_state())
         if kind is numpy.ndarray and value.nbytes <= _LARGEST_ARRAY_COPIED:
@@ -156,10 +168,10 @@ class Copier:
         return value
 
     def _fill_attributes(self, original: Any, copy: Any) -> None:
-        in_dict = getattr(original, "__dict__", ())
+        in_dict = _own_dict(original)
         for name, value in attributes_of(original).items():
             if name in in_dict:
-                vars(copy)[name] = self._of(value, name)
+                _own_dict(copy)[name] = self._of(value, name)
             else:
                 object.__setattr__(copy, name, self._of(value, name))
 
@@ -196,6 +208,7 @@ class Copier:
     def _module(self, original: nn.Module, label: str) -> nn.Module:
         copy: nn.Module
         if isinstance(original, torch.jit.ScriptModule):
+            self.has_script_objects = True
             copy = _torch.copy_script_module(
                 original, partial(replaced, kind=Tensor, replace=self._of)
             )
@@ -208,14 +221,15 @@ class Copier:
 
     def _fill_module(self, original: nn.Module, copy: nn.Module) -> None:
         attributes, of = vars(copy), self._of
+        attributes.update(vars(original))
         for name, value in vars(original).items():
             kind = type(value)
-            if kind in _ATOMS:
-                attributes[name] = value
-            elif name not in _torch.MODULE_INTERNALS:
+            if kind in ATOMS:
+                continue
+            if name not in _torch.MODULE_INTERNALS:
                 attributes[name] = of(value, name)
             elif not value:
-                attributes[name] = kind()
+                attributes[name] = self._unused_table if name in _torch.SIDE_TABLES else kind()
             elif name in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN):
                 attributes[name] = {key: of(item) for key, item in value.items()}
             elif name in _torch.HOOKS:
@@ -253,7 +267,7 @@ class Copier:
             return original
 
         def is_model(value: Any) -> bool:
-            if type(value) in _ATOMS or isinstance(value, type | ModuleType):
+            if type(value) in ATOMS or isinstance(value, type | ModuleType):
                 return False
             is_store = is_hook and isinstance(value, _CONTAINERS)
             is_bound = isinstance(getattr(value, "__self__", None), nn.Module)

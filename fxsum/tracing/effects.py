@@ -6,13 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from fxsum import _torch
 from fxsum.tracing.fake import Fake, Layout, Ledger, Storage, make_fake
 
+# Values with nothing inside them, which every walk passes over at once.
+ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
 
-@dataclass(frozen=True, eq=False, slots=True)
+
+@dataclass(eq=False, slots=True)
 class Call:
     """One call of an operator, as a cost rule sees it.
 
@@ -71,11 +75,14 @@ class Step:
 
     __slots__ = ("drawn", "effect", "is_cut", "known", "reads", "seed", "values")
 
-    def __init__(self, effect: Effect | None, reads: list[Contents], known: bool) -> None:
-        self.effect = effect
-        self.reads = reads
-        self.known = known  # no weight or input without values lies behind it
-        self.values: Sequence[Tensor] | None = None
+    def __init__(
+        self, effect: Effect | None, reads: list[Contents], values: Sequence[Tensor] | None = None
+    ) -> None:
+        self.effect, self.reads, self.values = effect, reads, values
+        self.known = True  # no weight or input without values lies behind it
+        for earlier, _ in reads:
+            if not earlier.known:
+                self.known = False
         self.drawn = self.is_cut = False
         self.seed: int | None = None
 
@@ -123,16 +130,6 @@ def _filled(template: Any, take: Callable[[], Fake]) -> Any:
     return template
 
 
-def step_of(effect: Effect, before: Sequence[Contents]) -> Step:
-    """`before` is what each operand held when the call began."""
-    reads = [before[index] for index in effect.reads]
-    known = True
-    for earlier, _ in reads:
-        if not earlier.known:
-            known = False
-    return Step(effect, reads, known)
-
-
 def apply(
     effect: Effect,
     operands: list[Fake],
@@ -141,9 +138,9 @@ def apply(
     values: Sequence[Tensor] | None = None,
 ) -> tuple[Any, list[Fake], Step]:
     """Make the call's outputs. Returns its result, the tensors in that, and its step."""
-    step = step_of(effect, [operand.fx_storage.contents for operand in operands])
-    step.values = values
-    ledger.high = max(ledger.high, ledger.live + effect.transient)
+    step = Step(effect, [operands[index].fx_storage.contents for index in effect.reads], values)
+    if ledger.live + effect.transient > ledger.high:
+        ledger.high = ledger.live + effect.transient
     made: list[Fake] = []
     for layout, operand, is_operand, sibling, nbytes, requires_grad in effect.outputs:
         if operand is None:
@@ -159,9 +156,10 @@ def apply(
         else:
             storage = operands[operand].fx_storage
         made.append(make_fake(layout, storage, Fake, requires_grad))
-    for slot, index in enumerate(effect.writes, len(made)):
-        storage = operands[index].fx_storage
-        storage.contents, storage.writer = (step, slot), node
+    if effect.writes:
+        for slot, index in enumerate(effect.writes, len(made)):
+            storage = operands[index].fx_storage
+            storage.contents, storage.writer = (step, slot), node
     if effect.template is ...:
         return made[0], made, step
     return _filled(effect.template, iter(made).__next__), made, step
@@ -182,13 +180,18 @@ def reshape(fake: Fake, layout: Layout) -> None:
 
 def replaced(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
     """Arguments with each instance of `kind` replaced, in the order that operands are numbered."""
+    own = type(value)
+    if own is tuple or own is list:
+        return own(
+            [item if type(item) in ATOMS else replaced(item, kind, replace) for item in value]
+        )
     if isinstance(value, kind):
         return replace(value)
-    if isinstance(value, tuple | list):
-        return rebuilt(value, [replaced(item, kind, replace) for item in value])
     if isinstance(value, dict):
-        return {key: replaced(item, kind, replace) for key, item in value.items()}
-    if isinstance(value, slice):
+        return {key: replaced(item, kind, replace) for key, item in value.items()} if value else {}
+    if isinstance(value, tuple | list):
+        return rebuilt(value, replaced(list(value), kind, replace))
+    if own is slice:
         return slice(*replaced((value.start, value.stop, value.step), kind, replace))
     return value
 

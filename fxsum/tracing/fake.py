@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from math import prod
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
+from torch.overrides import has_torch_function_unary
 
 from fxsum import _torch
-from fxsum.errors import FxsumError
 from fxsum.records import TensorInfo
 from fxsum.spec import dtype_name
 
@@ -35,7 +36,18 @@ class Layout:
     A trace makes one object for each distinct layout, so identity stands for equality.
     """
 
-    __slots__ = ("dtype", "info", "metadata", "numel", "offset", "shape", "stored", "strides")
+    __slots__ = (
+        "dtype",
+        "info",
+        "metadata",
+        "numel",
+        "offset",
+        "shape",
+        "span",
+        "stored",
+        "strides",
+        "trace",
+    )
 
     def __init__(
         self,
@@ -47,20 +59,12 @@ class Layout:
     ) -> None:
         self.shape, self.strides, self.offset, self.dtype = shape, strides, offset, dtype
         self.numel = prod(shape)
+        self.trace: object = None
         self.stored = stored  # the elements that a sparse tensor holds; None for a dense one
         self.info = TensorInfo(shape, dtype_name(dtype), self.numel * dtype.itemsize)
-        form = torch.contiguous_format if strides == dense_strides(shape) else None
-        self.metadata = TensorMetadata(
-            torch.Size(shape), dtype, False, strides, form, dtype in QUANTIZED, {}
-        )
-
-    @property
-    def span(self) -> int:
-        """The bytes of storage that it reaches, from the storage's start."""
-        if not self.numel:
-            return 0
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return (self.offset + last + 1) * self.dtype.itemsize
+        self.metadata: TensorMetadata | None = None  # made when a node needs it
+        last = offset + sum(map(mul, shape, strides)) - sum(strides)
+        self.span = (last + 1) * dtype.itemsize if self.numel else 0  # bytes of storage reached
 
     def meta(self, nbytes: int = 0) -> Tensor:
         """A meta tensor like it, over at least `nbytes`. Floats stand in for quantised values."""
@@ -78,8 +82,12 @@ class Layout:
 class Layouts(dict[tuple[Any, ...], Layout]):
     """One trace's layouts, by shape, strides, offset and dtype."""
 
+    def __init__(self) -> None:
+        self.trace = object()  # tells this trace's placeholders from an earlier one's
+
     def __missing__(self, key: tuple[Any, ...]) -> Layout:
         layout = self[key] = Layout(*key)
+        layout.trace = self.trace
         return layout
 
     def dense(self, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
@@ -143,10 +151,13 @@ class Fake(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # During a trace the dispatch mode comes first.
-        raise FxsumError(
-            f"{args[0]!r} was kept from a trace of fxsum's and has no values, so {func} cannot run."
-        )
+        """Reached only after the trace, whose dispatch mode comes first."""
+        from fxsum.tracing.escaped import run_on_real_values
+
+        return run_on_real_values(func, args, kwargs or {})
+
+    def tolist(self) -> Any:
+        return super().tolist() if has_torch_function_unary(self) else self.clone().tolist()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)

@@ -12,6 +12,7 @@ from torch import nn
 from fxsum import _torch
 from fxsum.records import Weight
 from fxsum.tracing.fake import Fake, Layout, Storage
+from fxsum.tracing.subject import Subject
 from fxsum.tracing.twins import Twins
 
 # torch.ao keeps a layer's packed weights in a private helper module.
@@ -25,16 +26,16 @@ def _logical_shape(tensor: Fake) -> tuple[int, ...]:
 
 
 class Inventory:
-    def __init__(self, modules: dict[str, nn.Module], twins: Twins) -> None:
+    def __init__(self, subject: Subject, twins: Twins) -> None:
         self.weights: dict[Storage, Weight] = {}
         self.parameters: list[Fake] = []
         self.shapeless: list[tuple[str, str]] = []  # lazy ones: the module, the qualified name
         for table in (_torch.PARAMETERS, _torch.BUFFERS):
-            for owner, module in modules.items():
+            for owner, module in subject.modules.items():
                 for key, tensor in vars(module)[table].items():
                     if tensor is not None:
                         self._add(owner, key, tensor, table is _torch.BUFFERS)
-                if table is _torch.PARAMETERS:
+                if table is _torch.PARAMETERS and subject.copier.has_script_objects:
                     for key, layout, storage in self._packed(module, twins):
                         self._add_packed(_HELPER_MODULE.sub("", owner), key, layout, storage)
 

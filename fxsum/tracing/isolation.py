@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import random
 import sys
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from fxsum import _torch
+from fxsum.process import collector_paused, shared_between_threads
 
 # The tracer adds frames to each module call, so a deep model needs more than it does alone.
 _RECURSION_LIMIT = 6000
@@ -32,47 +32,25 @@ _thread = _TracingThread()
 _QUIET: Any = ("ignore", _thread, Warning, None, 0)
 
 
-class _SharedSettings:
-    """Those that all threads share: the first trace to start sets them, the last restores them."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._undo = ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._set()
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._undo.close()
-
-    def _set(self) -> None:
-        # Collections would cost a third of the time, and free tensors at moments that vary.
-        if gc.isenabled():
-            self._undo.callback(gc.enable)
-            gc.disable()
-        self._undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
+@contextmanager
+@shared_between_threads
+@contextmanager
+def _process_settings() -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.callback(sys.setrecursionlimit, sys.getrecursionlimit())
         sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
         filters: Any = warnings.filters
         filters.insert(0, _QUIET)
-        self._undo.callback(_remove_filter, filters)
+        undo.callback(_remove_filter, filters)
         if _torch.compiler_is_loaded():
             with suppress(RuntimeError):  # refused inside a compiled region
-                self._undo.push(torch.compiler.set_stance("force_eager"))
+                undo.push(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def _remove_filter(filters: list[Any]) -> None:
     with suppress(ValueError):
         filters.remove(_QUIET)
-
-
-_shared = _SharedSettings()
 
 
 @contextmanager
@@ -100,7 +78,8 @@ def isolated() -> Iterator[None]:
     _thread.depth += 1
     try:
         with (
-            _shared,
+            collector_paused(),
+            _process_settings(),
             _torch.callers_modes_set_aside(),
             _random_state_kept(),
             _torch.no_autocast(),

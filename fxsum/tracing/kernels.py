@@ -131,11 +131,7 @@ class Kernels:
         tensors: list[Tensor] = []
         template = template_of(result, tensors)
         outputs = self._outputs(tensors, stand_ins, quantized)
-        args, kwargs = substituted(described, Layout, [_Operand(n) for n in range(len(operands))])
-        writes: list[int] = []
-        for position, name in traits.written:
-            target = args[position] if position < len(args) else kwargs.get(name)
-            replaced(target, _Operand, lambda operand: writes.append(int(operand)))
+        writes = _written_operands(traits, described, len(operands)) if traits.written else []
         is_view = not writes and outputs and all(each.operand is not None for each in outputs)
         reads = [] if is_view else list(range(len(operands)))
         if reads and (traits.ignores_first or (traits.overwrites_first and _is_whole(operands[0]))):
@@ -261,6 +257,14 @@ class _Operand(int):
     """An operand's number, standing in its place among the arguments."""
 
 
+def _written_operands(traits: Traits, described: Any, count: int) -> list[int]:
+    args, kwargs = substituted(described, Layout, [_Operand(n) for n in range(count)])
+    targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+    found: list[int] = []
+    replaced(targets, _Operand, lambda operand: found.append(int(operand)))
+    return found
+
+
 def take_over(tensor: Fake, source: Fake) -> None:
     """Make `tensor` another name for `source`, as `set_` and assigning to `.data` do."""
     tensor.fx_storage = source.fx_storage
@@ -291,12 +295,13 @@ def _meta_result(
         result = rule(op, *args, **kwargs)
         if result is not NotImplemented:
             return result
-    names = [argument.name for argument in _torch.schema_of(op).arguments[len(args) :]]
-    kwargs = {name: value for name, value in kwargs.items() if name not in _HOST_ONLY}
-    if "device" in names:
+    kwargs = {name: None if name in _HOST_ONLY else value for name, value in kwargs.items()}
+    if traits.takes_device:
         kwargs["device"] = _META
     try:
-        return op(*replaced(args, Packed, lambda packed: packed.handle), **kwargs)
+        if namespace != "aten":
+            args = replaced(args, Packed, lambda packed: packed.handle)
+        return op(*args, **kwargs)
     except (RuntimeError, NotImplementedError) as error:
         if isinstance(error, NotImplementedError) or any(
             sign in str(error) for sign in _NO_META_KERNEL

@@ -36,6 +36,7 @@ _UNTAGGED_ELEMENTWISE = frozenset(
 class Traits:
     name: str
     written: tuple[tuple[int, str], ...]  # the position and name of each argument it writes to
+    takes_device: bool
     is_view: bool
     is_elementwise: bool
     is_random: bool
@@ -70,6 +71,7 @@ def traits_of(op: _torch.OpOverload) -> Traits:
             for position, argument in enumerate(schema.arguments)
             if argument.alias_info is not None and argument.alias_info.is_write and not reshapes
         ),
+        takes_device=any(each.name == "device" and each.kwarg_only for each in schema.arguments),
         is_view=op.is_view or reshapes,
         is_elementwise=not is_random and _is_elementwise(op, name),
         is_random=is_random,

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
-from torch.fx.passes.shape_prop import ShapeProp
+from torch.fx.passes.shape_prop import ShapeProp, TensorMetadata
 
 from fxsum import _torch
 from fxsum.tracing import kernels
-from fxsum.tracing.effects import Call, Effect, Output, apply, step_of, template_of
-from fxsum.tracing.fake import Fake, Storage
+from fxsum.tracing.effects import ATOMS, Call, Effect, Output, Step, apply, replaced, template_of
+from fxsum.tracing.fake import QUANTIZED, Fake, Storage, dense_strides
 from fxsum.tracing.functions import Function
 
 Runner = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
@@ -23,7 +23,16 @@ Outcome = tuple[Any, list[Fake], tuple[Call, ...]]
 
 
 def _metadata(value: Any) -> Any:
-    return value.fx_layout.metadata if isinstance(value, Fake) else value
+    if not isinstance(value, Fake):
+        return value
+    layout = value.fx_layout
+    if layout.metadata is None:
+        shape, strides, dtype = layout.shape, layout.strides, layout.dtype
+        form = torch.contiguous_format if strides == dense_strides(shape) else None
+        layout.metadata = TensorMetadata(
+            torch.Size(shape), dtype, False, strides, form, dtype in QUANTIZED, {}
+        )
+    return layout.metadata
 
 
 class Propagator(ShapeProp):
@@ -121,7 +130,7 @@ class Propagator(ShapeProp):
         reads = [n for n, storage in enumerate(storages) if id(storage) in self.kernels.read]
         writes = [n for n, storage in enumerate(storages) if storage.contents is not held[n]]
         effect = Effect(call, outputs, template, tuple(reads), tuple(writes), ())
-        step = step_of(effect, held)
+        step = Step(effect, [held[index] for index in reads])
         for slot, output in enumerate(outputs):
             if output.operand is None and output.sibling is None:
                 made[slot].fx_storage.contents = (step, slot)
@@ -139,10 +148,17 @@ class Propagator(ShapeProp):
     def add_call(
         self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> fx.Node:
-        fx_args = map_aggregate(args, self._argument)
+        fx_args = tuple(
+            [
+                each
+                if type(each) in ATOMS
+                else getattr(each, "fx_node", None) or map_aggregate(each, self._argument)
+                for each in args
+            ]
+        )
         if function.fx_attribute is not None:
             fx_args = (*fx_args, function.fx_attribute)
-        fx_kwargs = map_aggregate(kwargs, self._argument) if kwargs else kwargs
+        fx_kwargs = replaced(kwargs, Tensor, self._argument) if kwargs else kwargs
         node = self._append(function.fx_op, function.fx_target, fx_args, fx_kwargs)
         self.annotate(node, result)
         return node
@@ -154,7 +170,7 @@ class Propagator(ShapeProp):
     def annotate(self, node: fx.Node, result: Any) -> None:
         """Describe the result on the node. Each item of a sequence gets a node of its own."""
         if isinstance(result, Fake):
-            node.meta["tensor_meta"] = result.fx_layout.metadata
+            node.meta["tensor_meta"] = _metadata(result)
             result.fx_node = node
         elif isinstance(result, tuple | list):
             node.meta["tensor_meta"] = map_aggregate(result, _metadata)
@@ -165,7 +181,7 @@ class Propagator(ShapeProp):
     def _argument(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        fake = value if isinstance(value, Fake) else self.kernels.twins.adopt(value)
+        fake = self.kernels.twins.adopt(value)
         if fake.fx_node is None:
             node = self._append("get_attr", "", (), {})
             self.annotate(node, fake)

@@ -29,6 +29,9 @@ from fxsum.tracing.scopes import Scopes
 from fxsum.tracing.twins import Twins
 from fxsum.tracing.values import Values
 
+_PASS, _RECORD = Handling.PASS, Handling.RECORD
+_DETACH = torch.ops.aten.detach.default
+
 MAX_OPERATIONS = 2_000_000
 MAX_DRAWN_READS = 10_000  # in one call of one module
 
@@ -78,7 +81,8 @@ class Drawn(NamedTuple):
 def operand_of(fake: Fake) -> Operand:
     storage = fake.fx_storage
     resident = storage if storage.ledger is None else None
-    return Operand(fake.fx_layout.info, fake.fx_source, storage.writer, storage.born, resident)
+    fields = fake.fx_layout.info, fake.fx_source, storage.writer, storage.born, resident
+    return tuple.__new__(Operand, fields)  # twice as fast as the constructor
 
 
 class _Operators(_torch.DispatchMode):
@@ -126,27 +130,27 @@ class Recorder(TorchFunctionMode):
         handling = function.handling
         if kwargs is None:
             kwargs = {}
-        if handling is Handling.PASS:
+        if handling is _PASS:
             return func(*args, **kwargs)
+        if handling is not _RECORD:
+            return self._unrecorded(function, types, args, kwargs)
+        # Under vmap the tensors are functorch's wrappers, and only the operators below are ours.
+        if self._inside is not None or _torch.under_functorch():
+            return self._run_function(function, args, kwargs)
+        return self._record(function, args, kwargs, self._run_function)
+
+    def _unrecorded(self, function: Function, types: Any, args: Any, kwargs: Any) -> Any:
+        handling = function.handling
         if handling is Handling.READ:
             fake = self.twins.adopt(args[0])
             self.kernels.is_repeatable = False
             return read(function, fake, (args[1:], kwargs), self.values, self._note_drawn)
         if handling is Handling.SET_DATA:
             return take_over(self.twins.adopt(args[0]), self.twins.adopt(args[1]))
-        if handling is Handling.OPEN:
-            with self:
-                return redispatch_function(func, types, args, kwargs)
-        if handling is Handling.CONTROL:
-            with self:
-                return substitutes.run_control_flow(function.name, args, kwargs)
-        # Under vmap the tensors are functorch's wrappers, and only the operators below are ours.
-        if self._inside is not None or _torch.under_functorch():
-            return self._run_function(function, args, kwargs)
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():
-                return self._record(function, args, kwargs, self._run_function)
-        return self._record(function, args, kwargs, self._run_function)
+        with self:
+            if handling is Handling.OPEN:
+                return redispatch_function(function.callable, types, args, kwargs)
+            return substitutes.run_control_flow(function.name, args, kwargs)
 
     def _run_function(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         args, kwargs = on_the_cpu(function.name, args, kwargs)
@@ -173,12 +177,9 @@ class Recorder(TorchFunctionMode):
             return self.kernels.run(op, args, kwargs)
         # No Python function led here: TorchScript, vmap, or the backward pass.
         if op is _DETACH and isinstance(args[0], Fake):
-            return alias_of(args[0])
+            return alias_of(self.twins.adopt(args[0]))
         if self.backward is not None:
             return self._run_backward_operator(op, args, kwargs)
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():
-                return self._record(function_of(op), args, kwargs, self._run_operator)
         return self._record(function_of(op), args, kwargs, self._run_operator)
 
     def _run_operator(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -192,10 +193,13 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _record(self, function: Function, args: tuple[Any, ...], kwargs: Any, run: Runner) -> Any:
+        if torch.is_inference_mode_enabled():  # whose tensors could not be views of the others
+            with torch.inference_mode(False), torch.no_grad():
+                return self._record(function, args, kwargs, run)
         tensors: list[Fake] = []
         odd: list[Any] = []
         signature = self.twins.signature((*args, kwargs) if kwargs else args, tensors, odd)
-        operands = [operand_of(tensor) for tensor in tensors]
+        operands = list(map(operand_of, tensors))
         kernels = self.kernels
         ledger, node = kernels.ledger, kernels.node
         ledger.high = ledger.live
@@ -221,12 +225,15 @@ class Recorder(TorchFunctionMode):
             fake.fx_node is not None or fake.fx_storage.ledger is None for fake in made
         ):
             return result
-        new = {fake.fx_storage for fake in made if fake.fx_storage.born == node}
         fx_node = self.propagator.add_call(function, args, kwargs, result)
         if not made:  # an assignment such as `x[0] = y`
             made = [tensor for tensor in tensors if tensor.fx_storage.writer == node]
+        new, outputs = {}, []
         for fake in made:
             fake.fx_source = node
+            outputs.append(fake.fx_layout.info)
+            if fake.fx_storage.born == node:
+                new[fake.fx_storage] = fake.fx_storage.nbytes
         if odd:
             operands += self._packed_operands(odd)
         if function.name == "embedding" and len(tensors) == 2:
@@ -236,9 +243,9 @@ class Recorder(TorchFunctionMode):
                 function,
                 self.scopes.current,
                 operands,
-                tuple([fake.fx_layout.info for fake in made]),
+                tuple(outputs),
                 ran,
-                sum([storage.nbytes for storage in new]),
+                sum(new.values()),
                 ledger.high,
                 self.inputs.live,
                 self.past.live,
@@ -310,6 +317,3 @@ class Recorder(TorchFunctionMode):
                 "values. It seems to loop until a value is reached that random ones never give; "
                 "pass real weights and inputs, or bound the loop"
             )
-
-
-_DETACH = torch.ops.aten.detach.default

@@ -60,7 +60,7 @@ class Run:
         self.twins = Twins(conditions.dtype)
         self.subject = Subject(model, self.twins)
         self.recorder = Recorder(self.twins, conditions.macs_of, conditions.autocast)
-        self.inventory = Inventory(self.subject.modules, self.twins)
+        self.inventory = Inventory(self.subject, self.twins)
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
         self.guesses: dict[int, int] = {}  # an input whose dtype is guessed: its node to its number
@@ -202,7 +202,7 @@ class Run:
                 self.outputs.append(Port(path or "output", operand, id(tensor) in seen))
                 seen.add(id(tensor))
         if self.inventory.shapeless:
-            self.inventory = Inventory(subject.modules, self.twins)
+            self.inventory = Inventory(subject, self.twins)
 
     def _save(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, Fake):

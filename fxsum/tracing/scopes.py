@@ -9,26 +9,29 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from fxsum import _torch
 from fxsum.records import ModuleCall, Nested
+from fxsum.tracing.effects import ATOMS
 from fxsum.tracing.fake import Fake
 from fxsum.tracing.kernels import Kernels
 
 # A list of all layers' caches, passed to each layer, would otherwise make the record quadratic.
 _ITEMS_DESCRIBED = 64
+_SEQUENCES = (tuple, list)
 FAILED_MODULE = "fxsum_module"  # on an exception: the innermost module that it left
 
 
 def _nested(value: Any, depth: int = 6) -> Nested:
     if isinstance(value, Fake):
         return value.fx_layout.info
-    if value is None or not depth:
+    if type(value) in ATOMS or not depth:
         return None
-    if isinstance(value, Mapping):
+    if not isinstance(value, _SEQUENCES):
+        if not isinstance(value, Mapping):
+            return None
         value = value.values()
-    elif not isinstance(value, tuple | list):
-        return None
     return tuple([_nested(item, depth - 1) for item in islice(value, _ITEMS_DESCRIBED)])
 
 
@@ -45,7 +48,7 @@ class Scopes:
         attributes = vars(module)
         watcher = _Watcher(self, name, module, getattr(module, "forward", None))
         attributes[_torch.CALL_OVERRIDE], attributes["forward"] = watcher.with_hooks, watcher
-        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        if isinstance(module, LazyModuleMixin):
             attributes["initialize_parameters"] = self.muted()(module.initialize_parameters)
 
     @contextmanager
@@ -83,7 +86,7 @@ class Scopes:
             self.current, self.module = parent, outer
             self.calls[number] = ModuleCall(
                 name, None if parent < 0 else parent, start, self._kernels.node, *given,  # type: ignore[arg-type]
-                _nested(result), False, isinstance(result, Mapping),
+                _nested(result), False, type(result) is not Fake and isinstance(result, Mapping),
             )  # fmt: skip
 
     def begin_backward(self) -> None:

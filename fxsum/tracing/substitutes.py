@@ -74,20 +74,29 @@ def _split(real: Real, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> 
     return func(tensor, *args, **kwargs)
 
 
+def _holds_placeholders(data: Any) -> bool:
+    found: list[Fake] = []
+    if isinstance(data, list | tuple):
+        replaced(data, Fake, found.append)
+    return bool(found)
+
+
+def _stacked(item: Any) -> Tensor:
+    if isinstance(item, list | tuple):
+        return torch.stack([_stacked(each) for each in item])
+    return item.detach().reshape(()) if isinstance(item, Tensor) else torch.tensor(item)
+
+
 def _from_data(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.tensor([a, b])` reads its items in C++, past every mode."""
-    *before, data = args[: 2 if func.__name__ == "new_tensor" else 1] or [None]
-    if not isinstance(data, list | tuple) or not any(
-        isinstance(leaf, Fake) for leaf in _torch.tree_leaves(data)
-    ):
-        return func(*args, **kwargs)
+    return func(*[_stacked(each) if _holds_placeholders(each) else each for each in args], **kwargs)
 
-    def stacked(item: Any) -> Tensor:
-        if isinstance(item, list | tuple):
-            return torch.stack([stacked(each) for each in item])
-        return item.detach().reshape(()) if isinstance(item, Tensor) else torch.tensor(item)
 
-    return func(*before, stacked(data), *args[len(before) + 1 :], **kwargs)
+def _subscript(real: Real, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
+    """So does `x[[a, b], 0]`."""
+    if type(index) is tuple:
+        index = tuple(_stacked(each) if _holds_placeholders(each) else each for each in index)
+    return func(tensor, index, *value)
 
 
 def _sparse(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +114,8 @@ _NEEDING_VALUES: dict[str, Callable[..., Any]] = {
     "_pack_padded_sequence": _pack,
     "_pad_packed_sequence": _pad,
     "tensor_split": _split,
+    "getitem": _subscript,
+    "setitem": _subscript,
     **dict.fromkeys(("tensor", "as_tensor", "asarray", "new_tensor"), _from_data),
     **{f"sparse_{form}_tensor": _sparse for form in ("coo", "csr", "csc", "bsr", "bsc")},
 }

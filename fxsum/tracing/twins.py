@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from fxsum import _torch
 from fxsum.errors import FxsumError
 from fxsum.tracing.effects import Source
+from fxsum.tracing.escaped import real_value
 from fxsum.tracing.fake import (
     QUANTIZED,
     Fake,
@@ -77,6 +79,9 @@ class Twins:
         return twin
 
     def make(self, tensor: Tensor, ledger: Ledger | None, cast: bool = True) -> Fake:
+        if isinstance(tensor, Fake):  # left over from an earlier trace
+            with suppress(FxsumError):
+                tensor = real_value(tensor)
         kind = type(tensor)
         is_plain = kind in _PLAIN_TENSORS and tensor.layout is torch.strided
         if tensor.is_nested or (tensor.is_meta and tensor.layout is not torch.strided):
@@ -102,12 +107,13 @@ class Twins:
             if key:
                 self._views[key] = storage
         twin_kind: type[Fake] = Fake
-        if isinstance(tensor, nn.Parameter):
+        if kind is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter)):
             is_own_class = not is_plain and not is_wrapper and kind is not nn.Parameter
             twin_kind = _twin_class(kind) if is_own_class else FakeParameter
         twin = make_fake(layout, storage, twin_kind, tensor.requires_grad)
         for name, value in vars(tensor).items():
-            vars(twin).setdefault(name, value)
+            if not name.startswith("fx_"):
+                vars(twin)[name] = value
         return twin
 
     def _layout(self, tensor: Tensor, dtype: torch.dtype, is_wrapper: bool) -> Layout:
@@ -118,7 +124,7 @@ class Twins:
             return self.layouts.of(tensor)
         strides = tensor.stride()
         layout = self.layouts[shape, strides, 0, dtype]
-        if not tensor.is_contiguous() and layout.span > layout.info.nbytes:
+        if layout.span > layout.info.nbytes:
             # A slice of something bigger is charged for its own elements only.
             order = sorted(range(len(shape)), key=strides.__getitem__)
             return self.layouts[shape, dense_strides(shape, order), 0, dtype]
@@ -150,7 +156,7 @@ class Twins:
 
     def adopt(self, tensor: Tensor) -> Fake:
         """The backstop for a tensor that the structural copy did not reach."""
-        if isinstance(tensor, Fake):
+        if isinstance(tensor, Fake) and tensor.fx_layout.trace is self.layouts.trace:
             return tensor
         with _torch.no_modes():
             return self.resident(tensor, cast=isinstance(tensor, nn.Parameter))
@@ -158,16 +164,17 @@ class Twins:
     def signature(self, values: Any, operands: list[Any], odd: list[Any]) -> tuple[Any, ...]:
         """A key for arguments. Tensors go to `operands`; to `odd`, all that bars a shortcut."""
         key: list[Any] = []
+        trace = self.layouts.trace
         for value in values:
             kind = type(value)
-            if kind is Fake or kind is FakeParameter:
+            if (kind is Fake or kind is FakeParameter) and value.fx_layout.trace is trace:
                 operands.append(value)
                 key.append(value.fx_layout)
             elif kind in _OWN_KEY:
                 key.append(value)
             elif kind is float or kind is bool or kind is complex:
                 key.append((kind, value))  # 1, 1.0 and True are equal, and promote differently
-            elif isinstance(value, tuple | list):
+            elif kind is tuple or kind is list or isinstance(value, tuple | list):
                 key.append((kind, self.signature(value, operands, odd)))
             elif kind is slice:
                 bounds = (value.start, value.stop, value.step)

@@ -1,5 +1,6 @@
 """Whatever happens, the model, the inputs and the process stay as they were."""
 
+import functools
 import gc
 import random
 import sys
@@ -105,6 +106,21 @@ def test_the_callers_cache_is_not_extended():
     report = fxsum.analyze(model, ids[:, :1], kwargs={"past_key_values": cache})
     assert cache.get_seq_length() == 5
     assert report.cache_bytes == 3 * 2 * 6 * 32 * 4
+
+
+def test_a_table_that_forward_caches_outside_the_model_goes_on_working():
+    table = functools.cache(lambda n: torch.arange(n).float().cumsum(0))
+    model = Fn(lambda m, x: (m.layer(x + table(4)), table(4)), layer=nn.Linear(4, 4))
+    assert [fxsum.analyze(model, (1, 4)).macs for _ in range(2)] == [16, 16]
+    assert table(4).tolist() == [0, 1, 3, 6]
+    assert model(torch.zeros(4))[0].equal(model.layer(torch.tensor([0.0, 1, 3, 6])))
+
+
+def test_a_leaked_activation_never_passes_for_real():
+    leaked = []
+    fxsum.analyze(lambda x: leaked.append(x * 2), (4,))
+    with pytest.raises(fxsum.FxsumError, match="has no values"):
+        leaked[0] + 1
 
 
 def test_threads():

@@ -427,6 +427,16 @@ def test_changing_a_tensors_layout_in_place():
     check(Fn(forward), rand(3, 4))
 
 
+def test_less_usual_arguments():
+    def forward(x, pairs):
+        rows, columns = zip(*pairs, strict=True)
+        x = x + torch.randn(x.shape, generator=None)
+        x[rows, columns] = 0
+        return x[rows, :], torch.LongTensor([rows[0], 2]), torch.Tensor(2, 3)
+
+    check(Fn(forward), rand(3, 4), torch.tensor([[0, 1], [2, 3]]))
+
+
 def test_a_model_nested_200_deep():
     model = nn.Linear(4, 4)
     for _ in range(200):

@@ -1,0 +1,37 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+OLDEST_TORCH = 2.13.0
+
+.PHONY: demo test lint test-oldest benchmark clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile
+
+lint: .venv-test/ready
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadfile tests/core
+
+benchmark: .venv-test/ready
+	.venv-test/bin/python -m pip install -q -r benchmarks/requirements.txt
+	.venv-test/bin/python -m benchmarks.speed
+	.venv-test/bin/python -m benchmarks.scale
+
+clean:
+	rm -rf .venv-demo .venv-test .venv-oldest
+
+.venv-demo/ready: PACKAGES =
+.venv-test/ready: PACKAGES = -r tests/requirements.txt
+.venv-test/ready: tests/requirements.txt
+.venv-oldest/ready: PACKAGES = torch==$(OLDEST_TORCH) pytest pytest-xdist hypothesis
+
+.venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -e . $(PACKAGES)
+	touch $@
