@@ -129,7 +129,7 @@ def examine(name: str, most_params: float, most_macs: float) -> Iterator[Record]
         return
     options: dict[str, Any] = {}
     if most_params and (record["params"] > most_params or record["macs"] > most_macs):
-        for options in _smaller(name, built.model):
+        for options in _smaller(name, built):
             try:
                 built, _, record = _traced(name, **options)
                 break
@@ -146,11 +146,30 @@ def examine(name: str, most_params: float, most_macs: float) -> Iterator[Record]
         yield {"real_error": _error(error)}
 
 
-def _smaller(name: str, model: Any) -> Iterator[dict[str, Any]]:
-    """A language model that is too large to run is compared with fewer, narrower layers."""
-    if not name.startswith("transformers:") or not hasattr(model.config, "vocab_size"):
-        return
-    config = model.config.to_dict()
+def _smaller(name: str, built: Any) -> Iterator[dict[str, Any]]:
+    """Options for `build` under which a model that is too large to run may be small enough."""
+    if name.startswith("diffusers:"):
+        yield _smaller_diffusion(built.model.config, built.kwargs)
+    elif name.startswith("transformers:") and hasattr(built.model.config, "vocab_size"):
+        yield from _smaller_language(built.model.config.to_dict())
+
+
+def _smaller_diffusion(config: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    from fxsum import Spec
+
+    depths = r"(num|n)_(single_|refiner_)?layers|depth|layers_per_block"
+    fewer = {key: 1 for key in config if re.fullmatch(depths, key) and type(config[key]) is int}
+    main, spec = next(iter(inputs.items()))
+    if not isinstance(spec, Spec) or len(spec.shape) < 3:
+        return {"config": fewer}
+    shape = list(spec.shape)
+    side = 32 if main == "sample" else 8
+    for axis in (-2, -1) if len(shape) > 3 else (1,):
+        shape[axis] = min(shape[axis], side if len(shape) > 3 else 64)
+    return {"config": fewer, "kwargs": {main: Spec(shape, spec.dtype)}}
+
+
+def _smaller_language(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     caps = {"num_hidden_layers": 4, "num_layers": 4, "n_layer": 4, "n_layers": 4}
     caps |= {"intermediate_size": 256, "moe_intermediate_size": 32, "ffn_dim": 256}
     smaller = {key: cap for key, cap in caps.items() if type(config.get(key)) is int}

@@ -10,6 +10,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import torch
+from torch import nn
+
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import check_keys, construct, failing_as, require, unprinted
 from fxsum.loaders.repository import Repository
@@ -108,7 +111,19 @@ def transformers_model_from(
                 "A newer transformers may have it: pip install --upgrade transformers"
             )
         config = _configured(config_class, saved, request)
-    return _built(_class_for(config, request), config, request, "Check the config's values.")
+    model = _built(_class_for(config, request), config, request, "Check the config's values.")
+    if (saved | dict(request.config)).get("tie_word_embeddings") is False:
+        _untie_head(model)
+    return model
+
+
+def _untie_head(model: Any) -> None:
+    """T5's class ties its head whatever the config says, until a checkpoint's weights undo it."""
+    head = model.get_output_embeddings()
+    if isinstance(head, nn.Linear) and any(
+        isinstance(each, nn.Embedding) and each.weight is head.weight for each in model.modules()
+    ):
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
 
 
 def _plain(model_type: str) -> str:

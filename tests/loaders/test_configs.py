@@ -101,6 +101,12 @@ def test_a_new_depth_resizes_the_list_of_layer_types(tmp_path):
     assert len(model.model.layers) == 5
 
 
+def test_a_head_that_the_config_unties_has_its_own_weights(tmp_path):
+    t5 = {"model_type": "t5", "vocab_size": 100, "d_model": 8, "num_layers": 1}
+    tied = params(folder_with(tmp_path, t5))
+    assert params(folder_with(tmp_path, t5 | {"tie_word_embeddings": False})) == tied + 100 * 8
+
+
 def test_an_override_may_use_an_alias_or_a_nested_key():
     assert (
         fxsum.build("transformers:gpt2", config={"num_hidden_layers": 1}).model.config.n_layer == 1

@@ -148,6 +148,7 @@ def test_offline_mode_is_named(hub, monkeypatch):
     ("name", "count"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 134_515_008),
+        ("google/flan-t5-small", 76_961_152),
         ("openai/whisper-tiny", 37_760_640),
         ("timm/resnet18.a1_in1k", 11_689_512),
     ],

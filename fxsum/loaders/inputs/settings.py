@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,8 +25,8 @@ def _towers(config: Any, kind: str) -> Iterator[Any]:
     foreign = {word for words in _TOWERS.values() for word in words} - {*_TOWERS[kind], "encoder"}
     own = [name for word in _TOWERS[kind] for name in nested if word in name]
     rest = [name for name in nested if not any(word in name for word in foreign)]
-    # A backbone keeps the size that it was pretrained at, and the whole model its own.
-    first = [name for name in own if "backbone" not in name and name in rest]
+    # A backbone or an inner decoder has sizes of its own, and those of the whole model come first.
+    first = [name for name in own if name in rest and not re.search("backbone|_decoder", name)]
     for name in dict.fromkeys(first):
         yield from _towers(nested[name], kind)
     yield config

@@ -90,15 +90,18 @@ def _media(situation: Situation, kind: str, layouts: list[Inputs]) -> list[_Medi
     config = situation.model.config
     token = Settings(config, "text").get(f"{kind}_token_id", f"{kind}_token_index")
     method = f"get_{kind}_features"
-    owner = next((each for each in situation.model.modules() if hasattr(each, method)), None)
-    if type(token) is not int or owner is None or "input_ids" not in situation.takes:
-        return [_Medium(kind, layout) for layout in layouts]
-    if "input_ids" in situation.given:
+    # An outer model may only pass *args on to an inner one, whose signature says what they are.
+    owners = (each for each in situation.model.modules() if hasattr(each, method))
+    owner = next((each for each in owners if named_parameters(getattr(each, method))), None)
+    is_ours = "input_ids" in situation.takes and "input_ids" not in situation.given
+    if type(token) is not int or owner is None or not is_ours:
         return [_Medium(kind, layout) for layout in layouts]
     for layout in layouts:
         layout = layout | {name: situation.given[name] for name in layout.keys() & situation.given}
         if count := _feature_count(owner, method, layout):
-            return [_Medium(kind, layout, Placeholders(kind, token, count // situation.batch))]
+            # Gemma 3n pads a tower's features to a fixed number.
+            each = getattr(config, f"{kind}_soft_tokens_per_image", count // situation.batch)
+            return [_Medium(kind, layout, Placeholders(kind, token, each))]
     return []
 
 
