@@ -39,6 +39,11 @@ def transformers_guesses(situation: Situation) -> Iterator[Guess]:
     """With every kind of input that the model takes; failing that, with fewer."""
     layouts = {kind: found for kind, each in _MEDIA.items() if (found := list(each(situation)))}
     options = [ways for kind in layouts if (ways := _media(situation, kind, layouts[kind]))]
+    read = [
+        kind
+        for kind, word in (("image", "pixel_values"), ("audio", "input_features"))
+        if kind in layouts or any(word in name for name in situation.takes)
+    ]
     choices = [
         options,
         *([each] for each in options if len(options) > 1),
@@ -47,7 +52,7 @@ def transformers_guesses(situation: Situation) -> Iterator[Guess]:
     for chosen in choices:
         for media in product(*chosen):
             marks = [each.placeholders for each in media if each.placeholders]
-            left_out = [kind for kind in layouts if kind not in {each.kind for each in media}]
+            left_out = [kind for kind in read if kind not in {each.kind for each in media}]
             for text in text_inputs(situation, marks):
                 inputs = text | {
                     name: value for each in media for name, value in each.inputs.items()
@@ -93,6 +98,9 @@ def _media(situation: Situation, kind: str, layouts: list[Inputs]) -> list[_Medi
     # An outer model may only pass *args on to an inner one, whose signature says what they are.
     owners = (each for each in situation.model.modules() if hasattr(each, method))
     owner = next((each for each in owners if named_parameters(getattr(each, method))), None)
+    if owner is None:
+        towers = (getattr(each, f"{kind}_tower", None) for each in situation.model.modules())
+        owner, method = next((each for each in towers if each is not None), None), "forward"
     is_ours = "input_ids" in situation.takes and "input_ids" not in situation.given
     if type(token) is not int or owner is None or not is_ours:
         return [_Medium(kind, layout) for layout in layouts]
@@ -106,7 +114,7 @@ def _media(situation: Situation, kind: str, layouts: list[Inputs]) -> list[_Medi
 
 
 class _Tower(nn.Module):
-    """Calls a model's `get_image_features` or `get_audio_features`."""
+    """Calls a model's `get_image_features` or `get_audio_features`, or else the tower itself."""
 
     def __init__(self, owner: nn.Module, method: str) -> None:
         super().__init__()
@@ -114,7 +122,7 @@ class _Tower(nn.Module):
 
     def forward(self, **inputs: Any) -> Any:
         found = getattr(self.owner, self.method)(**inputs)
-        return getattr(found, "pooler_output", found)
+        return found[0] if self.method == "forward" else getattr(found, "pooler_output", found)
 
 
 def _feature_count(owner: nn.Module, method: str, layout: Inputs) -> int:
@@ -125,7 +133,8 @@ def _feature_count(owner: nn.Module, method: str, layout: Inputs) -> int:
     inputs = {name: value for name, value in layout.items() if name in takes}
     # The tower may have its own name for a mask.
     masks = [value for name, value in layout.items() if "mask" in name and name not in takes]
-    inputs |= zip([name for name in takes if "mask" in name], masks, strict=False)
+    if method != "forward":
+        inputs |= zip([name for name in takes if "mask" in name], masks, strict=False)
     try:
         report = analyze(_Tower(owner, method), kwargs=inputs)
     except TraceError:
