@@ -6,6 +6,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -230,3 +231,15 @@ def script_class_name(value: torch.ScriptObject) -> str:
 
 # The attribute in which the result of `torch.compile` keeps the function that it was given.
 COMPILED_FROM = "_torchdynamo_orig_callable"
+
+
+def _enter_by_copy(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For older torch: call a copy of the function whose own check for overrides says no."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    space = func.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    inner = FunctionType(func.__code__, space, func.__name__, func.__defaults__, func.__closure__)
+    inner.__kwdefaults__ = func.__kwdefaults__
+    return inner(*args, **kwargs)
+
+
+enter_function = getattr(torch.overrides, "redispatch_function", _enter_by_copy)

@@ -104,7 +104,7 @@ class Node(TypedDict):
     call: int | None  # the innermost module call; None for all but operations
     inputs: tuple[TensorInfo, ...]  # the operands that are no parameters or buffers
     outputs: tuple[TensorInfo, ...]
-    is_cache: bool  # an output that belongs to the key-value cache or the recurrent state
+    is_cache: bool  # an input or output that belongs to the key-value cache or the recurrent state
     params: int
     trainable_params: int
     param_bytes: int

@@ -28,7 +28,8 @@ def setting_phrases(measurements: Measurements) -> list[str]:
     """The inputs and the options that the figures hold for."""
     if not measurements.traced:
         return ["no input"]
-    inputs, settings = measurements.inputs, measurements.settings
+    settings = measurements.settings
+    inputs = [node for node in measurements.inputs if not (settings.context and node["is_cache"])]
     phrases = [
         f"{printable(node['name'])} {node['outputs'][0]}" for node in inputs[:_INPUTS_LISTED]
     ]

@@ -70,7 +70,7 @@ def table_lines(measurements: Measurements, view: View) -> list[Line]:
 
 def _tree(page: Page, measurements: Measurements, view: View, taken: int) -> list[Line]:
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
-    room = max(SCREEN_LINES - taken - _FRAME_LINES, _LEAST_ROWS)
+    room = max(SCREEN_LINES - taken - _FRAME_LINES - (page.width < SCREEN_WIDTH), _LEAST_ROWS)
     rows = tree_rows(outline, opened_for(outline, view, room), view.sort)
     cells = Cells(outline, view)
     names = [guide + cells.label(row) for guide, row in zip(_guides(rows), rows, strict=True)]
@@ -83,7 +83,7 @@ def _tree(page: Page, measurements: Measurements, view: View, taken: int) -> lis
         if row.is_each or row.part.count > 1:
             style = "italic dim" if row.is_each else "bold"
             lines[at] = [(text, f"{own} {style}".strip()) for text, own in lines[at]]
-    return lines + _remark(page, legend(rows))
+    return lines + _remark(page, legend(rows), most=2)
 
 
 def _guides(rows: Sequence[Row]) -> list[str]:

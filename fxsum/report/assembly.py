@@ -28,6 +28,7 @@ from fxsum.report.experts import inactive_params
 from fxsum.report.measurements import Measurements
 from fxsum.report.notes import notes_of
 from fxsum.tracing.fake import Storage
+from fxsum.tracing.inputs import is_cache_path
 from fxsum.tracing.recorder import Operand
 from fxsum.tracing.run import Run
 
@@ -76,6 +77,8 @@ class _Assembly:
         self.weights = dict(run.inventory.weights)
         self.users: dict[Storage, list[int]] = {}  # of each weight and constant
         self.nodes = [_node("input", port.path, "", (port.operand.tensor,)) for port in run.inputs]
+        for node in self.nodes:
+            node["is_cache"] = is_cache_path(node["name"].partition(".")[0])
         self.edges: list[Edge] = []
         self.uncounted: Counter[tuple[str, str]] = Counter()  # by operator and module
         self.unregistered: list[Weight] = []

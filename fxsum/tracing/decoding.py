@@ -54,7 +54,9 @@ def with_context(run: Run, arguments: Arguments, context: int) -> Arguments:
     names = positional_names(entry, len(arguments.args))
     given = dict(zip(names, arguments.args, strict=True)) | arguments.kwargs
     tensors = {
-        name: each for name, each in given.items() if isinstance(each, Fake) and each.dim() > 1
+        name: each
+        for name, each in given.items()
+        if isinstance(each, Fake) and each.dim() in (2, 3)
     }
     # In an encoder-decoder, only the decoder's tokens are cached one by one.
     tensors = {
@@ -62,7 +64,7 @@ def with_context(run: Run, arguments: Arguments, context: int) -> Arguments:
     } or tensors
     tokens = next((each for name, each in tensors.items() if "mask" not in name), None)
     if tokens is None:
-        raise FxsumError("context= needs an input whose dimensions start with batch and tokens.")
+        raise FxsumError(_NO_CACHE.format("this one takes no tokens"))
     new = tokens.shape[1]
     masks = [name for name, each in tensors.items() if "mask" in name and each.dim() == 2]
     if "use_cache" in signature.parameters:

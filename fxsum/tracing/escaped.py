@@ -1,11 +1,17 @@
 """Placeholders that outlive their trace, in an `lru_cache` or a global that `forward` filled.
 
-The structural copy cannot reach those places. Such a tensor is nearly always a mask or a table
-of positions, so it goes on working with the values that its trail gives.
+The structural copy cannot reach those places. Caches beside the model's code are cleared. Any other
+such tensor is nearly always a mask or a table of positions, so it goes on working with the values
+that its trail gives.
 """
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +22,40 @@ from fxsum.tracing.fake import Fake
 from fxsum.tracing.values import TooLarge, Values
 
 _REAL = "fx_real"
+_CACHE: Any = type(lru_cache(print))
+
+
+def _caches_in(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if type(value) in (staticmethod, classmethod):
+            value = value.__func__
+        if type(value) is _CACHE:
+            yield value
+        elif type(value) is FunctionType and value.__closure__:  # a decorator around a cache
+            with suppress(ValueError):
+                held = [cell.cell_contents for cell in value.__closure__]
+                yield from (each for each in held if type(each) is _CACHE)
+
+
+@contextmanager
+def caches_cleared(entry: Any, modules: Iterable[Any]) -> Iterator[None]:
+    """Afterwards, clear each `lru_cache` in the model's classes and files that took an entry."""
+    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+    own = [
+        each
+        for each in (*classes, entry)
+        if not str(getattr(each, "__module__", "")).startswith(("torch.", "builtins"))
+    ]
+    files = {sys.modules.get(getattr(each, "__module__", "")) for each in own}
+    spaces = [vars(each) for each in (*own, *files) if isinstance(each, type | ModuleType)]
+    caches = [cache for space in spaces for cache in _caches_in(list(space.values()))]
+    misses = [cache.cache_info().misses for cache in caches]
+    try:
+        yield
+    finally:
+        for cache, before in zip(caches, misses, strict=True):
+            if cache.cache_info().misses != before:
+                cache.cache_clear()
 
 
 def real_value(fake: Fake) -> Tensor:

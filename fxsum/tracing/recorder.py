@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from fxsum import _torch
 from fxsum.errors import FxsumError
@@ -34,6 +34,7 @@ _DETACH = torch.ops.aten.detach.default
 
 MAX_OPERATIONS = 2_000_000
 MAX_DRAWN_READS = 10_000  # in one call of one module
+_DRAWN_READS_AN_IMAGE = 1_000  # more, as a detector filters each image's boxes class by class
 
 
 class LimitReached(BaseException):
@@ -113,12 +114,14 @@ class Recorder(TorchFunctionMode):
         self.drawn: list[Drawn] = []
         self.out_of_range: dict[str, str] = {}  # a message for each module
         self.tracks_autograd = False
+        self.images = 0
         # In the backward pass: the forward node that is charged, its operators, and the high mark.
         self.backward: list[tuple[int, tuple[Call, ...], int]] | None = None
         self._sequence_numbers: list[int] = []
         self._sequence_nodes: list[int] = []
         self._drawn_reads: dict[int, int] = {}
         self._inside: Function | None = None
+        self._entered: set[Function] = set()
 
     @property
     def is_inside(self) -> bool:
@@ -149,7 +152,7 @@ class Recorder(TorchFunctionMode):
             return take_over(self.twins.adopt(args[0]), self.twins.adopt(args[1]))
         with self:
             if handling is Handling.OPEN:
-                return redispatch_function(function.callable, types, args, kwargs)
+                return _torch.enter_function(function.callable, types, args, kwargs)
             return substitutes.run_control_flow(function.name, args, kwargs)
 
     def _run_function(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -157,13 +160,13 @@ class Recorder(TorchFunctionMode):
         if self.autocast is None:
             return substitutes.call(function, self._real, args, kwargs)
         # Autocast's rules are for the C++ functions that Python ones end in.
-        if function.is_python and (self._inside is function or function.fx_op == "call_function"):
-            inside, self._inside = self._inside, function_of(getattr)
+        if function.is_python and function not in self._entered:
+            self._entered.add(function)
             try:
                 with self:
-                    return redispatch_function(function.callable, (Tensor,), args, kwargs)
+                    return _torch.enter_function(function.callable, (Tensor,), args, kwargs)
             finally:
-                self._inside = inside
+                self._entered.remove(function)
         run = partial(substitutes.call, function, self._real)
         return self.autocast.run(function.name, run, args, kwargs)
 
@@ -309,11 +312,12 @@ class Recorder(TorchFunctionMode):
         if self.scopes.is_muted:
             return
         call = self.scopes.current
+        limit = MAX_DRAWN_READS + _DRAWN_READS_AN_IMAGE * max(self.images - 1, 0)
         self.drawn.append(Drawn(self.scopes.module, what, answer))
         self._drawn_reads[call] = self._drawn_reads.get(call, 0) + 1
-        if self._drawn_reads[call] > MAX_DRAWN_READS:
+        if self._drawn_reads[call] > limit:
             raise LimitReached(
-                f"did not end within the limit of {MAX_DRAWN_READS:,} operations that read drawn "
+                f"did not end within the limit of {limit:,} operations that read drawn "
                 "values. It seems to loop until a value is reached that random ones never give; "
                 "pass real weights and inputs, or bound the loop"
             )

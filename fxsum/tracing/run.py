@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,6 +18,7 @@ from fxsum.errors import FxsumError
 from fxsum.spec import Spec
 from fxsum.tracing.copying import Copier
 from fxsum.tracing.effects import Call, replaced
+from fxsum.tracing.escaped import caches_cleared
 from fxsum.tracing.fake import Fake, Storage, alias_of
 from fxsum.tracing.inputs import (
     Arguments,
@@ -158,6 +160,8 @@ class Run:
                 if id(fake) in numbers:
                     self.guesses[node] = numbers[id(fake)]
         recorder.kernels.node = len(self.inputs)
+        shapes = [port.operand.tensor.shape for port in self.inputs]
+        recorder.images = sum(prod(shape[:-3]) for shape in shapes if len(shape) in (3, 4))
 
     @contextmanager
     def failure_caught(self) -> Iterator[None]:
@@ -174,6 +178,7 @@ class Run:
         autocast = self.recorder.autocast
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.conditions.train))
+            stack.enter_context(caches_cleared(self.subject.entry, self.subject.modules.values()))
             if autocast is not None:
                 stack.enter_context(autocast.flags_set("cuda"))
                 stack.enter_context(autocast.flags_set("cpu"))

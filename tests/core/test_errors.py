@@ -33,6 +33,7 @@ BAD_CALLS = {
     "devices=8": lambda: fxsum.analyze(LAYER, (1, 4), mode="train", sharding="fsdp"),
     "1 or more": lambda: fxsum.analyze(LAYER, (1, 4), mode="train", devices=0),
     "returns none": lambda: fxsum.analyze(nn.Embedding(4, 2), Spec((1, 1), "long"), context=8),
+    "takes no tokens": lambda: fxsum.analyze(nn.Conv2d(3, 3, 1), (1, 3, 4, 4), context=8),
     "needs an input": lambda: fxsum.analyze(LAYER, mode="train"),
     "one way": lambda: fxsum.analyze(LAYER, (1, 4), args=(1,)),
     "args=(x,)": lambda: fxsum.analyze(LAYER, args=torch.ones(4)),

@@ -116,6 +116,17 @@ def test_a_table_that_forward_caches_outside_the_model_goes_on_working():
     assert model(torch.zeros(4))[0].equal(model.layer(torch.tensor([0.0, 1, 3, 6])))
 
 
+@functools.lru_cache
+def noise(n):
+    return torch.rand(n)
+
+
+def test_a_cache_beside_the_model_is_left_empty():
+    first, second = (fxsum.analyze(lambda x: x + noise(4), (4,)) for _ in range(2))
+    assert first == second
+    assert type(noise(4)) is torch.Tensor
+
+
 def test_a_leaked_activation_never_passes_for_real():
     leaked = []
     fxsum.analyze(lambda x: leaked.append(x * 2), (4,))

@@ -1,0 +1,113 @@
+"""How fxsum's own time and memory grow: with layers, with training, at start-up and over calls.
+
+python -m benchmarks.scale
+"""
+
+import gc
+import resource
+import subprocess
+import sys
+import time
+
+import torch
+from torch import nn
+
+import fxsum
+from benchmarks.speed import in_a_fork, resident_mib
+from tests import zoo
+
+RESNET = """
+import torch, {library}
+from torch import nn
+from benchmarks.resnet import resnet50
+with torch.device("meta"):
+    model = resnet50()
+{library}.summary(model, {arguments})
+"""
+TORCHVISION = RESNET.replace("benchmarks.resnet", "torchvision.models")
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return x + self.linear(self.norm(x)).relu()
+
+
+def seconds(work, runs=3):
+    times = []
+    for _ in range(runs):
+        gc.collect()
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def layers(count):
+    with torch.device("meta"):
+        model = nn.Sequential(*(Block() for _ in range(count)))
+
+    def everything():
+        report = fxsum.analyze(model, (8, 64))
+        return str(report), report.table(), report.diagram().pipe("svg")
+
+    before = resident_mib("VmRSS")
+    return seconds(everything), resident_mib("VmHWM") - before
+
+
+def process_seconds(program, runs=5):
+    times = []
+    for _ in range(runs):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        times.append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+    return min(times)
+
+
+def growth_over_calls():
+    model = nn.Sequential(*(Block() for _ in range(10)))
+    sizes = []
+    for calls in (100, 1000):
+        for batch in range(calls):
+            str(fxsum.analyze(model, (batch + 1, 64)))
+        gc.collect()
+        sizes.append(resident_mib("VmRSS"))
+    return sizes[1] - sizes[0]
+
+
+def main():
+    torch.set_num_threads(1)
+    layers(2)
+    for count in (1000, 10_000):
+        taken, mib = in_a_fork(lambda count=count: layers(count))
+        print(f"{count:,} blocks, with tree, table and diagram: {taken:.2f} s, {mib:.0f} MiB")
+    print(f"1,000 calls add {in_a_fork(growth_over_calls):.1f} MiB")
+
+    model = zoo.build("llama3_70b")[0]
+    training = {"mode": "train", "optimizer": "adamw"}
+    for shape, options in (
+        ((1, 128), {}),
+        ((1, 8192), {}),
+        ((64, 8192), {}),
+        ((1, 8192), training),
+    ):
+        taken = seconds(lambda s=shape, o=options: str(fxsum.analyze(model, s, s, **o)))
+        print(f"llama3_70b at {shape} {options or ''}: {taken:.2f} s")
+
+    timed_import = "import torch, time; t = time.time(); import fxsum; print(time.time() - t)"
+    taken = float(subprocess.check_output([sys.executable, "-c", timed_import]))
+    print(f"import fxsum after torch: {1000 * taken:.0f} ms")
+    print(f"a process that imports torch: {process_seconds('import torch'):.2f} s")
+    calls = {"fxsum": "(1, 3, 224, 224)", "torchinfo": "(1, 3, 224, 224), device='meta'"}
+    for label, program in (("plain PyTorch", RESNET), ("torchvision", TORCHVISION)):
+        for library, arguments in calls.items():
+            taken = process_seconds(program.format(library=library, arguments=arguments))
+            print(f"a process with {library} on ResNet-50 from {label}: {taken:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

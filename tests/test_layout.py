@@ -1,0 +1,74 @@
+"""Imports go only downward, and torch's private names stay in one file."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fxsum
+
+PACKAGE = Path(fxsum.__file__).parent
+LAYERS = [
+    "records spec errors units formulas search process _torch",
+    "tracing",
+    "costs memory",
+    "report",
+    "render comparison comparison_views",
+    "api analysis options results diffs growth loaders",
+    "cli compat __main__ __init__",
+]
+LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+each_file = pytest.mark.parametrize(
+    "path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE))
+)
+
+
+def imports(node):
+    """Dotted names, leaving out those imported for annotations only."""
+    if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test):
+        return
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for child in ast.iter_child_nodes(node):
+        yield from imports(child)
+
+
+@each_file
+def test_imports_go_downward(path):
+    top = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    for name in imports(ast.parse(path.read_text("utf-8"))):
+        package, *rest = name.split(".")
+        assert not (top == "render" and package == "torch")
+        if package == "fxsum" and rest[:1] != ["__version__"]:
+            assert LAYER_OF[rest[0] if rest else "__init__"] <= LAYER_OF[top], name
+
+
+@each_file
+def test_private_torch_names_are_in_one_file(path):
+    tree = ast.parse(path.read_text("utf-8"))
+    used = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    private = re.compile(r"(torch|nn|fx|Tensor)(\.\w+)*\._[a-zA-Z]")
+    assert path.name == "_torch.py" or not list(filter(private.match, [*used, *imports(tree)]))
+
+
+def test_no_module_shadows_a_public_name():
+    assert not set(fxsum.__all__) & {path.stem for path in PACKAGE.iterdir()}
+
+
+def test_a_convolutional_net_needs_neither_dynamo_nor_sympy():
+    program = """
+import sys, fxsum
+assert "torch" not in sys.modules
+from torch import nn
+with fxsum.empty_weights():
+    layers = nn.Conv2d(3, 512, 7), nn.BatchNorm2d(512), nn.ReLU(), nn.MaxPool2d(2)
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
+fxsum.summary(model, (1, 3, 32, 32))
+assert not {"torch._dynamo", "sympy"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
