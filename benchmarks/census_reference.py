@@ -99,6 +99,8 @@ def real_run(model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     args, kwargs = real_inputs((args, kwargs), next(floating, torch.float32))
     model.requires_grad_(False)
     counter = FlopCounterMode(display=False, custom_mapping=_BLIND_SPOTS)
+    # Its bookkeeping by module hooks into autograd, and only the total is wanted.
+    counter.mod_tracker = mock.MagicMock(parents={"Global"})
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     # mkldnn fuses recurrent layers out of the counter's sight. Its convolutions are only faster.

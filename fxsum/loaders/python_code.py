@@ -103,12 +103,17 @@ def _forgetting_weightless_modules(beside: Path | None = None) -> Iterator[None]
         for name in sys.modules.keys() - before:
             members = getattr(sys.modules[name], "__dict__", {})
             if _is_neighbour(name, members, beside) or any(
-                issubclass(type(member), nn.Module) for member in list(members.values())
+                map(_is_weightless, [*members.values()])
             ):
                 module = sys.modules.pop(name)
                 parent, _, leaf = name.rpartition(".")
                 if getattr(sys.modules.get(parent), "__dict__", {}).get(leaf) is module:
                     delattr(sys.modules[parent], leaf)
+
+
+def _is_weightless(member: Any) -> bool:
+    # By type, since `isinstance` wakes a lazy module or a deprecated alias.
+    return issubclass(type(member), nn.Module) and any(each.is_meta for each in member.parameters())
 
 
 def _is_neighbour(name: str, members: Mapping[str, Any], folder: Path | None) -> bool:

@@ -32,6 +32,8 @@ _DROPPED = frozenset(
         "_experts_implementation_internal",
         "quantization_config",
         "use_pretrained_backbone",
+        "pretrained",
+        "checkpoint_path",
     }
 )
 _ALWAYS_SETTABLE = ("num_labels", "attn_implementation", "experts_implementation", "use_cache")
@@ -251,8 +253,9 @@ def _class_for(config: Any, request: Request) -> Any:
     named = _architecture(getattr(config, "architectures", None))
     home = type(config).__module__.replace(".configuration_", ".modeling_")
     with failing_as(f"{request.name} cannot be imported"):
-        if named and hasattr(transformers, named):
-            return getattr(transformers, named)
+        cls = getattr(transformers, named or "", None)
+        if getattr(cls, "is_dummy", False) or (_is_model(cls) and _part_for(cls, config)):
+            return cls
         for name in _class_names(config):
             cls = getattr(transformers, name, None)
             if cls is None and importlib.util.find_spec(home):
@@ -261,8 +264,7 @@ def _class_for(config: Any, request: Request) -> Any:
             if _is_model(cls) or getattr(cls, "is_dummy", False):
                 if named:
                     request.cautions.append(
-                        f"transformers has no class {named}, which the config names. "
-                        f"This is {name}."
+                        f"transformers has no class {named} for this config. This is {name}."
                     )
                 return cls
     raise FxsumError(
@@ -271,13 +273,17 @@ def _class_for(config: Any, request: Request) -> Any:
     )
 
 
+def _part_for(cls: Any, config: Any) -> Any:
+    """The config that a class takes, if any. That of several towers may name a text-only class."""
+    parts = (config, getattr(config, "text_config", None))
+    return next((each for each in parts if isinstance(each, cls.config_class)), None)
+
+
 @unprinted()
 def _built(cls: Any, config: Any, request: Request, advice: str) -> Any:
     def make() -> Any:
-        # A text-only class may be named by the config of a model with several towers.
-        whole = not isinstance(config, cls.config_class) and getattr(config, "text_config", None)
         # This is what the Auto classes call: it applies the config's dtype.
-        return cls._from_config(whole if isinstance(whole, cls.config_class) else config)
+        return cls._from_config(_part_for(cls, config) or config)
 
     return construct(make, request.name, advice).eval()
 

@@ -140,6 +140,12 @@ def test_settings_that_need_a_gpu_are_dropped_and_quantisation_is_warned_of(tmp_
         assert params(folder_with(tmp_path, config)) == llama_params()
 
 
+@pytest.mark.parametrize("named", ["LLaMAForCausalLM", "BertModel", "pipeline"])
+def test_a_class_that_does_not_fit_gives_way_to_the_model_type(tmp_path, named):
+    with pytest.warns(UserWarning, match="This is LlamaForCausalLM"):
+        assert params(folder_with(tmp_path, LLAMA | {"architectures": [named]})) == llama_params()
+
+
 def test_diffusers_configs_and_pipelines(tmp_path):
     import diffusers
 

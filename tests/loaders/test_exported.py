@@ -103,6 +103,15 @@ def test_a_transformer_layer(tmp_path, decomposed, device):
     assert report.macs == 5 * (4 * 8 * 8 + 2 * 8 * 16) + 2 * 5 * 5 * 8
 
 
+def test_an_export_without_weights_warns_that_it_has_lost_its_ties(tmp_path):
+    with torch.device("meta"):
+        pair = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        pair[1].weight = pair[0].weight
+        torch.export.save(torch.export.export(pair, (torch.ones(2),)), tmp_path / "x.pt2")
+    with pytest.warns(UserWarning, match="if it was tied, it counts twice"):
+        fxsum.build(tmp_path / "x.pt2")
+
+
 def test_pickled_sample_inputs_are_never_read(fixed, tmp_path):
     marker = tmp_path / "unpickled"
     member, payload = "sample_inputs/model.pt", pickle.dumps(Touches(marker))

@@ -156,8 +156,23 @@ def _assembled(program: Json, payloads: Json, request: Request) -> nn.Module:
             weights[spec["arg"]["name"]] = f"{path}.{leaf}"
         elif kind not in ("user_input", "constant_input"):
             raise UnsupportedError(f"takes a {kind.replace('_', ' ')}")
+    _warn_of_lost_ties(specs, payloads, graph, request)
     request.example = (_example(inputs, program["graph"], request), {})
     return root
+
+
+def _warn_of_lost_ties(
+    specs: list[tuple[str, Json]], payloads: Json, graph: Graph, request: Request
+) -> None:
+    """Export reads a tied weight under one name, and only shared storage links it to the other."""
+    for kind, spec in specs:
+        is_unused = kind == "parameter" and spec["arg"]["name"] not in graph.last_use
+        if is_unused and not payloads[spec["parameter_name"]]["stored"]:
+            request.cautions.append(
+                f"{request.name} was exported without weights, so it does not record which are "
+                f"tied. {spec['parameter_name']} is never read; if it was tied, it counts twice."
+            )
+            return
 
 
 def _class_name(qualified: str) -> str:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fxsum.loaders.files.checkpoint import module_at
+from fxsum.loaders.libraries import require
 
 Json: TypeAlias = dict[str, Any]
 
@@ -184,6 +185,8 @@ def _function(target: str) -> Callable[..., Any] | None:
     named = _OPERATOR.fullmatch(target)
     if named and named[2].startswith(_CHECKS):
         return None
+    if named and named[1] == "torchvision":
+        require("torchvision", target)  # importing it registers its operators
     if named and named[2] not in _TOUCHES_THE_SYSTEM:
         overloads = getattr(getattr(torch.ops, named[1]), named[2], None)
         if hasattr(overloads, "overloads") and named[3] in overloads.overloads():  # type: ignore[union-attr]

@@ -95,9 +95,9 @@ def _media(situation: Situation, kind: str, layouts: list[Inputs]) -> list[_Medi
     config = situation.model.config
     token = Settings(config, "text").get(f"{kind}_token_id", f"{kind}_token_index")
     method = f"get_{kind}_features"
-    # An outer model may only pass *args on to an inner one, whose signature says what they are.
+    # An outer model may pass its arguments on to an inner one, whose signature names more of them.
     owners = (each for each in situation.model.modules() if hasattr(each, method))
-    owner = next((each for each in owners if named_parameters(getattr(each, method))), None)
+    owner = max(owners, key=lambda each: len(named_parameters(getattr(each, method))), default=None)
     if owner is None:
         towers = (getattr(each, f"{kind}_tower", None) for each in situation.model.modules())
         owner, method = next((each for each in towers if each is not None), None), "forward"
