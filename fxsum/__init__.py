@@ -62,7 +62,8 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'fxsum' has no attribute {name!r}")
-        found = globals()[name] = getattr(_import_module(f"fxsum.{_HOMES[name]}"), name)
+        with _import_module("fxsum.process").collector_paused():
+            found = globals()[name] = getattr(_import_module(f"fxsum.{_HOMES[name]}"), name)
         return found
 
     def __dir__() -> list[str]:

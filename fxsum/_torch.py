@@ -171,6 +171,17 @@ def append_node(
     return node
 
 
+def unlink_nodes(graph: fx.Graph) -> None:
+    """Leave the nodes to be freed by their reference counts. The graph is useless afterwards."""
+    for node in list(graph.nodes):
+        node.users.clear()
+        node._remove_from_list()
+        set_link(node, "_prev", graph._root)
+        set_link(node, "_next", graph._root)
+
+
+set_link = object.__setattr__
+
 # Modules
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"

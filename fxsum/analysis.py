@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from fxsum.costs.registry import Prices
@@ -93,7 +94,8 @@ class Analysis:
             run.backward()
             if run.error is not None:
                 raise self._trace_error(run) from run.error
-        return Report(assemble(run, self.prices, options.settings, options.optimizer))
+        with closing(run):
+            return Report(assemble(run, self.prices, options.settings, options.optimizer))
 
 
 def _progress(run: Run) -> tuple[int, bool]:

@@ -106,13 +106,13 @@ class Source(Step):
 Contents: TypeAlias = tuple[Step, int]
 
 
-def template_of(result: Any, tensors: list[Any]) -> Any:
+def template_of(result: Any, tensors: list[Any], kind: Any = Tensor) -> Any:
     """The result without its tensors, which go to `tensors`."""
-    if isinstance(result, Tensor):
+    if isinstance(result, kind):
         tensors.append(result)
         return ...
     if isinstance(result, tuple | list):
-        return rebuilt(result, [template_of(item, tensors) for item in result])
+        return rebuilt(result, [template_of(item, tensors, kind) for item in result])
     return result
 
 

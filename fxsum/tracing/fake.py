@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 from operator import mul
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 
 
-def dense_strides(shape: tuple[int, ...], order: list[int] | None = None) -> tuple[int, ...]:
+@lru_cache(maxsize=4096)
+def dense_strides(shape: tuple[int, ...], order: tuple[int, ...] | None = None) -> tuple[int, ...]:
     """Strides without gaps; `order` lists the dimensions from the fastest, by default the last."""
     strides, step = [1] * len(shape), 1
     for dim in reversed(range(len(shape))) if order is None else order:

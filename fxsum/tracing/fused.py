@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxsum.records import TensorInfo
-from fxsum.spec import dtype_name
-from fxsum.tracing.shapes import Mismatch, shape_rule
+from fxsum.tracing.fake import Layout
+from fxsum.tracing.shapes import Mismatch, New, broadcast, like, shape_rule
 
 _library = torch.library.Library("fxsum", "FRAGMENT")
 for _schema in (
@@ -29,36 +28,26 @@ for _schema in (
         _library.define(_schema)
 
 
-def _said(tensor: Tensor) -> TensorInfo:
-    return TensorInfo(tuple(tensor.shape), dtype_name(tensor.dtype), 0)
-
-
 @shape_rule("fxsum::attention")
-def _attention_shape(op: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Any:
+def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: Any) -> Any:
     fits = query.shape[-1] == key.shape[-1] and key.shape[-2] == value.shape[-2]
     if not fits or len({query.dtype, key.dtype, value.dtype}) > 1:
-        raise Mismatch(
-            f"cannot attend with query {_said(query)}, key {_said(key)} and value {_said(value)}"
-        )
-    corners = [each[..., :1, :1] for each in (query, key, value)]
-    if query.dim() > 2 and key.dim() > 2 and query.shape[-3] % key.shape[-3] == 0:
-        corners[1:] = [each[..., :1, :, :] for each in corners[1:]]  # grouped queries
-    rows = (*torch.broadcast_tensors(*corners)[0].shape[:-2], query.shape[-2])
+        raise Mismatch(f"cannot attend with query {query}, key {key} and value {value}")
+    batch, *others = (each.shape[:-2] for each in (query, key, value))
+    if batch and others[0] and batch[-1] % others[0][-1] == 0:
+        others = [each[:-1] + (1,) * bool(each) for each in others]  # grouped queries
+    rows = (*broadcast(batch, *others), query.shape[-2])
     if mask is not None:
-        torch.broadcast_tensors(mask, query.new_empty((*rows, key.shape[-2])))
-    shape = (*rows, value.shape[-1])
-    if shape == query.shape:
-        output = torch.empty_like(query)
-    elif len(shape) == 4 and query.stride(1) < query.stride(2):
-        output = query.new_empty((shape[0], shape[2], shape[1], shape[3])).transpose(1, 2)
-    else:
-        output = query.new_empty(shape)
-    return output, query.new_empty(rows, dtype=torch.promote_types(query.dtype, torch.float32))
+        broadcast(mask.shape, (*rows, key.shape[-2]))
+    # The fused kernels lay the output out as the query is.
+    order = like(query).order if len(rows) == len(query.shape) - 1 else None
+    log_sums = New(rows, torch.promote_types(query.dtype, torch.float32))
+    return New((*rows, value.shape[-1]), query.dtype, order), log_sums
 
 
 @shape_rule("fxsum::attention_backward")
-def _attention_backward_shape(op: Any, grad: Tensor, *operands: Tensor | None) -> Any:
-    return [torch.empty_like(each) for each in operands if each is not None]
+def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None) -> Any:
+    return [like(each) for each in operands if each is not None]
 
 
 class _Attention(torch.autograd.Function):
@@ -104,21 +93,21 @@ def flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
 
 @shape_rule("fxsum::recurrent")
 def _recurrent_shape(
-    op: Any, data: Tensor, states: list[Tensor], weights: list[Tensor], width: int, kept: int
+    op: Any, data: Layout, states: list[Layout], weights: list[Layout], width: int, kept: int
 ) -> Any:
     if data.shape[-1] != weights[0].shape[1] or data.dtype is not weights[0].dtype:
-        expected = f"{weights[0].shape[1]} features of {dtype_name(weights[0].dtype)}"
-        raise Mismatch(f"expects {expected} and got {_said(data)}")
-    output = data.new_empty((*data.shape[:-1], width))
-    return [output, *map(torch.empty_like, states), data.new_empty(kept)]
+        expected = f"{weights[0].shape[1]} features of {weights[0].info.dtype}"
+        raise Mismatch(f"expects {expected} and got {data}")
+    finals = [New(each.shape, each.dtype) for each in states]
+    return [New((*data.shape[:-1], width), data.dtype), *finals, New([kept], data.dtype)]
 
 
 @shape_rule("fxsum::recurrent_backward")
 def _recurrent_backward_shape(
-    op: Any, data: Tensor, states: Any, weights: Any, wanted: Any, directions: int
+    op: Any, data: Layout, states: Any, weights: Any, wanted: Any, directions: int
 ) -> Any:
     operands = zip([data, *states, *weights], wanted, strict=True)
-    return [torch.empty_like(each) for each, is_wanted in operands if is_wanted]
+    return [like(each) for each, is_wanted in operands if is_wanted]
 
 
 class _Recurrent(torch.autograd.Function):

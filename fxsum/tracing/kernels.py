@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fxsum import _torch
 from fxsum.errors import FxsumError
-from fxsum.tracing import shapes
+from fxsum.tracing import shapes, views  # noqa: F401  (views adds to the rules)
 from fxsum.tracing.effects import (
     Call,
     Effect,
@@ -21,9 +21,10 @@ from fxsum.tracing.effects import (
     substituted,
     template_of,
 )
-from fxsum.tracing.fake import QUANTIZED, Fake, Layout, Ledger, Storage
+from fxsum.tracing.fake import QUANTIZED, Fake, Layout, Ledger, Storage, dense_strides
 from fxsum.tracing.operators import Traits, traits_of
 from fxsum.tracing.packed import Packed, quantized_outputs
+from fxsum.tracing.shapes import New, View
 from fxsum.tracing.twins import Twins, stored_bytes
 from fxsum.tracing.values import TooLarge, Values, run_for_real
 
@@ -67,9 +68,9 @@ class Kernels:
         key = (traits, self.twins.signature((*args, kwargs) if kwargs else args, operands, odd))
         effect = None if odd else self._memo.get(key)
         if effect is None:
-            with _torch.no_modes():
-                effect = self._learn(op, traits, (args, kwargs), operands)
-                if effect is None:
+            effect = self._learn(op, traits, (args, kwargs), operands)
+            if effect is None:
+                with _torch.no_modes():
                     return self._run_for_real(op, traits, (args, kwargs), operands)
             if not odd and len(self._memo) < MEMO_SIZE:
                 self._memo[key] = effect
@@ -108,14 +109,20 @@ class Kernels:
         has_size = "output_size" in arguments[1] or traits.name in _STATIC_DESPITE_TAGS
         if traits.needs_values and not has_size:
             return None
-        metas = [operand.fx_layout.meta(operand.fx_storage.nbytes) for operand in operands]
         described = self.described(arguments)
-        args, kwargs = substituted(described, Layout, metas)
-        result = _meta_result(op, traits, args, kwargs)
-        if result is NotImplemented:
-            return None
-        dtype = _quantized_dtype(traits.name, described[0], layouts)
-        return self._effect(op, traits, described, operands, metas, result, dtype)
+        quantized = _quantized_dtype(traits.name, described[0], layouts)
+        rule = shapes.RULES.get(traits.name, shapes.elementwise if traits.is_elementwise else None)
+        if rule is not None and quantized is None and not traits.has_out:
+            result = rule(op, *described[0], **described[1])
+            if result is not NotImplemented:
+                return self._effect(op, traits, described, operands, *self._ruled(result, layouts))
+        with _torch.no_modes():
+            metas = [operand.fx_layout.meta(operand.fx_storage.nbytes) for operand in operands]
+            result = _meta_result(op, traits, *substituted(described, Layout, metas))
+            if result is NotImplemented:
+                return None
+            observed = self._observed(result, metas, quantized)
+        return self._effect(op, traits, described, operands, *observed)
 
     def _effect(
         self,
@@ -123,14 +130,9 @@ class Kernels:
         traits: Traits,
         described: Any,
         operands: list[Fake],
-        stand_ins: list[Tensor],
-        result: Any,
-        quantized: torch.dtype | None = None,
+        template: Any,
+        outputs: tuple[Output, ...],
     ) -> Effect:
-        """Read the effect off a run on stand-ins, meta or real."""
-        tensors: list[Tensor] = []
-        template = template_of(result, tensors)
-        outputs = self._outputs(tensors, stand_ins, quantized)
         writes = _written_operands(traits, described, len(operands)) if traits.written else []
         is_view = not writes and outputs and all(each.operand is not None for each in outputs)
         reads = [] if is_view else list(range(len(operands)))
@@ -141,9 +143,30 @@ class Kernels:
             call, outputs, template, tuple(reads), tuple(writes), (call,), 0, traits.is_random
         )
 
-    def _outputs(
-        self, tensors: list[Tensor], stand_ins: list[Tensor], quantized: torch.dtype | None
-    ) -> tuple[Output, ...]:
+    def _ruled(self, result: Any, operands: list[Layout]) -> tuple[Any, tuple[Output, ...]]:
+        """The template and the outputs that a shape rule's result stands for."""
+        found: list[New | View] = []
+        template, layouts, outputs = template_of(result, found, (New, View)), self.twins.layouts, []
+        for each in found:
+            shape = tuple(each.shape)
+            if isinstance(each, New):
+                strides = dense_strides(shape, tuple(each.order) if each.order else None)
+                layout = layouts[shape, strides, 0, each.dtype]
+                outputs.append(Output(layout, nbytes=layout.span))
+            elif each is shapes.IN_PLACE:
+                outputs.append(Output(operands[0], 0, is_operand=True))
+            else:
+                layout = layouts[shape, tuple(each.strides), each.offset, operands[0].dtype]
+                outputs.append(Output(layout, 0))
+        return template, tuple(outputs)
+
+    def _observed(
+        self, result: Any, stand_ins: list[Tensor], quantized: torch.dtype | None = None
+    ) -> tuple[Any, tuple[Output, ...]]:
+        """The same, read off a run on stand-ins, meta or real."""
+        tensors: list[Tensor] = []
+        template = template_of(result, tensors)
+
         def identity(tensor: Tensor) -> int:
             return _torch.storage_identity(tensor) if tensor.layout is torch.strided else id(tensor)
 
@@ -165,7 +188,7 @@ class Kernels:
             else:
                 nbytes = layout.span if layout.stored is None else stored_bytes(tensor)
                 outputs.append(Output(layout, nbytes=nbytes))
-        return tuple(outputs)
+        return template, tuple(outputs)
 
     def _run_for_real(
         self, op: _torch.OpOverload, traits: Traits, arguments: Any, operands: list[Fake]
@@ -190,7 +213,7 @@ class Kernels:
         drawn = [was_drawn for _, was_drawn in found]
         if any(drawn) and _shape_follows_values(traits, call, reals, drawn, tensors):
             self._on_drawn(traits.name.partition("::")[2])
-        effect = self._effect(op, traits, described, operands, reals, result)
+        effect = self._effect(op, traits, described, operands, *self._observed(result, reals))
         if effect.writes and not any(each.fx_layout.stored is not None for each in operands):
             return self._apply(effect, operands)[0]
         written = [reals[index] for index in effect.writes]
@@ -224,9 +247,7 @@ class Kernels:
         return self.run(op, (tensor, positions), kwargs)
 
     def _masked_select(self, op: _torch.OpOverload, *tensors: Tensor, **kwargs: Any) -> Any:
-        with _torch.no_modes():
-            metas = [self.twins.adopt(each).fx_layout.meta() for each in tensors]
-            shape = list(torch.broadcast_tensors(*metas)[0].shape)
+        shape = list(shapes.broadcast(*(each.shape for each in tensors)))
         if kwargs or not shape:
             return NotImplemented
         tensor, mask = (
@@ -290,11 +311,6 @@ def _meta_result(
         return NotImplemented if result is None else result
     if short.startswith(("quantize_per_", "dequantize")) and isinstance(args[0], Tensor):
         return torch.empty_like(args[0], dtype=torch.float32)
-    rule = shapes.RULES.get(traits.name) or (shapes.elementwise if traits.is_elementwise else None)
-    if rule is not None and "out" not in kwargs:
-        result = rule(op, *args, **kwargs)
-        if result is not NotImplemented:
-            return result
     kwargs = {name: None if name in _HOST_ONLY else value for name, value in kwargs.items()}
     if traits.takes_device:
         kwargs["device"] = _META

@@ -37,6 +37,7 @@ class Traits:
     name: str
     written: tuple[tuple[int, str], ...]  # the position and name of each argument it writes to
     takes_device: bool
+    has_out: bool
     is_view: bool
     is_elementwise: bool
     is_random: bool
@@ -72,6 +73,7 @@ def traits_of(op: _torch.OpOverload) -> Traits:
             if argument.alias_info is not None and argument.alias_info.is_write and not reshapes
         ),
         takes_device=any(each.name == "device" and each.kwarg_only for each in schema.arguments),
+        has_out=any(each.is_out for each in schema.arguments),
         is_view=op.is_view or reshapes,
         is_elementwise=not is_random and _is_elementwise(op, name),
         is_random=is_random,

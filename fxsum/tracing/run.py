@@ -29,7 +29,7 @@ from fxsum.tracing.inputs import (
 )
 from fxsum.tracing.inventory import Inventory
 from fxsum.tracing.recorder import FAILED_CALL, Failure, LimitReached, Operand, Recorder, operand_of
-from fxsum.tracing.scopes import FAILED_MODULE
+from fxsum.tracing.scopes import FAILED_MODULE, Scopes
 from fxsum.tracing.subject import Subject
 from fxsum.tracing.twins import Twins
 
@@ -78,6 +78,15 @@ class Run:
         self._arguments: Arguments | None = None
         self._guessed: list[weakref.ref[Fake]] = []
         self._names: list[str] = []
+
+    def close(self) -> None:
+        """Break the cycles, as the garbage collector takes twice as long to free the rest."""
+        recorder = self.recorder
+        _torch.unlink_nodes(recorder.propagator.graph)
+        for module in self.subject.modules.values():
+            Scopes.unwatch(module)
+        for holder in (recorder.kernels, recorder, self.subject, self):
+            vars(holder).clear()
 
     @contextmanager
     def modes(self) -> Iterator[None]:

@@ -51,6 +51,11 @@ class Scopes:
         if isinstance(module, LazyModuleMixin):
             attributes["initialize_parameters"] = self.muted()(module.initialize_parameters)
 
+    @staticmethod
+    def unwatch(module: nn.Module) -> None:
+        for name in (_torch.CALL_OVERRIDE, "forward"):
+            vars(module).pop(name, None)
+
     @contextmanager
     def muted(self) -> Iterator[None]:
         """What runs inside is set-up, and no part of the call."""

@@ -1,26 +1,44 @@
 """Output shapes of the commonest operators.
 
 Torch's own meta kernels for these are written in Python, take up to a millisecond each and import
-dynamo. They also skip checks and lose memory formats that real kernels keep. A rule here takes
-meta tensors, and returns NotImplemented to leave a call to the meta kernel.
+dynamo. They also skip checks and lose memory formats that real kernels keep. A rule takes layouts.
+It returns NotImplemented to leave a call to the meta kernel, or else each output as a `New` tensor,
+a `View` of the first operand, or `IN_PLACE` for that operand itself.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fxsum import _torch
-from fxsum.spec import dtype_name
-from fxsum.tracing.effects import replaced
-from fxsum.tracing.fake import dense_strides
+from fxsum.tracing.fake import Layout, dense_strides
+from fxsum.tracing.miniatures import order_of, trial
 from fxsum.units import format_shape
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+
+
+@dataclass(slots=True)
+class New:
+    shape: Sequence[int]
+    dtype: torch.dtype
+    order: Sequence[int] | None = None  # the dimensions from the fastest
+
+
+@dataclass(slots=True)
+class View:
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+
+
+IN_PLACE = View((), (), 0)
 
 
 class Mismatch(RuntimeError):
@@ -39,159 +57,164 @@ def shape_rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _said(tensor: Tensor) -> str:
-    return f"{format_shape(tensor.shape)} {dtype_name(tensor.dtype)}"
+def like(tensor: Layout) -> New:
+    return New(tensor.shape, tensor.dtype, order_of(tensor.shape, tensor.strides))
 
 
-def _empty(shape: Sequence[int], dtype: torch.dtype, order: list[int] | None = None) -> Tensor:
-    return torch.empty_strided(
-        shape, dense_strides(tuple(shape), order), dtype=dtype, device="meta"
-    )
+def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        others = set(sizes) - {1}
+        if len(others) > 1:
+            raise Mismatch(f"cannot broadcast {' with '.join(map(format_shape, shapes))}")
+        result.append(others.pop() if others else 1)
+    return tuple(reversed(result))
 
 
-def _order(tensor: Tensor) -> list[int]:
-    """The dimensions from the fastest. Of two with one stride, that of size 1 is the faster."""
-    strides, shape = tensor.stride(), tensor.shape
-    return sorted(range(tensor.dim()), key=lambda dim: (strides[dim], shape[dim] > 1, -dim))
-
-
-def _image_order(*tensors: Tensor) -> list[int] | None:
+def _image_order(*tensors: Layout) -> list[int] | None:
     """Channels last if any of the tensors is."""
     for tensor in tensors:
-        order = [1, *range(tensor.dim() - 1, 1, -1), 0]
-        if tensor.dim() in (4, 5) and not tensor.is_contiguous():
-            steps = [tensor.stride(dim) for dim in order if tensor.shape[dim] > 1]
-            if steps == sorted(steps) and 0 not in steps:
+        shape, strides = tensor.shape, tensor.strides
+        if len(shape) in (4, 5) and strides != dense_strides(shape):
+            order = [1, *range(len(shape) - 1, 1, -1), 0]
+            steps = [strides[dim] for dim in order if shape[dim] > 1]
+            is_ambiguous = shape[1] == 1 or max(shape[2:]) == 1
+            if steps == sorted(steps) and 0 not in steps and not is_ambiguous:
                 return order
     return None
 
 
-def _miniature(tensor: Tensor) -> Tensor:
-    """A real tensor with the same dtype and order of strides, and no dimension above 2."""
-    shape = tuple(min(size, 2) for size in tensor.shape)
-    packed = dense_strides(shape, _order(tensor))
-    strides = [step if old else 0 for step, old in zip(packed, tensor.stride(), strict=True)]
-    return torch.ones(2 ** tensor.dim(), dtype=tensor.dtype).as_strided(shape, strides)
-
-
-def _trial(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The real kernel's result on miniatures, which settles dtypes, strides and refusals."""
-    if args and isinstance(args[0], Tensor) and args[0].dim() > 12:
-        return NotImplemented
-    try:
-        args, kwargs = replaced((args, kwargs), Tensor, _miniature)
-        return op(*args, **kwargs)
-    except RuntimeError as error:
-        if "implemented" in str(error):  # for this dtype on the CPU; a GPU may have it
-            return NotImplemented
-        raise
-
-
 def elementwise(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
-    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-    if not tensors or "out" in kwargs:
+    shapes = [each.shape for each in (*args, *kwargs.values()) if type(each) is Layout]
+    if not shapes:
         return NotImplemented
-    shape = torch.broadcast_tensors(*tensors)[0].shape if len(tensors) > 1 else tensors[0].shape
-    trial = _trial(op, args, kwargs)
-    if not isinstance(trial, Tensor):
+    shape = shapes[0] if len(set(shapes)) == 1 else broadcast(*shapes)
+    found = trial(op, args, kwargs)
+    if found is None:
         return NotImplemented
     if not _torch.schema_of(op).is_mutable:
-        return _empty(shape, trial.dtype, _order(trial))
+        return New(shape, *found)
     if shape != args[0].shape:
-        raise Mismatch(f"cannot write {format_shape(shape)} into {_said(args[0])} in place")
-    return args[0]
+        raise Mismatch(f"cannot write {format_shape(shape)} into {args[0]} in place")
+    return IN_PLACE
 
 
 @shape_rule("aten::sum", "aten::mean", "aten::amax", "aten::amin", "aten::any", "aten::all")
-def _reduction(op: _torch.OpOverload, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    trial = NotImplemented if "out" in kwargs else _trial(op, (tensor, *args), kwargs)
-    if trial is NotImplemented or not tensor.dim() or (args and args[0] == []):
+def _reduction(op: _torch.OpOverload, tensor: Layout, *args: Any, **kwargs: Any) -> Any:
+    found, rank = trial(op, (tensor, *args), kwargs), len(tensor.shape)
+    if found is None or not rank or (args and args[0] == []):
         return NotImplemented
-    dims = args[0] if args and args[0] is not None else range(tensor.dim())
-    reduced = {dim % tensor.dim() for dim in ([dims] if isinstance(dims, int) else dims)}
+    dims = args[0] if args and args[0] is not None else range(rank)
+    reduced = {dim % rank for dim in ([dims] if isinstance(dims, int) else dims)}
     sizes = [1 if dim in reduced else size for dim, size in enumerate(tensor.shape)]
-    if trial.dim() < tensor.dim():
+    if len(found.order) < rank:
         sizes = [size for dim, size in enumerate(sizes) if dim not in reduced]
-    return _empty(sizes, trial.dtype)
+    return New(sizes, found.dtype)
 
 
 @shape_rule("aten::_softmax", "aten::_log_softmax", "aten::cumsum", "aten::tril", "aten::triu")
-def _same_shape(op: _torch.OpOverload, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    trial = NotImplemented if "out" in kwargs else _trial(op, (tensor, *args), kwargs)
-    return trial if trial is NotImplemented else _empty(tensor.shape, trial.dtype)
+def _same_shape(op: _torch.OpOverload, tensor: Layout, *args: Any, **kwargs: Any) -> Any:
+    found = trial(op, (tensor, *args), kwargs)
+    return NotImplemented if found is None else New(tensor.shape, found.dtype)
 
 
 @shape_rule("aten::clone", "aten::_to_copy", "aten::empty_like", "aten::zeros_like")
-def _copy(op: _torch.OpOverload, tensor: Tensor, **kwargs: Any) -> Any:
+def _copy(op: _torch.OpOverload, tensor: Layout, **kwargs: Any) -> Any:
     options: dict[str, Any] = {
-        name: kwargs[name] for name in ("dtype", "memory_format") if name in kwargs
+        key: kwargs[key] for key in ("dtype", "memory_format") if key in kwargs
     }
-    trial = _trial(op, (tensor,), options)
-    return trial if trial is NotImplemented else _empty(tensor.shape, trial.dtype, _order(trial))
+    found = trial(op, (tensor,), options)
+    return NotImplemented if found is None else New(tensor.shape, *found)
+
+
+@shape_rule("aten::roll")
+def _roll(op: _torch.OpOverload, tensor: Layout, shifts: Any, dims: Any = ()) -> Any:
+    is_plain = tensor.strides == dense_strides(tensor.shape) and len(shifts) == len(dims)
+    fits = all(-len(tensor.shape) <= dim < len(tensor.shape) for dim in dims)
+    return New(tensor.shape, tensor.dtype) if is_plain and fits else NotImplemented
 
 
 @shape_rule("aten::arange")
 def _arange(op: _torch.OpOverload, *bounds: Any, **kwargs: Any) -> Any:
-    if "out" in kwargs or any(type(bound) is not int for bound in bounds) or not range(*bounds):
+    if any(type(bound) is not int for bound in bounds) or not range(*bounds):
         return NotImplemented
-    return _empty([len(range(*bounds))], kwargs.get("dtype") or torch.int64)
+    return New([len(range(*bounds))], kwargs.get("dtype") or torch.int64)
 
 
 @shape_rule("aten::cat")
-def _cat(op: _torch.OpOverload, tensors: list[Tensor], dim: int = 0, **kwargs: Any) -> Any:
+def _cat(op: _torch.OpOverload, tensors: list[Layout], dim: int = 0) -> Any:
     parts = [each for each in tensors if each.shape != (0,)]
-    if kwargs or not parts or not -parts[0].dim() <= dim < parts[0].dim():
+    if not parts or not -len(parts[0].shape) <= dim < len(parts[0].shape):
         return NotImplemented
-    dim %= parts[0].dim()
     shape, dtype = list(parts[0].shape), tensors[0].dtype
+    dim %= len(shape)
     for part in parts:
-        others = (part.dim(), *part.shape[:dim], *part.shape[dim + 1 :])
+        others = (len(part.shape), *part.shape[:dim], *part.shape[dim + 1 :])
         if others != (len(shape), *shape[:dim], *shape[dim + 1 :]):
-            raise Mismatch(f"cannot join {_said(parts[0])} and {_said(part)} along dimension {dim}")
+            raise Mismatch(f"cannot join {parts[0]} and {part} along dimension {dim}")
     for each in tensors:
         dtype = torch.promote_types(dtype, each.dtype)
     shape[dim] = sum(part.shape[dim] for part in parts)
     is_channels_last = all(_image_order(each) for each in tensors)
-    return _empty(shape, dtype, _image_order(parts[0]) if is_channels_last else None)
+    return New(shape, dtype, _image_order(parts[0]) if is_channels_last else None)
 
 
-def _check_dtypes(first: Tensor, *others: Tensor | None) -> None:
+def _check_dtypes(first: Layout, *others: Layout | None) -> None:
     for other in others:
         if other is not None and other.dtype is not first.dtype:
-            raise Mismatch(
-                f"needs one dtype, and got {dtype_name(first.dtype)} and {dtype_name(other.dtype)}"
-            )
+            raise Mismatch(f"needs one dtype, and got {first.info.dtype} and {other.info.dtype}")
 
 
 @shape_rule("aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm")
 def _product(op: _torch.OpOverload, *operands: Any, **kwargs: Any) -> Any:
     *bias, left, right = operands
-    rank = 3 if "bmm" in op.name() else 2
-    if "out" in kwargs or not isinstance(right, Tensor) or {left.dim(), right.dim()} != {rank}:
+    rank = 3 if "bmm" in op.__name__ else 2
+    if type(right) is not Layout or {len(left.shape), len(right.shape)} != {rank}:
         return NotImplemented
     if left.shape[-1] != right.shape[-2] or left.shape[:-2] != right.shape[:-2]:
-        raise Mismatch(f"cannot multiply {_said(left)} by {_said(right)}")
+        raise Mismatch(f"cannot multiply {left} by {right}")
     _check_dtypes(left, right, *bias)
     shape = (*left.shape[:-1], right.shape[-1])
-    for addend in bias:
-        addend.expand(shape)
-    return _empty(shape, left.dtype)
+    if bias and bias[0].shape != shape[-1:] and broadcast(bias[0].shape, shape) != shape:
+        return NotImplemented
+    return New(shape, left.dtype)
+
+
+@shape_rule("aten::_sparse_addmm")
+def _sparse_product(
+    op: _torch.OpOverload, _: Layout, left: Layout, right: Layout, **__: Any
+) -> Any:
+    return _product(torch.ops.aten.mm.default, left, right)
 
 
 @shape_rule("aten::mv", "aten::addmv", "aten::dot", "aten::vdot", "aten::addbmm")
-def _vector_product(op: _torch.OpOverload, *operands: Tensor, **kwargs: Any) -> Any:
+def _vector_product(op: _torch.OpOverload, *operands: Layout, **kwargs: Any) -> Any:
     _check_dtypes(*operands)
     return NotImplemented
 
 
-def _check_channels(image: Tensor, channels: int) -> None:
+@shape_rule("aten::_grouped_mm")
+def _grouped_product(
+    op: _torch.OpOverload, left: Layout, right: Layout, offsets: Any = None, *rest: Any
+) -> Any:
+    """The meta kernel applies CUDA's dtype rule, and so refuses float32."""
+    if left.shape[-1] != right.shape[-2]:
+        raise Mismatch(f"cannot multiply {left} by {right}")
+    groups = []
+    if len(left.shape) == len(right.shape):
+        groups.append((left if len(left.shape) == 3 else offsets).shape[0])
+    dtype = rest[1] if len(rest) > 1 and rest[1] else left.dtype
+    return New([*groups, left.shape[-2], right.shape[-1]], dtype)
+
+
+def _check_channels(image: Layout, channels: int) -> None:
     if image.shape[1] != channels:
         hint = ""
         if image.shape[-1] == channels:
             hint = "The channels seem to be last. PyTorch wants them right after the batch."
         elif image.shape[0] == channels:
             hint = "The batch dimension seems to be missing. Put it first."
-        raise Mismatch(f"expects {channels} channels and got {_said(image)}", hint)
+        raise Mismatch(f"expects {channels} channels and got {image}", hint)
 
 
 def _each(values: list[int], rank: int) -> list[int]:
@@ -200,16 +223,15 @@ def _each(values: list[int], rank: int) -> list[int]:
 
 @shape_rule("aten::convolution")
 def _convolution(
-    op: _torch.OpOverload, image: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+    op: _torch.OpOverload, image: Layout, weight: Layout, bias: Layout | None, *options: Any
 ) -> Any:
     stride, padding, dilation, transposed, extra, groups = options
-    rank = weight.dim() - 2
-    if image.dim() != weight.dim():
-        raise Mismatch(f"expects {weight.dim()} dimensions and got {_said(image)}")
+    if len(image.shape) != len(weight.shape):
+        raise Mismatch(f"expects {len(weight.shape)} dimensions and got {image}")
     _check_channels(image, weight.shape[0] if transposed else weight.shape[1] * groups)
     _check_dtypes(image, weight, bias)
     shape = [image.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
-    by_axis = (_each(values, rank) for values in (stride, padding, dilation, extra))
+    by_axis = [_each(each, len(weight.shape) - 2) for each in (stride, padding, dilation, extra)]
     for size, kernel, step, pad, gap, more in zip(
         image.shape[2:], weight.shape[2:], *by_axis, strict=False
     ):
@@ -220,76 +242,71 @@ def _convolution(
             shape.append((size + 2 * pad - reach) // step + 1)
     if min(shape[2:]) < 1:
         kernel_text = format_shape(weight.shape[2:])
-        raise Mismatch(f"got {_said(image)}, which is too small for its {kernel_text} kernel")
-    return _empty(shape, image.dtype, _image_order(image, weight))
+        raise Mismatch(f"got {image}, which is too small for its {kernel_text} kernel")
+    return New(shape, image.dtype, _image_order(image, weight))
 
 
 @shape_rule("aten::convolution_backward")
 def _convolution_backward(
-    op: _torch.OpOverload, grad: Tensor, image: Tensor, weight: Tensor, *options: Any
+    op: _torch.OpOverload, grad: Layout, image: Layout, weight: Layout, *options: Any
 ) -> Any:
     order = _image_order(image, weight)
     grads = (
-        _empty(image.shape, grad.dtype, order),
-        _empty(weight.shape, grad.dtype, order),
-        _empty(grad.shape[1:2], grad.dtype),
+        New(image.shape, grad.dtype, order),
+        New(weight.shape, grad.dtype, order),
+        New(grad.shape[1:2], grad.dtype),
     )
     return tuple(each if wanted else None for each, wanted in zip(grads, options[-1], strict=True))
 
 
-def _check_floating(tensor: Tensor) -> None:
-    if not tensor.is_floating_point():
-        raise Mismatch(f"expects a floating dtype and got {_said(tensor)}")
+def _normalised(tensor: Layout, order: list[int] | None, statistic: New) -> Any:
+    if not tensor.dtype.is_floating_point:
+        raise Mismatch(f"expects a floating dtype and got {tensor}")
+    return New(tensor.shape, tensor.dtype, order), statistic, statistic
 
 
 @shape_rule("aten::native_batch_norm")
-def _batch_norm(op: _torch.OpOverload, image: Tensor, *args: Any) -> Any:
+def _batch_norm(op: _torch.OpOverload, image: Layout, *args: Any) -> Any:
     weight, _, mean, _, training, *_ = args
-    _check_floating(image)
-    stored = next((each for each in (weight, mean) if each is not None), image)
-    statistics = [_empty([image.shape[1] if training else 0], stored.dtype) for _ in range(2)]
-    return _empty(image.shape, image.dtype, _image_order(image)), *statistics
+    statistic = New([image.shape[1] if training else 0], (weight or mean or image).dtype)
+    return _normalised(image, _image_order(image), statistic)
 
 
 @shape_rule("aten::native_layer_norm")
 def _layer_norm(
-    op: _torch.OpOverload, tensor: Tensor, sizes: list[int], weight: Tensor | None, *_: Any
+    op: _torch.OpOverload, tensor: Layout, sizes: list[int], weight: Layout | None, *_: Any
 ) -> Any:
     if list(tensor.shape[-len(sizes) :]) != sizes:
-        raise Mismatch(f"expects {format_shape(sizes)} features and got {_said(tensor)}")
-    _check_floating(tensor)
+        raise Mismatch(f"expects {format_shape(sizes)} features and got {tensor}")
     rows = [*tensor.shape[: -len(sizes)], *[1] * len(sizes)]
-    dtype = tensor.dtype if weight is None else weight.dtype
-    return _empty(tensor.shape, tensor.dtype), _empty(rows, dtype), _empty(rows, dtype)
+    return _normalised(tensor, None, New(rows, (weight or tensor).dtype))
 
 
 @shape_rule("aten::native_group_norm")
-def _group_norm(op: _torch.OpOverload, image: Tensor, *args: Any) -> Any:
-    _check_floating(image)
-    statistics = [_empty([args[2], args[5]], image.dtype) for _ in range(2)]
-    return _empty(image.shape, image.dtype, _image_order(image)), *statistics
+def _group_norm(op: _torch.OpOverload, image: Layout, *args: Any) -> Any:
+    return _normalised(image, _image_order(image), New([args[2], args[5]], image.dtype))
 
 
 @shape_rule("aten::embedding")
-def _embedding(op: _torch.OpOverload, table: Tensor, indices: Tensor, *_: Any) -> Any:
+def _embedding(op: _torch.OpOverload, table: Layout, indices: Layout, *_: Any) -> Any:
     if indices.dtype not in (torch.int64, torch.int32):
         raise Mismatch(
-            f"expects integer indices and got {_said(indices)}",
+            f"expects integer indices and got {indices}",
             "Pass a shape, or fxsum.Spec(shape, torch.long).",
         )
-    return _empty([*indices.shape, *table.shape[1:]], table.dtype)
+    return New([*indices.shape, *table.shape[1:]], table.dtype)
 
 
 @shape_rule("aten::max_pool2d_with_indices")
 def _max_pool(
     op: _torch.OpOverload,
-    image: Tensor,
+    image: Layout,
     kernel: list[int],
     stride: Sequence[int] = (),
     padding: Sequence[int] = (0,),
     *unusual: Any,
 ) -> Any:
-    if unusual or image.dim() != 4:
+    if unusual or len(image.shape) != 4:
         return NotImplemented
     by_axis = (_each(list(values), 2) for values in (kernel, stride or kernel, padding))
     sizes = [
@@ -299,26 +316,4 @@ def _max_pool(
     if min(sizes) < 1:
         return NotImplemented
     shape, order = [*image.shape[:2], *sizes], _image_order(image)
-    return _empty(shape, image.dtype, order), _empty(shape, torch.int64, order)
-
-
-@shape_rule("aten::_grouped_mm")
-def _grouped_product(
-    op: _torch.OpOverload, left: Tensor, right: Tensor, offsets: Any = None, *rest: Any
-) -> Any:
-    """The meta kernel applies CUDA's dtype rule, and so refuses float32."""
-    rows, columns = left.shape[-2], right.shape[-1]
-    if left.dim() == right.dim():
-        groups = [left.shape[0] if left.dim() == 3 else offsets.shape[0]]
-    else:
-        groups = []
-    if left.shape[-1] != right.shape[-2]:
-        raise Mismatch(f"cannot multiply {_said(left)} by {_said(right)}")
-    return _empty([*groups, rows, columns], rest[1] if len(rest) > 1 and rest[1] else left.dtype)
-
-
-@shape_rule("aten::_sparse_addmm")
-def _sparse_product(
-    op: _torch.OpOverload, _: Tensor, left: Tensor, right: Tensor, **__: Any
-) -> Any:
-    return _product(torch.ops.aten.mm.default, left, right)
+    return New(shape, image.dtype, order), New(shape, torch.int64, order)

@@ -24,6 +24,7 @@ from fxsum.tracing.fake import (
     dense_strides,
     make_fake,
 )
+from fxsum.tracing.miniatures import order_of
 from fxsum.tracing.packed import Packed
 
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -126,7 +127,7 @@ class Twins:
         layout = self.layouts[shape, strides, 0, dtype]
         if layout.span > layout.info.nbytes:
             # A slice of something bigger is charged for its own elements only.
-            order = sorted(range(len(shape)), key=strides.__getitem__)
+            order = order_of(shape, strides)
             return self.layouts[shape, dense_strides(shape, order), 0, dtype]
         return layout
 

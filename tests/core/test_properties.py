@@ -105,17 +105,20 @@ OPERATIONS = [
     lambda a, b: a.amax((0, -1), True), lambda a, b: torch.cat([a, b], -1), lambda a, b: a.clone(),
     lambda a, b: a.softmax(0), lambda a, b: a.to(b.dtype), lambda a, b: a.cumsum(0),
     lambda a, b: F.gelu(a), lambda a, b: a.any(0), lambda a, b: a.expand_as(b) * 2,
+    lambda a, b: a.view(-1, *b.shape[:1]), lambda a, b: a.transpose(-1, 1), lambda a, b: a.t(),
+    lambda a, b: a.permute(-1, 0), lambda a, b: a[..., -2], lambda a, b: a[3::2, :-1],
+    lambda a, b: a.roll((1, 2), (0, -1)), lambda a, b: a.reshape(2, -1), lambda a, b: a[4:1],
 ]  # fmt: skip
 
 
-@settings(max_examples=600)
+@settings(max_examples=900)
 @given(st.sampled_from(OPERATIONS), operands(), operands())
 def test_shape_rules_agree_with_real_kernels(operation, a, b):
     def described(tensor):
         strides = [
             step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
         ]
-        return tensor.shape, tensor.dtype, strides
+        return tensor.shape, tensor.dtype, strides, tensor.storage_offset()
 
     seen = []
     try:
