@@ -71,6 +71,8 @@ _BLIND_SPOTS = {
     aten.addbmm: lambda bias, a, b, **_: 2 * math.prod(a) * b[-1],
     aten.addmm_: lambda bias, a, b, **_: 2 * math.prod(a) * b[-1],
     aten.baddbmm_: lambda bias, a, b, **_: 2 * math.prod(a) * b[-1],
+    # cdist is one product inside the kernel, with two more columns for the norms.
+    aten._euclidean_dist: lambda a, b, out_shape: 2 * math.prod(out_shape) * (a[-1] + 2),
     aten._grouped_mm: _grouped,
     aten._trilinear: _trilinear,
 }

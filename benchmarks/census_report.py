@@ -103,6 +103,15 @@ def print_report(records: list[Record], details: bool) -> None:
     if published := [each for each in records if "published" in each]:
         matching = sum(not misses_published(each) for each in published)
         print(f"\n{matching} of {len(published)} torchvision classifiers match its table.")
+    if "transformers" in libraries:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        names = {f"transformers:{name}" for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+        causal = [each for each in records if each["name"] in names]
+        failed = [each["name"].partition(":")[2] for each in causal if not each["traced"]]
+        print(
+            f"{len(causal) - len(failed)} of {len(causal)} causal language models trace.", *failed
+        )
     if details:
         for record in records:
             for remark in _remarks(record):

@@ -79,10 +79,10 @@ def failure_of(model: Any, inputs: Inputs) -> TraceError | None:
     from fxsum.api import analyze
 
     try:
-        analyze(model, kwargs=inputs)
+        report = analyze(model, kwargs=inputs)
     except TraceError as error:
         return error
-    return None
+    return None if report.outputs else TraceError("forward returns no tensor.")
 
 
 def first_that_runs(
@@ -125,8 +125,8 @@ def _guarded(guesses: Iterator[Guess]) -> Iterator[Guess]:
 
 def progress(failure: TraceError | None) -> int:
     """How many operations ran before a failure."""
-    nodes = failure.partial.graph.nodes(data="kind") if failure and failure.partial else ()
-    return sum(kind == "operation" for _, kind in nodes)
+    nodes = failure.partial.graph.nodes.values() if failure and failure.partial else ()
+    return sum(node.get("kind") == "operation" for node in nodes)
 
 
 def _shown(value: Any) -> str:

@@ -90,9 +90,10 @@ def _whole_images(situation: Situation, settings: Settings) -> Iterator[Inputs]:
         yield plain
         if sizes:
             yield plain | sizes
-        # A list of images for each sample, or the pair that a matcher compares.
-        for count in (1, 2):
-            yield {"pixel_values": Spec((batch, count, *image))} | others
+        # A list of images for each sample, in which one of all zeros is padding.
+        yield {"pixel_values": Spec((batch, 1, *image), fill=1)} | others
+        # The pair that a matcher compares.
+        yield {"pixel_values": Spec((batch, 2, *image))} | others
 
 
 def _other_images(situation: Situation, image: tuple[int, int, int]) -> Inputs:

@@ -87,7 +87,8 @@ def latents(situation: Situation) -> list[Latent]:
         elif situation.takes.keys() & _PACKED_BY:
             size = (1, height, width)
         else:
-            size = (1, 1, config.get("sample_size") or (_SAMPLES if is_autoencoder else _STEPS))
+            steps = min(_STEPS, config.get("max_position_embeddings") or _STEPS)
+            size = (1, 1, config.get("sample_size") or (_SAMPLES if is_autoencoder else steps))
         latent = Latent(axes, situation.batch, *size)
         found += _for_an_autoencoder(latent) if is_autoencoder else [latent]
     return found
