@@ -25,15 +25,6 @@ class Formula:
     terms: dict[Point, Fraction]  # each name's power, to the coefficient
     steps: Point  # it holds where each size is a multiple of its step
 
-    def value_at(self, point: Point) -> Fraction:
-        total = Fraction()
-        for powers, factor in self.terms.items():
-            total += factor * prod(size**power for size, power in zip(point, powers, strict=True))
-        return total
-
-    def with_steps(self, steps: Point) -> Formula:
-        return replace(self, steps=steps)
-
     def __call__(self, **sizes: int) -> int:
         if set(sizes) != set(self.names):
             raise FxsumError(f"Pass a size for each of {', '.join(self.names)}, by name.")
@@ -43,7 +34,7 @@ class Formula:
                     f"The formula holds where {name} is a multiple of {step}. For "
                     f"{name}={sizes[name]}, call fxsum.analyze."
                 )
-        return round(self.value_at(tuple(sizes[name] for name in self.names)))
+        return round(value_at(self, tuple(sizes[name] for name in self.names)))
 
     def __str__(self) -> str:
         text = ""
@@ -62,6 +53,14 @@ class Formula:
         ]
         text = text.removeprefix(" + ").strip() or "0"
         return f"{text}, for {' and '.join(limits)}" if limits else text
+
+
+def value_at(formula: Formula, point: Point) -> Fraction:
+    """Unrounded, and whether or not the sizes are multiples of the steps."""
+    total = Fraction()
+    for powers, factor in formula.terms.items():
+        total += factor * prod(size**power for size, power in zip(point, powers, strict=True))
+    return total
 
 
 def _coefficients(xs: Sequence[int], ys: Sequence[Fraction]) -> list[Fraction]:

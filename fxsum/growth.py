@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from operator import mul
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxsum.analysis import report_of
 from fxsum.errors import FxsumError, TraceError, did_you_mean
-from fxsum.formulas import Formula, Point, fit
+from fxsum.formulas import Formula, Point, fit, value_at
 from fxsum.options import AnalysisOptions, checked
 from fxsum.results import Report
 from fxsum.search import largest_within
@@ -31,8 +32,8 @@ _STEPS = (1, 32, 224, 512)
 _FAR_SIZES = (32_771, 2_053, 251, 13)  # for confirming a formula: the first that the model takes
 
 
-def _with_specs(arguments: Arguments, replace: Callable[[Spec], Spec]) -> Arguments:
-    copier = Copier(lambda leaf: replace(leaf) if isinstance(leaf, Spec) else leaf)
+def _with_specs(arguments: Arguments, change: Callable[[Spec], Spec]) -> Arguments:
+    copier = Copier(lambda leaf: change(leaf) if isinstance(leaf, Spec) else leaf)
     return Arguments(*copier.copy((arguments.args, arguments.kwargs)))
 
 
@@ -102,7 +103,7 @@ class Scaling:
             return None
         for index in range(len(steps)):
             far = self._far_point(index, steps)
-            if far is None or formula.value_at(far) != measure(far):
+            if far is None or value_at(formula, far) != measure(far):
                 return None
         return formula
 
@@ -143,9 +144,9 @@ class Scaling:
         for index, step in enumerate(formula.steps):
             point = tuple(3 if n == index else 2 * each for n, each in enumerate(formula.steps))
             sample = self._sample(point) if step > 1 else None
-            if isinstance(sample, dict) and sample[quantity] == formula.value_at(point):
+            if isinstance(sample, dict) and sample[quantity] == value_at(formula, point):
                 steps[index] = 1
-        return formula.with_steps(tuple(steps))
+        return replace(formula, steps=tuple(steps))
 
     def __str__(self) -> str:
         lines = []

@@ -209,16 +209,18 @@ class _Assembly:
             if not users:
                 yield weight
 
-    def tokens(self) -> int | None:
+    def tokens(self, is_decoding: bool) -> int | None:
         """The size of the first integer input, in a model that looks up embeddings."""
         if not any(price.family == "embedding" for price in self.priced):
             return None
-        candidates = (
-            port.operand.tensor
+        candidates = [
+            port
             for port in self.run.inputs
             if port.operand.tensor.dtype in ("int64", "int32") and "mask" not in port.path
-        )
-        first = next(candidates, None)
+        ]
+        if is_decoding:
+            candidates.sort(key=lambda port: not port.path.startswith("decoder_"))
+        first = candidates[0].operand.tensor if candidates else None
         return prod(first.shape) if first is not None and len(first.shape) == 2 else None
 
 
@@ -260,7 +262,7 @@ def assemble(
         weights=tuple(parts.weights.values()),
         notes=tuple(notes_of(run, modules, used, unused, parts.unregistered, parts.uncounted)),
         inactive_params=inactive_params(run, modules, parts.weights, parts.users, parts.nodes),
-        tokens=parts.tokens(),
+        tokens=parts.tokens(bool(settings.context)),
         peak=peak,
         training=training,
     )

@@ -94,4 +94,8 @@ def with_context(run: Run, arguments: Arguments, context: int) -> Arguments:
     if taker is None:
         raise FxsumError(_NO_CACHE.format("this one has no such argument"))
     longer = {name: _resized(run, tensors[name], context + new) for name in masks}
-    return arguments_with({taker: cache, **longer})
+    changes = {taker: cache, **longer}
+    encoded = getattr(result, "encoder_last_hidden_state", None)
+    if encoded is not None and "encoder_outputs" in signature.parameters:
+        changes["encoder_outputs"] = (encoded,)  # the encoder runs once, not at every step
+    return arguments_with(changes)

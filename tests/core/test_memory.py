@@ -220,6 +220,16 @@ def test_a_decoding_step():
     assert report.flops_per_token == report.flops // 2
 
 
+def test_a_decoding_step_leaves_the_encoder_out():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 1}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=50, **sizes))
+    inputs = {"input_ids": Spec((1, 7)), "decoder_input_ids": Spec((1, 1))}
+    report = fxsum.analyze(model, kwargs=inputs, context=4)
+    assert report.macs == 6 * 16 * 16 + 2 * 16 * (5 + 7) + 2 * 16 * 32 + 16 * 50
+    assert report.flops_per_token == report.flops
+
+
 class PlainDecoder(nn.Module):
     def __init__(self, fused):
         super().__init__()

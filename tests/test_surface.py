@@ -1,0 +1,87 @@
+"""The public surface, which later releases may add to and never change.
+
+`python -m tests.test_surface` prints it, for adding new lines to tests/surface.txt.
+"""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import fxsum
+import fxsum.cli
+import fxsum.compat
+from fxsum import api, comparison, formulas, loaders, options, records
+from fxsum.render import options as view_options
+
+RETURNED = [
+    comparison.Change,
+    formulas.Formula,
+    loaders.Built,
+    records.Note,
+    records.Peak,
+    records.Totals,
+    records.Training,
+]
+KEYWORDS = [
+    options.AnalysisOptions,
+    api.SummaryOptions,
+    view_options.TreeOptions,
+    view_options.RecordOptions,
+    view_options.DiagramOptions,
+    view_options.SaveOptions,
+    records.Node,
+]
+MADE_BY_USERS = (fxsum.Spec, fxsum.Cost)
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=inspect.Parameter.empty) for each in parameters]
+    return str(inspect.Signature(bare))
+
+
+def members(kind):
+    fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    for name in sorted({*vars(kind), *fields}):
+        member = vars(kind).get(name)
+        if not name.startswith("_"):
+            yield f"{kind.__name__}.{name}{signature(member) if inspect.isfunction(member) else ''}"
+
+
+def surface(help_text):
+    for name in fxsum.__all__:
+        public = getattr(fxsum, name)
+        is_called = not inspect.isclass(public) or public in MADE_BY_USERS
+        yield f"fxsum.{name}{signature(public) if is_called else ''}"
+        if inspect.isclass(public):
+            yield from members(public)
+    for kind in RETURNED:
+        yield from members(kind)
+    for kind in KEYWORDS:
+        yield from (f"{kind.__name__}[{name!r}]" for name in sorted(kind.__annotations__))
+    yield from (f"column {name}" for name in view_options.COLUMNS)
+    yield f"fxsum.cli.main{signature(fxsum.cli.main)}"
+    yield from sorted(set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", help_text)))
+    for found in pkgutil.iter_modules(fxsum.compat.__path__, "fxsum.compat."):
+        if "._" not in found.name:
+            module = importlib.import_module(found.name)
+            for name in module.__all__:
+                public = getattr(module, name)
+                yield f"{found.name}.{name}{signature(public) if inspect.isfunction(public) else ''}"
+
+
+def test_the_surface_is_as_pinned(capsys):
+    assert fxsum.cli.main(["--help"]) == 0
+    pinned = Path(__file__).with_name("surface.txt").read_text().splitlines()
+    assert list(surface(capsys.readouterr().out)) == pinned
+
+
+if __name__ == "__main__":
+    import subprocess
+    import sys
+
+    shown = subprocess.check_output([sys.executable, "-m", "fxsum", "--help"], text=True)
+    print(*surface(shown), sep="\n")
