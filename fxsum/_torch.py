@@ -1,4 +1,4 @@
-"""Every private name of torch's that fxsum relies on. tests/test_torch_contract.py pins each."""
+"""Every private name of torch's that fxsum relies on. test_torch_contract.py pins each."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

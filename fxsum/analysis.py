@@ -12,14 +12,15 @@ from fxsum.options import Options
 from fxsum.report.assembly import assemble
 from fxsum.results import Report
 from fxsum.tracing import failures
-from fxsum.tracing.decoding import with_context
+from fxsum.tracing.decoding import decode
 from fxsum.tracing.inputs import Arguments, signature_of
-from fxsum.tracing.isolation import isolated
+from fxsum.tracing.isolation import host_random_state, isolated
 from fxsum.tracing.recorder import LimitReached
 from fxsum.tracing.run import Conditions, Run
 from fxsum.tracing.subject import runnable
 
 _MOST_CORRECTIONS = 12
+_REPEATS = 12  # of a call that drew from Python's or NumPy's generator
 
 
 class Analysis:
@@ -30,17 +31,27 @@ class Analysis:
         self._options = options
         self.prices = Prices()
         self.conditions = Conditions(
-            self.prices.macs_of, options.settings.mode == "train", options.dtype, options.autocast
+            self.prices.macs_of,
+            options.settings.mode == "train",
+            options.dtype,
+            options.autocast,
+            options.checks_large_indices,
         )
 
     def _forward(self, arguments: Arguments, conditions: Conditions, context: int = 0) -> Run:
         run = Run(self._model, conditions)
         prepared = run.prepare(arguments)
         if context:
-            prepared = with_context(run, prepared, context)
-        if run.error is None:
+            decode(run, prepared, context)
+        else:
             run.forward(prepared)
         return run
+
+    def _varies(self, run: Run, arguments: Arguments) -> bool:
+        """Whether the work differs from call to call, as where layers are dropped at random."""
+        context = self._options.settings.context or 0
+        others = (self._forward(arguments, run.conditions, context) for _ in range(_REPEATS))
+        return any(_work(other) != _work(run) for other in others)
 
     def _corrected(self, arguments: Arguments) -> Run:
         """A run that ends well, or else the one that got furthest."""
@@ -59,6 +70,7 @@ class Analysis:
         return best
 
     def forward(self, arguments: Arguments) -> Run:
+        random_state = host_random_state()
         run = self._corrected(arguments)
         if run.error is None and self._options.settings.context:
             run = self._forward(arguments, run.conditions, self._options.settings.context)
@@ -69,6 +81,7 @@ class Analysis:
             slips = failures.usual_slips(arguments) if is_about_inputs else ()
             hints = (hint for mended, hint in slips if self._corrected(mended).error is None)
             raise self._trace_error(run, next(hints, None)) from run.error
+        run.varies = host_random_state() != random_state and self._varies(run, arguments)
         return run
 
     def _trace_error(self, run: Run, hint: str | None = None) -> TraceError:
@@ -96,6 +109,10 @@ class Analysis:
                 raise self._trace_error(run) from run.error
         with closing(run):
             return Report(assemble(run, self.prices, options.settings, options.optimizer))
+
+
+def _work(run: Run) -> list[object]:
+    return [(each.function, each.outputs) for each in run.recorder.operations]
 
 
 def _progress(run: Run) -> tuple[int, bool]:

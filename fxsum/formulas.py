@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import product
 from math import prod
@@ -51,7 +51,7 @@ class Formula:
             for name, step in zip(self.names, self.steps, strict=True)
             if step > 1
         ]
-        text = text.removeprefix(" + ").strip() or "0"
+        text = (text[3:] if text.startswith(" + ") else "-" + text[3:]) if text else "0"
         return f"{text}, for {' and '.join(limits)}" if limits else text
 
 
@@ -72,9 +72,8 @@ def _coefficients(xs: Sequence[int], ys: Sequence[Fraction]) -> list[Fraction]:
             differences[index] = rise / (xs[index] - xs[index - order])
     result: list[Fraction] = []
     for x, difference in zip(reversed(xs), reversed(differences), strict=True):
-        result = [
-            low - x * high for low, high in zip([difference, *result], [*result, 0], strict=True)
-        ]
+        pairs = zip([difference, *result], [*result, Fraction()], strict=True)
+        result = [low - x * high for low, high in pairs]
     return result
 
 

@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 
 _QUANTITIES = {"macs": "MACs", "cache_bytes": "Cache bytes"}
 # Strides, patches and windows make costs polynomial only on the multiples of some step.
-_STEPS = (1, 32, 224, 512)
-_FAR_SIZES = (32_771, 2_053, 251, 13)  # for confirming a formula: the first that the model takes
+_STEPS = (1, 32, 224, 512, 480, 640)
+_FAR_SIZES = (13, 251, 2_053, 32_771)  # for confirming a formula: the last that the model takes
+_FAR_OPERATIONS = 100_000  # the most that a loop may add to the trace for that
 
 
 def _with_specs(arguments: Arguments, change: Callable[[Spec], Spec]) -> Arguments:
@@ -78,7 +79,8 @@ class Scaling:
             shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
             return Spec(shape, spec.dtype, fill=spec.fill)
 
-        return report_of(self._model, _with_specs(self._arguments, sized), checked(options))
+        thorough = replace(checked(options), checks_large_indices=True)
+        return report_of(self._model, _with_specs(self._arguments, sized), thorough)
 
     def _sample(self, point: Point) -> dict[str, int] | TraceError:
         if point not in self._samples:
@@ -105,24 +107,28 @@ class Scaling:
             far = self._far_point(index, steps)
             if far is None or value_at(formula, far) != measure(far):
                 return None
+        # The samples began at two steps, and a window may close between one step and two.
+        if max(steps) > 1 and measure(steps) not in (None, value_at(formula, steps)):
+            return None
         return formula
 
     def _far_point(self, index: int, steps: Point) -> Point | None:
         """Off the samples, and along one dimension so far out that a sliding window shows."""
-        for size in _FAR_SIZES[-1:] if self._loops() else _FAR_SIZES:
+        far, operations = None, 0
+        for size in _FAR_SIZES:
             multiples = [
                 max(size // step, 13) if n == index else 11 for n, step in enumerate(steps)
             ]
             point = tuple(map(mul, multiples, steps))
-            if not isinstance(self._sample(point), TraceError):
-                return point
-        return None
-
-    def _loops(self) -> bool:
-        """Whether bigger inputs take more operations, which makes a far trace slow."""
-        samples = (each for each in self._samples.values() if not isinstance(each, TraceError))
-        counts = [each["operations"] for each in samples]
-        return len(set(counts)) > 2
+            if far is not None and operations * point[index] > _FAR_OPERATIONS * far[index]:
+                break
+            sample = self._sample(point)
+            if not isinstance(sample, TraceError):
+                # Only where the model loops over this dimension does a larger size take longer.
+                near = self._sample(tuple(2 * step for step in steps))
+                assert not isinstance(near, TraceError)
+                far, operations = point, sample["operations"] - near["operations"]
+        return far
 
     @cached_property
     def _formulas(self) -> dict[str, Formula | None]:

@@ -31,6 +31,7 @@ class Options:
     dtype: torch.dtype | None
     autocast: torch.dtype | None
     optimizer: str | OptimizerFactory | None
+    checks_large_indices: bool = False  # slower, for a search that must not pass a table's end
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
@@ -81,6 +82,11 @@ def checked(given: Mapping[str, Any]) -> Options:
         _count("context", given.get("context"), 0),
     )
     optimizer, sharding = given.get("optimizer"), given.get("sharding")
+    if isinstance(optimizer, torch.optim.Optimizer):
+        raise FxsumError(
+            "optimizer= is an instance, whose state must stay as it is. Pass a function that makes "
+            f"one, as in lambda parameters: torch.optim.{type(optimizer).__name__}(parameters)."
+        )
     if optimizer is not None and not callable(optimizer):
         more = ", or a function from parameters to an optimizer"
         optimizer = _one_of("optimizer", optimizer, OPTIMIZERS, more)

@@ -4,8 +4,53 @@ from collections.abc import Callable
 
 from fxsum.errors import FxsumError
 
-_FIRST_SIZES = (1, 2, 32, 224, 512)  # tried in turn, until one runs
+_FIRST_SIZES = (1, 2, 32, 224, 512, 480, 384, 640)  # tried in turn, until one runs
+# Strides, patches and windows let some models run only on the multiples of such a step.
+_STEPS = sorted(odd << n for odd in (1, 3, 5, 7) for n in range(10) if odd << n <= 640)[::-1]
 _LARGEST_SIZE = 2**40
+_LONGEST_LEAP = 16  # so that a limit of the model's own is met while it is cheap to see
+
+
+class _Search:
+    def __init__(self, peak: Callable[[int], int | None], budget: int) -> None:
+        self._peak, self._budget = peak, budget
+        self._failed: set[int] = set()
+        self.peaks: list[tuple[int, int]] = []
+        self.fitting, self.too_large = 0, _LARGEST_SIZE + 1
+
+    def fits(self, size: int) -> bool:
+        if size >= self.too_large or size in self._failed:
+            return False
+        found = self._peak(size)
+        if found is None:
+            self._failed.add(size)
+            return False
+        self.peaks.append((size, found))
+        if found <= self._budget:
+            self.fitting = size
+        else:
+            self.too_large = size
+        return found <= self._budget
+
+    def _guess(self) -> int:
+        """The peak is close to linear in a size, so a line through the last two guesses well."""
+        (x0, y0), (x1, y1) = self.peaks[-2:] if len(self.peaks) > 1 else self.peaks * 2
+        return x1 + (self._budget - y1) * (x1 - x0) // (y1 - y0) if y1 != y0 else self.too_large
+
+    def narrow(self, step: int) -> None:
+        """Among the multiples of `step`, until one fits and the next does not, or does not run."""
+        low, high = self.fitting // step, -(-self.too_large // step)
+        widths = [high - low]
+        while high - low > 1:
+            guess = self._guess() // step
+            is_slow = len(widths) > 3 and 2 * widths[-1] > widths[-4]
+            if high * step > _LARGEST_SIZE:
+                guess = min(max(guess, 2 * low) if is_slow else guess, _LONGEST_LEAP * low)
+            elif is_slow or not low <= guess <= high:
+                guess = (low + high) // 2
+            guess = min(max(guess, low + 1), high - 1)
+            low, high = (guess, high) if self.fits(guess * step) else (low, guess)
+            widths.append(high - low)
 
 
 def largest_within(peak: Callable[[int], int | None], budget: int, name: str) -> int | None:
@@ -13,37 +58,16 @@ def largest_within(peak: Callable[[int], int | None], budget: int, name: str) ->
 
     `peak` gives None for a size that does not run. `name` is what the size is of.
     """
-    low, high = 0, _LARGEST_SIZE + 1  # the first fits, or is 0; the second does not
-    peaks: list[tuple[int, int]] = []
-
-    def try_size(size: int) -> None:
-        nonlocal low, high
-        found = peak(size)
-        if found is not None:
-            peaks.append((size, found))
-        if found is not None and found <= budget:
-            low = size
-        elif peaks:  # before any has run, a size may be too small for the model
-            high = size
-
+    search = _Search(peak, budget)
     for size in _FIRST_SIZES:
-        if not peaks:
-            try_size(size)
-    if not peaks:
+        if not search.peaks:
+            search.fits(size)
+    if not search.peaks:
         return None
-    widths = [high - low]
-    while high - low > 1:
-        # The peak is close to linear in a size, so a line through the last two guesses well.
-        (x0, y0), (x1, y1) = peaks[-2:] if len(peaks) > 1 else peaks * 2
-        guess = x1 + (budget - y1) * (x1 - x0) // (y1 - y0) if y1 != y0 else high
-        is_slow = len(widths) > 3 and 2 * widths[-1] > widths[-4]
-        if high > _LARGEST_SIZE:
-            # In bounded leaps, so that a limit of the model's own is met while it is cheap to see.
-            guess = min(max(guess, 2 * low) if is_slow else guess, 64 * low)
-        elif is_slow or not low <= guess <= high:
-            guess = (low + high) // 2
-        try_size(min(max(guess, low + 1), high - 1))
-        widths.append(high - low)
-    if low >= _LARGEST_SIZE:
+    search.narrow(1)
+    for step in _STEPS:
+        if search.fits((search.fitting // step + 1) * step):
+            search.narrow(step)
+    if search.fitting >= _LARGEST_SIZE:
         raise FxsumError(f"Memory does not grow with {name}, so no size is the largest.")
-    return low
+    return search.fitting

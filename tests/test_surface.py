@@ -44,7 +44,9 @@ def signature(function):
 
 
 def members(kind):
-    fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields = (
+        [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
     for name in sorted({*vars(kind), *fields}):
         member = vars(kind).get(name)
         if not name.startswith("_"):
@@ -70,7 +72,8 @@ def surface(help_text):
             module = importlib.import_module(found.name)
             for name in module.__all__:
                 public = getattr(module, name)
-                yield f"{found.name}.{name}{signature(public) if inspect.isfunction(public) else ''}"
+                taken = signature(public) if inspect.isfunction(public) else ""
+                yield f"{found.name}.{name}{taken}"
 
 
 def test_the_surface_is_as_pinned(capsys):

@@ -7,6 +7,11 @@ from math import ceil, gcd, log2, prod
 from fxsum.costs.registry import Cost, cost, each_output
 from fxsum.tracing.effects import Call
 
+_FOR_EACH = """
+    abs add addcdiv addcmul clamp_max clamp_min div exp lerp log max maximum minimum mul neg norm
+    pow reciprocal rsqrt sigmoid sign sqrt sub tanh
+    """.split()
+
 # Torch's tag finds most elementwise operators. These lack it.
 cost(
     "elementwise",
@@ -24,7 +29,7 @@ cost(
     quantized::celu quantized::prelu quantized::clamp quantized::threshold
     bitsandbytes::dequantize_4bit bitsandbytes::dequantize_blockwise
     bitsandbytes::int8_vectorwise_quant bitsandbytes::int8_vectorwise_dequant
-    bitsandbytes::int8_mm_dequant
+    bitsandbytes::int8_mm_dequant _dirichlet_grad _standard_gamma_grad
     """
     + " ".join(
         f"quantized_decomposed::{direction}quantize_per_{scope}"
@@ -32,6 +37,17 @@ cost(
         for scope in ("tensor", "channel", "token", "channel_group")
     ),
 )(each_output)
+
+
+@cost("elementwise", " ".join(f"_foreach_{name}" for name in _FOR_EACH))
+def each_tensor(call: Call) -> Cost:
+    return Cost(flops=sum(each.numel for each in call.args[0]))
+
+
+@cost("pooling", "affine_grid_generator")
+def affine_grid(call: Call) -> Cost:
+    """A multiplication and an addition for each coordinate of the point that is mapped."""
+    return Cost(flops=2 * call.output.shape[-1] * call.output.numel)
 
 
 @cost("reduction", "sum nansum mean prod amax amin argmax argmin any all count_nonzero trace")

@@ -33,7 +33,8 @@ _NEAREST = " ".join(
     split_copy split_with_sizes_copy unbind_copy alias_copy detach_copy as_strided_copy
     _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc _to_dense _coalesce
     _coalesced sparse_mask _sparse_coo_tensor_with_dims_and_tensors int_repr
-    _make_per_tensor_quantized_tensor quantized::cat quantized::cat_relu quantized::dropout
+    _foreach_copy _make_per_tensor_quantized_tensor
+    quantized::cat quantized::cat_relu quantized::dropout
     """,
 )
 @cost("pooling", _NEAREST)
@@ -47,7 +48,7 @@ _NEAREST = " ".join(
     randn randn_like randint randint_like randperm normal uniform bernoulli exponential random
     multinomial poisson geometric cauchy log_normal binomial _standard_gamma _sample_dirichlet
     hann_window hamming_window blackman_window bartlett_window kaiser_window fft_fftfreq
-    fft_rfftfreq _efficientzerotensor
+    fft_rfftfreq _foreach_zero _efficientzerotensor
     """,
 )
 @cost(
@@ -57,7 +58,7 @@ _NEAREST = " ".join(
     _assert_tensor_metadata _linalg_check_errors sym_constrain_range sym_constrain_range_for_size
     is_same_size is_coalesced sparse_dim dense_dim _nnz q_scale q_zero_point qscheme is_pinned
     _fused_sdp_choice _nested_tensor_from_mask_left_aligned prim::device prim::layout
-    profiler::_record_function_enter_new profiler::_record_function_exit
+    profiler::_record_function_enter_new profiler::_record_function_exit _has_same_storage_numel
     """,
 )
 def no_arithmetic(call: Call) -> Cost:

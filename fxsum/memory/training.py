@@ -62,6 +62,9 @@ def _optimizer_state(run: Run, optimizer: str | OptimizerFactory) -> list[tuple[
             instance: Any = optimizer(parameters)  # type: ignore[arg-type]
             if not isinstance(instance, torch.optim.Optimizer):
                 raise TypeError(f"it returned a {type(instance).__name__}")
+            held = (each for group in instance.param_groups for each in group["params"])
+            if not all(isinstance(each, Fake) for each in held):
+                raise TypeError("it holds the model's own parameters, not those that it was given")
             instance.step(lambda: 0.0)
     except Exception as error:
         raise FxsumError(

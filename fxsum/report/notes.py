@@ -84,10 +84,18 @@ def notes_of(
     if run.error is not None:
         yield Note("partial", "", "forward failed; this is what ran before that.", inexact=True)
     yield from _uncounted(uncounted)
+    if run.twins.layouts.trace.has_strays:
+        message = "forward ran operations in another thread, and they are left out."
+        yield Note("uncounted", "", message, inexact=True)
     yield from _drawn(run)
+    if run.varies:
+        message = "Python's or NumPy's random numbers steer forward. Another call may cost more."
+        yield Note("drawn-value", "", message, inexact=True)
     for module in dict.fromkeys(module for module, _ in run.inventory.shapeless):
         message = "its lazy weights have no shape until it is called, and are left out."
         yield Note("lazy", module, message, inexact=True)
+    if run.lacks_loss:
+        yield Note("no-loss", "", "no output has a gradient, so there is no backward pass.")
     for module, message in run.recorder.out_of_range.items():
         yield Note("out-of-range", module, message)
     if not run.subject.is_function:

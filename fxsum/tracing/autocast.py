@@ -37,6 +37,8 @@ FLOAT32 = frozenset(
     _upsample_bicubic2d_aa linalg_matrix_sqrth square cross_entropy_loss
     """.split()
 )
+# torchvision's own: computed in float32, and floating results cast back.
+FLOAT32_INSIDE = frozenset("nms roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d".split())
 # Computed in float32 unless the call names a dtype.
 FLOAT32_RESULT = frozenset(
     """
@@ -91,10 +93,13 @@ class Autocast:
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Call a C++ function, given its operator's name, with its operands cast."""
-        if torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda"):
-            args, kwargs = self._cast(name, args, kwargs)
+        is_on = torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda")
+        cast = self._cast(name, args, kwargs) if is_on else (args, kwargs)
         with _torch.no_autocast():
-            return function(args, kwargs)
+            result = function(*cast)
+        if is_on and name in FLOAT32_INSIDE and name != "nms":
+            return replaced(result, Tensor, lambda each: each.to(args[0].dtype))
+        return result
 
     def _cast(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cast: Callable[[Tensor], Tensor] | None = None
@@ -103,7 +108,7 @@ class Autocast:
             return args, kwargs
         if name in LOWER:
             cast = self._lowered
-        elif name in FLOAT32:
+        elif name in FLOAT32 or name in FLOAT32_INSIDE:
             cast = Tensor.float
         elif name in FLOAT32_RESULT and not any(isinstance(each, torch.dtype) for each in values):
             if args and _is_eligible(args[0]):

@@ -5,83 +5,31 @@
 
 from __future__ import annotations
 
-import sys
+import itertools
+import random
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from enum import Enum
-from functools import lru_cache, partial
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from copy import deepcopy
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, fx, nn
+from torch.utils.hooks import RemovableHandle
 
 from fxsum import _torch
 from fxsum.spec import Spec
 from fxsum.tracing.effects import ATOMS, rebuilt, replaced
+from fxsum.tracing.objects import attributes_of, blank_like, is_plain_object, is_sentinel, own_dict
 
 _CONTAINERS = (list, dict, set, deque)
 _LEAVES = (Tensor, Spec)
 _CALLABLES = (FunctionType, MethodType, partial)
-# The rest of torch's classes are machinery, such as graphs, operators and process groups.
-_TORCH_STATE = ("torch.nn.", "torch.distributions.", "torch.utils.hooks", "torch.ao.", "torch.amp.")
 _LARGEST_ARRAY_COPIED = 2**26
-
-
-def is_plain_object(value: object) -> bool:
-    """Whether it is nothing but its attributes."""
-    kind: Any = type(value)
-    return _is_plain_class(kind)
-
-
-@lru_cache(maxsize=256)
-def _is_plain_class(kind: type) -> bool:
-    home = kind.__module__ or ""
-    package = home.partition(".")[0]
-    if kind is SimpleNamespace or package == "argparse":
-        return True
-    if issubclass(kind, Enum | type | ModuleType) or hasattr(kind, "__del__"):
-        return False
-    if package in sys.stdlib_module_names and package not in ("collections", "abc", "types"):
-        return False
-    if package == "torch" and not home.startswith(_TORCH_STATE):
-        return False
-    try:
-        object.__new__(kind)
-    except TypeError:
-        return False
-    return True
-
-
-def _own_dict(instance: object) -> dict[str, Any]:
-    """Past any `__getattr__`, with which a proxy would answer for another object."""
-    try:
-        return object.__getattribute__(instance, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return {}
-
-
-def attributes_of(instance: object) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots."""
-    found = dict(_own_dict(instance))
-    for kind in type(instance).__mro__:
-        if "__slots__" in vars(kind):
-            for name, member in vars(kind).items():
-                if isinstance(member, MemberDescriptorType):
-                    with suppress(AttributeError):
-                        found[name] = member.__get__(instance)
-    return found
 
 
 def _global_names(code: CodeType) -> Iterable[str]:
@@ -89,6 +37,15 @@ def _global_names(code: CodeType) -> Iterable[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _global_names(constant)
+
+
+def _is_stream(value: object) -> bool:
+    """A source of numbers, which each use advances. `isolated` looks after the global ones."""
+    kind = type(value)
+    if kind is random.Random or (kind.__module__ or "").startswith("numpy.random."):
+        draws: tuple[Any, ...] = random.seed, numpy.random.rand
+        return all(value is not draw.__self__ for draw in draws)
+    return kind is itertools.count
 
 
 def _holds_weights(value: Any) -> bool:
@@ -104,12 +61,11 @@ class Copier:
     """Copies any structure. `leaf` gives what stands for a tensor or a `Spec`."""
 
     def __init__(self, leaf: Callable[[Any], Any], outer: Copier | None = None) -> None:
-        self.found: list[
-            tuple[str, Any]
-        ] = []  # modules and parameters, by the name they were under
+        self.found: list[tuple[str, Any]] = []  # modules and parameters, and their names
         self.has_script_objects = False
         self._unused_table: OrderedDict[int, Any] = OrderedDict()
         self._leaf, self._outer = leaf, outer
+        self._files: set[str] = set()  # those that define the modules
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         self._unfilled: deque[Callable[[], None]] = deque()
@@ -139,7 +95,11 @@ class Copier:
             copy = self._leaf(value)
             if label and isinstance(value, nn.Parameter):
                 self.found.append((label, copy))
-            return copy if kind is Spec else self._remember(value, copy)
+            if kind is Spec:
+                return copy
+            if copy is not value and vars(value):
+                self._unfilled.append(partial(self._fill_tensor, copy))
+            return self._remember(value, copy)
         if isinstance(value, tuple):
             if ATOMS.issuperset(map(type, value)):
                 return value
@@ -160,18 +120,24 @@ class Copier:
             return self._remember(value, value.clone_state())
         if kind is numpy.ndarray and value.nbytes <= _LARGEST_ARRAY_COPIED:
             return self._remember(value, value.copy())
-        # An object with no attributes is a sentinel, whose identity is all it has.
-        if is_plain_object(value) and (kind is SimpleNamespace or attributes_of(value)):
-            copy = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+        if _is_stream(value):
+            with suppress(TypeError):  # from Python 3.14 on, itertools' objects refuse
+                return self._remember(value, deepcopy(value))
+        if is_plain_object(value) and not is_sentinel(value, self._files):
+            copy = blank_like(value)
             self._unfilled.append(partial(self._fill_attributes, value, copy))
             return self._remember(value, copy)
         return value
 
+    def _fill_tensor(self, copy: Tensor) -> None:
+        stores = {name: each for name, each in vars(copy).items() if isinstance(each, _CONTAINERS)}
+        vars(copy).update({name: self._of(each) for name, each in stores.items()})
+
     def _fill_attributes(self, original: Any, copy: Any) -> None:
-        in_dict = _own_dict(original)
+        in_dict = own_dict(original)
         for name, value in attributes_of(original).items():
             if name in in_dict:
-                _own_dict(copy)[name] = self._of(value, name)
+                own_dict(copy)[name] = self._of(value, name)
             else:
                 object.__setattr__(copy, name, self._of(value, name))
 
@@ -207,6 +173,7 @@ class Copier:
 
     def _module(self, original: nn.Module, label: str) -> nn.Module:
         copy: nn.Module
+        self._files.add(type(original).__module__)
         if isinstance(original, torch.jit.ScriptModule):
             self.has_script_objects = True
             copy = _torch.copy_script_module(
@@ -252,7 +219,7 @@ class Copier:
     def _callable(self, original: Any, is_hook: bool) -> Any:
         """A function that points at the model is made to point at the copy.
 
-        A hook also gets copies of the containers it sees, where it would leave placeholders.
+        A hook also gets copies of the objects it sees, where it would leave placeholders.
         """
         if isinstance(original, MethodType):
             return MethodType(original.__func__, self._of(original.__self__))
@@ -269,9 +236,11 @@ class Copier:
         def is_model(value: Any) -> bool:
             if type(value) in ATOMS or isinstance(value, type | ModuleType):
                 return False
-            is_store = is_hook and isinstance(value, _CONTAINERS)
+            if is_hook and (isinstance(value, _CONTAINERS) or is_plain_object(value)):
+                return True
             is_bound = isinstance(getattr(value, "__self__", None), nn.Module)
-            return is_store or is_bound or id(value) in self._copies or _holds_weights(value)
+            is_handle = isinstance(value, RemovableHandle)
+            return is_bound or is_handle or id(value) in self._copies or _holds_weights(value)
 
         code, space = original.__code__, original.__globals__
         names = [name for name in _global_names(code) if name in space and is_model(space[name])]
@@ -282,15 +251,9 @@ class Copier:
         replacements = {}
         for index, cell in enumerate(cells):
             with suppress(ValueError):  # an empty cell
-                if (
-                    is_hook
-                    or callable(cell.cell_contents)
-                    or is_model(cell.cell_contents)
-                    or isinstance(cell.cell_contents, _CONTAINERS)
-                ):
-                    cells[index] = replacements[code.co_freevars[index]] = CellType(
-                        cell.cell_contents
-                    )
+                held = cell.cell_contents
+                if is_hook or callable(held) or is_model(held) or isinstance(held, _CONTAINERS):
+                    cells[index] = replacements[code.co_freevars[index]] = CellType(held)
         function = FunctionType(code, new_space, original.__name__, None, tuple(cells))
         function.__kwdefaults__ = original.__kwdefaults__
         vars(function).update(vars(original))

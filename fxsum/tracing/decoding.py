@@ -1,15 +1,15 @@
-"""A decoding step: the arguments of a call, given the cache that earlier tokens left."""
+"""A decoding step: a call that is given the cache that earlier tokens left."""
 
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from fxsum.errors import FxsumError
-from fxsum.tracing.copying import attributes_of, is_plain_object
 from fxsum.tracing.fake import Fake
 from fxsum.tracing.inputs import (
     Arguments,
@@ -18,12 +18,15 @@ from fxsum.tracing.inputs import (
     signature_of,
     tensors_by_path,
 )
+from fxsum.tracing.objects import attributes_of, is_plain_object
 from fxsum.tracing.run import Run
 
 _NO_CACHE = (
     "context= needs a model that returns its cache and takes it back under a name such as "
     "past_key_values, cache or state; {}. Without one, pass the whole sequence as the input."
 )
+_ABOUT_A_CACHE = re.compile(r"^(use|return|output|is|reset)_|_(pos|position|len|length|index)s?$")
+_RECURRENT_NAMES = ("hidden", "hx", "h", "h0", "hidden_state", "carry", "memory")
 
 
 def _returned_cache(result: Any) -> tuple[str | None, Any]:
@@ -34,11 +37,39 @@ def _returned_cache(result: Any) -> tuple[str | None, Any]:
     elif hasattr(result, "_asdict"):
         fields = result._asdict()
     elif isinstance(result, tuple | list):
-        return None, result[-1] if len(result) > 1 else None
+        held = [each for each in result[1:] if any(t.dim() > 1 for _, t in tensors_by_path(each))]
+        # Beside a structure of tensors, a lone one is more likely some features.
+        return None, min(held, key=torch.is_tensor, default=None)
     elif is_plain_object(result):
         fields = attributes_of(result)
     named = (each for each in fields.items() if is_cache_path(each[0]) and each[1] is not None)
     return next(named, (None, None))
+
+
+def _taker(signature: inspect.Signature, field: str | None) -> str:
+    """The argument that takes the cache back."""
+    parameters = signature.parameters
+    names = [
+        name
+        for name, parameter in parameters.items()
+        if not (_ABOUT_A_CACHE.search(name) or isinstance(parameter.default, int))
+    ]
+    takers = [name for name in names if name == field]
+    takers += [name for name in names if is_cache_path(name)]
+    takers += [name for name in names[1:] if name in _RECURRENT_NAMES]
+    if field is not None and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        takers.append(field)
+    if not takers:
+        raise FxsumError(_NO_CACHE.format("this one has no such argument"))
+    return takers[0]
+
+
+def _check_used(run: Run, taker: str) -> None:
+    """A model that drops its cache would be reported as if there were no context."""
+    given = {n for n, port in enumerate(run.inputs) if port.path.partition(".")[0] == taker}
+    operands = (each for operation in run.recorder.operations for each in operation.operands)
+    if given.isdisjoint(each.source for each in operands):
+        raise FxsumError(_NO_CACHE.format(f"this one makes no use of it as {taker}"))
 
 
 def _resized(run: Run, fake: Fake, length: int) -> Fake:
@@ -47,8 +78,17 @@ def _resized(run: Run, fake: Fake, length: int) -> Fake:
     return run.twins.given(layout, None if fake.is_floating_point() else 1, run.recorder.inputs)
 
 
-def with_context(run: Run, arguments: Arguments, context: int) -> Arguments:
-    """Run `context` tokens through the model, unrecorded, and add their cache to the arguments."""
+def decode(run: Run, arguments: Arguments, context: int) -> None:
+    """As `run.forward`, after `context` tokens that are not recorded."""
+    found = _with_context(run, arguments, context)
+    if found is not None:
+        run.forward(found[0])
+        if run.error is None:
+            _check_used(run, found[1])
+
+
+def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Arguments, str] | None:
+    """The arguments with the earlier tokens' cache, and its name there. None if the call fails."""
     entry = run.subject.entry
     signature = signature_of(entry) or inspect.Signature()
     names = positional_names(entry, len(arguments.args))
@@ -85,17 +125,14 @@ def with_context(run: Run, arguments: Arguments, context: int) -> Arguments:
     with run.failure_caught(), run.calling(), run.recorder.scopes.muted(), torch.no_grad():
         result = entry(*earlier.args, **earlier.kwargs)
     if run.error is not None:
-        return arguments
+        return None
     field, cache = _returned_cache(result)
     if not any(True for _ in tensors_by_path(cache)):
         raise FxsumError(_NO_CACHE.format("this one returns none"))
-    takers = [name for name in signature.parameters if is_cache_path(name) and name != "use_cache"]
-    taker = field if field in signature.parameters or not takers else takers[0]
-    if taker is None:
-        raise FxsumError(_NO_CACHE.format("this one has no such argument"))
+    taker = _taker(signature, field)
     longer = {name: _resized(run, tensors[name], context + new) for name in masks}
     changes = {taker: cache, **longer}
     encoded = getattr(result, "encoder_last_hidden_state", None)
     if encoded is not None and "encoder_outputs" in signature.parameters:
         changes["encoder_outputs"] = (encoded,)  # the encoder runs once, not at every step
-    return arguments_with(changes)
+    return arguments_with(changes), taker

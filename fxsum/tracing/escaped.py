@@ -73,6 +73,20 @@ def real_value(fake: Fake) -> Tensor:
     return vars(fake)[_REAL]  # type: ignore[no-any-return]
 
 
+def _stray_value(fake: Fake) -> Tensor:
+    trace = fake.fx_layout.trace
+    if trace is None or not trace.is_running:
+        return real_value(fake)
+    trace.has_strays = True
+    try:
+        return real_value(fake)
+    except FxsumError:
+        raise FxsumError(
+            "it hands tensors to another thread, where they cannot be traced. Run that work in "
+            "the calling thread."
+        ) from None
+
+
 def run_on_real_values(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = replaced((args, kwargs), Fake, real_value)
+    args, kwargs = replaced((args, kwargs), Fake, _stray_value)
     return op(*args, **kwargs)

@@ -17,6 +17,7 @@ from fxsum.tracing.inputs import tensors_by_path
 from fxsum.tracing.run import Run
 
 _META = torch.device("meta")
+_PYTHON_DTYPES: dict[type, torch.dtype] = {int: torch.long, float: torch.double, bool: torch.bool}
 
 
 def _returned(value: Any) -> Any:
@@ -35,6 +36,8 @@ def _writable(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, torch.device):
         return _META
+    if isinstance(value, type):  # as in dtype=int
+        return _PYTHON_DTYPES.get(value, value)
     return None if isinstance(value, torch.Generator) else value
 
 

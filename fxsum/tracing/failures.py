@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fxsum.errors import FxsumError
 from fxsum.spec import Spec, as_dtype
+from fxsum.tracing import standins
 from fxsum.tracing.inputs import Arguments, signature_of
 from fxsum.tracing.recorder import Failure, LimitReached
 from fxsum.tracing.run import Conditions, Run
@@ -104,10 +105,14 @@ def describe(run: Run, hint: str | None) -> str:
 
 
 def corrections(run: Run) -> Iterator[Conditions]:
-    """Conditions with another dtype for an input whose dtype was guessed, the likeliest first."""
+    """Conditions under which the call may run, such as another dtype for a guessed input."""
     conditions, call, text = run.conditions, run.failed_call, str(run.error)
     if run.has_arrays and not conditions.arrays_as_tensors:
         yield replace(conditions, arrays_as_tensors=True)
+    if "does not require grad" in text:
+        yield replace(conditions, needs_autograd=True)
+    if standins.NEEDED.search(text):
+        yield replace(conditions, needs_stand_ins=True)
     if call is None or not run.guesses:
         return
     dtypes = [torch.long] if _WANTS_INTEGERS.search(text) else []

@@ -32,6 +32,19 @@ def dense_strides(shape: tuple[int, ...], order: tuple[int, ...] | None = None) 
     return tuple(strides)
 
 
+class Trace:
+    """Tells one trace's placeholders from another's. It is entered while `forward` runs."""
+
+    is_running = False
+    has_strays = False  # another thread worked on its placeholders, out of the modes' sight
+
+    def __enter__(self) -> None:
+        self.is_running = True
+
+    def __exit__(self, *error: object) -> None:
+        self.is_running = False
+
+
 class Layout:
     """A tensor's `shape`, `dtype` and `numel`, and where its elements lie in a storage.
 
@@ -61,7 +74,7 @@ class Layout:
     ) -> None:
         self.shape, self.strides, self.offset, self.dtype = shape, strides, offset, dtype
         self.numel = prod(shape)
-        self.trace: object = None
+        self.trace: Trace | None = None
         self.stored = stored  # the elements that a sparse tensor holds; None for a dense one
         self.info = TensorInfo(shape, dtype_name(dtype), self.numel * dtype.itemsize)
         self.metadata: TensorMetadata | None = None  # made when a node needs it
@@ -85,7 +98,7 @@ class Layouts(dict[tuple[Any, ...], Layout]):
     """One trace's layouts, by shape, strides, offset and dtype."""
 
     def __init__(self) -> None:
-        self.trace = object()  # tells this trace's placeholders from an earlier one's
+        self.trace = Trace()
 
     def __missing__(self, key: tuple[Any, ...]) -> Layout:
         layout = self[key] = Layout(*key)
@@ -153,7 +166,7 @@ class Fake(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached only after the trace, whose dispatch mode comes first."""
+        """Reached only after the trace, or from another thread: the trace's mode comes first."""
         from fxsum.tracing.escaped import run_on_real_values
 
         return run_on_real_values(func, args, kwargs or {})
@@ -164,7 +177,7 @@ class Fake(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"<placeholder tensor {self.fx_layout}>"
 
 

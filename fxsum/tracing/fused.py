@@ -80,6 +80,8 @@ def attention(
     heads = [each.shape[-3] if each.dim() > 2 else 1 for each in (query, key)]
     if not enable_gqa and 1 not in heads and heads[0] != heads[1]:
         raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
+    if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias, which is a flag and no tensor
+        attn_mask = None
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         # The fused kernels take an additive mask, so a real call makes this copy too.
         attn_mask = attn_mask.to(query.dtype)

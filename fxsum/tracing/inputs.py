@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxsum import _torch
 from fxsum.errors import FxsumError
 from fxsum.spec import Spec
-from fxsum.tracing.copying import attributes_of, is_plain_object
+from fxsum.tracing.objects import attributes_of, is_plain_object
 
 # Under these names, models take and return a key-value cache or a recurrent state.
-CACHE_NAME = re.compile(r"(?<![a-z])(caches?|past|presents?|kv|mems|state|states)(?![a-z])")
+CACHE_NAME = re.compile(r"(?<![a-z])((kv)?caches?|past|presents?|kvs?|mems|states?)(?![a-z])")
 
 
 def is_cache_path(path: str) -> bool:
@@ -60,6 +61,8 @@ def arguments_of(inputs: tuple[Any, ...], args: object, kwargs: object) -> Argum
 
 
 def signature_of(entry: Callable[..., Any]) -> inspect.Signature | None:
+    while isinstance(entry, nn.Module) and (inner := _torch.wrapped_module_name(entry)):
+        entry = entry.get_submodule(inner)
     try:
         return inspect.signature(entry.forward if isinstance(entry, nn.Module) else entry)
     except (AttributeError, TypeError, ValueError):

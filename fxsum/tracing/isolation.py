@@ -53,6 +53,13 @@ def _remove_filter(filters: list[Any]) -> None:
         filters.remove(_QUIET)
 
 
+def host_random_state() -> object:
+    """A value that changes with each draw from Python's or NumPy's global generator."""
+    numpy_random = sys.modules.get("numpy.random")
+    state = numpy_random.get_state() if numpy_random else None
+    return random.getstate(), state and (state[1].tobytes(), state[2:])
+
+
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
     numpy_random = sys.modules.get("numpy.random")

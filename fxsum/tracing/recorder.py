@@ -35,6 +35,7 @@ _DETACH = torch.ops.aten.detach.default
 MAX_OPERATIONS = 2_000_000
 MAX_DRAWN_READS = 10_000  # in one call of one module
 _DRAWN_READS_AN_IMAGE = 1_000  # more, as a detector filters each image's boxes class by class
+_INDICES_BYTES, _LARGE_INDICES_BYTES = 2**20, 2**26  # the most that are checked against a table
 
 
 class LimitReached(BaseException):
@@ -113,7 +114,8 @@ class Recorder(TorchFunctionMode):
         self.operations: list[Operation] = []
         self.drawn: list[Drawn] = []
         self.out_of_range: dict[str, str] = {}  # a message for each module
-        self.tracks_autograd = False
+        self.read_by_python: set[int] = set()  # nodes
+        self.tracks_autograd = self.checks_large_indices = False
         self.images = 0
         # In the backward pass: the forward node that is charged, its operators, and the high mark.
         self.backward: list[tuple[int, tuple[Call, ...], int]] | None = None
@@ -147,6 +149,7 @@ class Recorder(TorchFunctionMode):
         if handling is Handling.READ:
             fake = self.twins.adopt(args[0])
             self.kernels.is_repeatable = False
+            self.read_by_python.add(fake.fx_source)
             return read(function, fake, (args[1:], kwargs), self.values, self._note_drawn)
         if handling is Handling.SET_DATA:
             return take_over(self.twins.adopt(args[0]), self.twins.adopt(args[1]))
@@ -264,7 +267,8 @@ class Recorder(TorchFunctionMode):
 
     def _check_indices(self, indices: Fake, table: Fake) -> None:
         """A sequence longer than a table of positions has sound shapes, and still cannot run."""
-        largest, rows = self.values.largest_if_cheap(indices), table.fx_layout.shape[0]
+        limit = _LARGE_INDICES_BYTES if self.checks_large_indices else _INDICES_BYTES
+        largest, rows = self.values.largest_if_cheap(indices, limit), table.fx_layout.shape[0]
         if largest is not None and largest >= rows:
             self.out_of_range[self.scopes.module] = (
                 f"looks up row {largest:,} of a table of {rows:,}, so a real run would fail here."

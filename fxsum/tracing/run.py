@@ -28,22 +28,27 @@ from fxsum.tracing.inputs import (
     tensors_by_path,
 )
 from fxsum.tracing.inventory import Inventory
+from fxsum.tracing.losses import loss_of
 from fxsum.tracing.recorder import FAILED_CALL, Failure, LimitReached, Operand, Recorder, operand_of
 from fxsum.tracing.scopes import FAILED_MODULE, Scopes
+from fxsum.tracing.standins import standing_in
 from fxsum.tracing.subject import Subject
 from fxsum.tracing.twins import Twins
 
 
 @dataclass(frozen=True)
 class Conditions:
-    """How a run is made. The last two are corrections that earlier, failed runs suggested."""
+    """How a run is made. The last four are corrections that earlier, failed runs suggested."""
 
     macs_of: Callable[[Call], int]
     train: bool = False
     dtype: torch.dtype | None = None
     autocast: torch.dtype | None = None
+    checks_large_indices: bool = False
     input_dtypes: Mapping[int, torch.dtype] = field(default_factory=dict)
     arrays_as_tensors: bool = False
+    needs_autograd: bool = False  # in an inference call, as for forces from an energy
+    needs_stand_ins: bool = False
 
 
 class Port(NamedTuple):
@@ -62,11 +67,14 @@ class Run:
         self.twins = Twins(conditions.dtype)
         self.subject = Subject(model, self.twins)
         self.recorder = Recorder(self.twins, conditions.macs_of, conditions.autocast)
+        self.recorder.checks_large_indices = conditions.checks_large_indices
         self.inventory = Inventory(self.subject, self.twins)
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
         self.guesses: dict[int, int] = {}  # an input whose dtype is guessed: its node to its number
         self.has_arrays = False
+        self.lacks_loss = False
+        self.varies = False  # another run, on other draws of Python's or NumPy's, went otherwise
         self.result: Any = None
         self.error: BaseException | None = None
         self.failed_call: Failure | None = None
@@ -184,14 +192,19 @@ class Run:
     @contextmanager
     def calling(self) -> Iterator[None]:
         """The state that `forward` runs in."""
-        autocast = self.recorder.autocast
+        autocast, conditions = self.recorder.autocast, self.conditions
         with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.conditions.train))
+            stack.enter_context(
+                torch.set_grad_enabled(conditions.train or conditions.needs_autograd)
+            )
+            if conditions.needs_stand_ins:
+                stack.enter_context(standing_in())
             stack.enter_context(caches_cleared(self.subject.entry, self.subject.modules.values()))
             if autocast is not None:
                 stack.enter_context(autocast.flags_set("cuda"))
                 stack.enter_context(autocast.flags_set("cpu"))
             stack.enter_context(self.modes())
+            stack.enter_context(self.twins.layouts.trace)
             yield
 
     def forward(self, arguments: Arguments) -> None:
@@ -245,9 +258,12 @@ class Run:
         with self.failure_caught(), ExitStack() as stack:
             if recorder.autocast is not None:  # checkpointing turns the CPU's flag on again itself
                 stack.enter_context(recorder.autocast.flags_set("cuda"))
-            loss = _loss_of(self.result)
-            if loss is not None and loss.requires_grad and recorder.operations:
+            loss = loss_of(self.result)
+            self.lacks_loss = loss is None
+            if loss is not None and recorder.operations:
                 with torch.enable_grad(), self.modes():
+                    if loss.is_complex():
+                        loss = torch.view_as_real(loss.resolve_conj())
                     if loss.dim():
                         loss = loss.sum()
                         node, _, high = recorder.backward.pop()
@@ -266,12 +282,3 @@ def _same(tensor: Tensor) -> Tensor:
 
 def _has_array(value: Any) -> bool:
     return any(isinstance(leaf, numpy.ndarray) for leaf in _torch.tree_leaves(value))
-
-
-def _loss_of(result: Any) -> Tensor | None:
-    """The model's own `loss`, or else its first floating output."""
-    own = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
-    if isinstance(own, Tensor):
-        return own
-    floating = (each for _, each in tensors_by_path(result) if each.is_floating_point())
-    return next(floating, None)

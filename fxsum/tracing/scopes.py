@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from itertools import islice
 from types import MethodType
 from typing import Any
@@ -129,6 +130,11 @@ class _Watcher:
             self._is_entered = False
             return self.__wrapped__(*args, **kwargs)
         return self._scopes.run(self._name, self.__wrapped__, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Watcher:
+        """A copy that `forward` makes of a module runs under the original's name."""
+        module, forward = deepcopy((self._module, self.__wrapped__), memo)
+        return _Watcher(self._scopes, self._name, module, forward)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)

@@ -19,7 +19,7 @@ from fxsum.units import format_bytes
 CAP_BYTES = 256 * 2**20  # of real storage, for one replay
 CAP_MACS = 2 * 10**9
 _KEPT_BYTES = 128 * 2**20  # of values remembered between replays
-_CHEAP_STEPS, _CHEAP_BYTES = 8, 2**20
+_CHEAP_STEPS = 12
 _SMALL_WEIGHT_BYTES = 2**20  # a larger one is not drawn: what is computed from it is
 
 
@@ -156,19 +156,20 @@ class Values:
             self._forget_oldest()
             return value, step.drawn
 
-    def largest_if_cheap(self, fake: Fake) -> int | None:
+    def largest_if_cheap(self, fake: Fake, most_bytes: int) -> int | None:
         """The largest of some integers, if they are few and only a few steps from known values."""
         step = fake.fx_storage.contents[0]
         trail = [step]
         for each in trail:
-            if len(trail) > _CHEAP_STEPS or not each.known or _cost(each) > _CHEAP_BYTES:
+            if len(trail) > _CHEAP_STEPS or not each.known or _cost(each) > most_bytes:
                 return None
             trail += [earlier for earlier, _ in each.reads]
-        if not 0 < fake.fx_layout.info.nbytes <= _CHEAP_BYTES:
+        if not 0 < fake.fx_layout.span <= most_bytes:
             return None
         value, drawn = self.of(fake)
         with _torch.no_modes():
-            return None if drawn else int(value.max())
+            unexpanded = value[tuple(slice(None if stride else 1) for stride in value.stride())]
+            return None if drawn else int(unexpanded.max())
 
     def keep(self, step: Step) -> None:
         """Count a step's values against the bound. They can be computed again when dropped."""

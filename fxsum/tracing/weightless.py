@@ -24,6 +24,10 @@ _LARGEST_KEPT = 2**22
 _LARGEST_KEPT_RANDOM = 2**14
 _ALL_KEPT_BYTES = 256 * 2**20
 _META = torch.device("meta")
+_NO_VALUES = (
+    "The constructor reads a value of a weight or of a large tensor, which has none inside "
+    "fxsum.empty_weights(). Build that part outside it."
+)
 
 
 def _to_meta(tensor: Tensor) -> Tensor:
@@ -56,6 +60,8 @@ class _SmallTensorsOnly(_torch.DispatchMode):
         if any(each.is_meta for each in tensors):
             if traits.written and traits.written[0][0] == 0 and isinstance(args[0], Tensor):
                 return args[0]  # initialising what has no values
+            if traits.name == "aten::_local_scalar_dense":
+                raise RuntimeError(_NO_VALUES)
             return self._on_meta(op, args, kwargs)
         if not (op.is_view or traits.written or traits.needs_values):
             is_weight = traits.is_random or "empty" in traits.name
@@ -118,6 +124,8 @@ def empty_weights() -> Iterator[None]:
     constructors and `forward` read them. Other threads are not affected.
     """
     thread, tensors = threading.get_ident(), _SmallTensorsOnly()
+    emptied: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, Tensor]]
+    emptied = weakref.WeakKeyDictionary()  # so that parameters over one tensor stay tied
 
     def drop_values(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if threading.get_ident() != thread or nn.parameter.is_lazy(parameter):
@@ -127,9 +135,10 @@ def empty_weights() -> Iterator[None]:
                 return None
             if parameter.untyped_storage() not in tensors.made:
                 return None  # it was there before, and is not ours to empty
-            empty = _torch.make_subclass(
-                type(parameter), _to_meta(parameter), parameter.requires_grad
-            )
+            views = emptied.setdefault(parameter.untyped_storage(), {})
+            view = parameter.storage_offset(), parameter.shape, parameter.stride(), parameter.dtype
+            meta = views.setdefault(view, _to_meta(parameter))
+            empty = _torch.make_subclass(type(parameter), meta, parameter.requires_grad)
             vars(empty).update(vars(parameter))
             try:
                 torch.utils.swap_tensors(parameter, empty)  # the constructor may still hold it

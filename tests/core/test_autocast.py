@@ -71,3 +71,14 @@ def test_a_model_can_turn_it_off(device):
 
     report = fxsum.analyze(Fn(forward, layer=nn.Linear(4, 4)), (2, 4), autocast=torch.float16)
     assert [each.dtype for each in report.outputs] == [torch.float32, torch.float16]
+
+
+@pytest.mark.parametrize("name", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "nms"])
+def test_torchvisions_operators(name):
+    operator = getattr(pytest.importorskip("torchvision").ops, name)
+    boxes = torch.tensor([[0.0, 0, 0, 4, 4]])
+    args = (torch.rand(1, 4, 8, 8).bfloat16(), boxes, 2)
+    if name == "nms":
+        args = (boxes[:, 1:], torch.ones(1).bfloat16(), 0.5)
+    output = fxsum.analyze(operator, args=args, autocast=torch.bfloat16).outputs[0]
+    assert output.dtype is (torch.int64 if name == "nms" else torch.bfloat16)

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import random
 import sys
 import threading
@@ -197,3 +198,55 @@ def test_repeated_calls_keep_no_memory():
         assert traced_after(100) - warm < 20_000
     finally:
         tracemalloc.stop()
+
+
+class Store:
+    pass
+
+
+class Closing:
+    closed = 0
+
+    def __init__(self):
+        self.seen = []
+
+    def __del__(self):
+        Closing.closed += 1
+
+
+MISSING = Store()
+
+
+def test_objects_that_the_model_holds():
+    class Holder(nn.Linear):
+        def forward(self, x):
+            assert self.default is MISSING
+            self.store.last = self.local.last = x
+            self.closing.seen.append(x), self.weight.log.append(x)
+            self.optimizer.zero_grad()
+            next(self.steps), [each.random() for each in self.generators]
+            return super().forward(x)
+
+    def generators():
+        return [random.Random(1), numpy.random.default_rng(1), numpy.random.RandomState(1)]
+
+    model = Holder(2, 2)
+    model.default, model.store, model.closing = MISSING, Store(), Closing()
+    model.local, model.steps, model.generators = threading.local(), itertools.count(), generators()
+    model.optimizer = torch.optim.SGD(model.parameters())
+    model.weight.log, model.weight.grad = [], torch.ones(2, 2)
+    seen = Store()
+
+    def once(module, args, result):
+        seen.result = result
+        handle.remove()
+
+    handle = model.register_forward_hook(once)
+    before = snapshot(model)
+    assert fxsum.analyze(model, (1, 2)).macs == 4
+    gc.collect()
+    assert snapshot(model) == before
+    assert vars(model.store) == vars(model.local) == vars(seen) == {}
+    assert (model.closing.seen, Closing.closed, model.weight.log) == ([], 0, [])
+    assert next(model.steps) == 0
+    assert [each.random() for each in model.generators] == [each.random() for each in generators()]

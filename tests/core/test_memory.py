@@ -8,17 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxsum
-from fxsum import Spec
 from tests.reference import (
     Fn,
     real_backward_macs,
     real_peak,
-    real_run,
     real_training_peak,
     small_llama,
 )
@@ -208,65 +205,29 @@ def test_each_sharding_splits_more():
     assert all(peak > sum(share) for peak, share in zip(peaks, shares, strict=True))
 
 
-def test_a_decoding_step():
-    model, ids = _llama()
-    mask = Spec((2, 1), torch.long)
-    report = fxsum.analyze(model, ids[:, :1], kwargs={"attention_mask": mask}, context=100)
-    with torch.no_grad():
-        cache = model.eval()(ids[:, :100]).past_key_values
-    assert report.macs == real_run(model, ids[:, :1], past_key_values=cache)[0]
-    assert report.cache_bytes == 3 * 2 * 2 * 101 * 32 * 4
-    assert 100 / 101 <= report.peak.cache / report.cache_bytes < 1.4
-    assert report.flops_per_token == report.flops // 2
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda x, y: (x.detach(), y),
+        lambda x, y: torch.fft.fft(y),
+        lambda x, y: torch.distributions.Normal(y, 1.0),
+    ],
+)
+def test_the_loss_is_an_output_with_a_gradient(ending):
+    model = Fn(lambda m, x: ending(x, m.layer(x)), layer=nn.Linear(4, 8))
+    assert fxsum.analyze(model, (2, 4), mode="train").training.backward_macs == 2 * 4 * 8
 
 
-def test_a_decoding_step_leaves_the_encoder_out():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 1}
-    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=50, **sizes))
-    inputs = {"input_ids": Spec((1, 7)), "decoder_input_ids": Spec((1, 1))}
-    report = fxsum.analyze(model, kwargs=inputs, context=4)
-    assert report.macs == 6 * 16 * 16 + 2 * 16 * (5 + 7) + 2 * 16 * 32 + 16 * 50
-    assert report.flops_per_token == report.flops
+def test_no_output_has_a_gradient():
+    model = Fn(lambda m, x: m.layer(x).argmax(), layer=nn.Linear(4, 8))
+    assert [note.code for note in fxsum.analyze(model, (2, 4), mode="train").notes] == ["no-loss"]
 
 
-class PlainDecoder(nn.Module):
-    def __init__(self, fused):
-        super().__init__()
-        self.fused, self.embed, self.qkv = fused, nn.Embedding(9, 8), nn.Linear(8, 24)
-
-    def forward(self, tokens, past=None):
-        q, k, v = self.qkv(self.embed(tokens)).chunk(3, -1)
-        if past is not None:
-            k, v = torch.cat([past[0], k], 1), torch.cat([past[1], v], 1)
-        if self.fused:
-            return F.scaled_dot_product_attention(q, k, v), (k, v)
-        return (q @ k.mT).softmax(-1) @ v, (k, v)
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_cache_with_no_name(fused):
-    assert fxsum.analyze(PlainDecoder(fused), (1, 5)).cache_bytes == 2 * 5 * 8 * 4
-    step = fxsum.analyze(PlainDecoder(fused), (1, 1), context=20)
-    assert (step.cache_bytes, step.macs) == (2 * 21 * 8 * 4, 8 * 24 + 2 * 21 * 8)
-
-
-def test_what_is_and_is_not_a_cache():
-    assert fxsum.analyze(nn.LSTM(4, 8, 2), (5, 3, 4)).cache_bytes == 2 * 2 * 3 * 8 * 4
-    assert fxsum.analyze(nn.MultiheadAttention(8, 2), *[(5, 1, 8)] * 3).cache_bytes == 0
-    model, ids = _llama()
-    options = {"use_cache": False, "output_hidden_states": True}
-    assert fxsum.analyze(model, ids, kwargs=options).cache_bytes == 0
-
-
-def test_active_parameters_of_looped_experts():
-    from tests.cases import CASES
-
-    model, args, _ = CASES["mixture_of_experts"].build()
-    assert fxsum.analyze(model, *args).active_params == 16 * 4 + 2 * 16 * 16
-
-
-def test_a_top_k_of_classes_is_no_router():
-    blocks = nn.Sequential(*(nn.Linear(5, 5) for _ in range(5)))
-    report = fxsum.analyze(Fn(lambda m, x: m.blocks(x).topk(2), blocks=blocks), (3, 5))
-    assert report.active_params == report.params
+def test_an_optimizer_over_the_users_own_parameters_is_refused():
+    model = nn.Linear(4, 4)
+    for optimizer in (
+        lambda _: torch.optim.Adam(model.parameters()),
+        torch.optim.Adam([model.bias]),
+    ):
+        with pytest.raises(fxsum.FxsumError, match="lambda parameters"):
+            fxsum.analyze(model, (1, 4), mode="train", optimizer=optimizer)

@@ -96,3 +96,31 @@ def test_bad_arguments(arguments, advice):
 def test_no_named_dimension():
     with pytest.raises(FxsumError, match="named dimension"):
         fxsum.scaling(nn.Linear(4, 4), (1, 4))
+
+
+@given(
+    st.sampled_from([1, 2, 3, 8, 14, 16, 32, 160]), st.integers(1, 10**5), st.integers(640, 10**5)
+)
+def test_the_search_keeps_to_sizes_that_run(step, budget, longest):
+    found = largest_within(lambda n: None if n % step or n > longest else n, budget, "n")
+    assert found == min(budget, longest) // step * step
+
+
+@pytest.mark.parametrize("rows", [4096, 131_072])
+def test_a_long_table_bounds_it_too(rows):
+    with fxsum.empty_weights():
+        model = Fn(lambda m, x: m.table(torch.arange(len(x))), table=nn.Embedding(rows, 2))
+    assert fxsum.scaling(model, Spec(("seq",))).largest("seq", memory="80GiB") == rows
+
+
+def test_a_window_in_a_loop_restricts_a_formula():
+    def windowed(x):
+        return [x[max(n - 49, 0) : n + 1] @ x[n] for n in range(len(x))]
+
+    found = fxsum.scaling(windowed, Spec(("n", 8))).macs
+    assert str(found) == f"-{8 * 49 * 25:,} + 400·n, for n a multiple of 224"
+
+
+def test_a_stride_of_three():
+    found = fxsum.scaling(nn.Conv1d(1, 6, 3, 3), Spec((1, 1, "n")))
+    assert found.macs(n=4800) == 6 * 4800

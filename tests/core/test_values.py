@@ -1,5 +1,9 @@
 """A `forward` that reads values gets the true ones, or says that it did not."""
 
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -121,3 +125,22 @@ def test_an_index_past_a_table_is_noted():
     model = Fn(lambda m, x: m.table(torch.arange(x.shape[1])), table=nn.Embedding(8, 2))
     assert not fxsum.analyze(model, (1, 8)).notes
     assert [note.code for note in fxsum.analyze(model, (1, 9)).notes] == ["out-of-range"]
+
+
+@pytest.mark.parametrize("draw", [random.random, numpy.random.rand])
+def test_layers_dropped_by_pythons_random_numbers(draw):
+    layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(8))
+    dropping = Fn(lambda m, x: [each(x) for each in m.layers if draw() < 0.5], layers=layers)
+    assert not fxsum.analyze(dropping, (1, 4)).exact
+    assert fxsum.analyze(lambda x: x * draw(), (1, 4)).exact
+
+
+def test_work_in_another_thread():
+    def threaded(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.mm, x, x).result()
+
+    report = fxsum.analyze(threaded, torch.ones(2, 2))
+    assert not report.exact and "another thread" in report.notes[0].message
+    with pytest.raises(fxsum.TraceError, match="another thread"):
+        fxsum.analyze(threaded, (2, 2))

@@ -58,3 +58,15 @@ def test_constructors_that_read_values():
     with fxsum.empty_weights():
         model = models.regnet_y_400mf()
     assert fxsum.analyze(model).params == 4_344_144
+
+
+def test_two_parameters_over_one_tensor_stay_tied():
+    with fxsum.empty_weights():
+        shared = torch.randn(4, 4)
+        model = nn.ParameterList([nn.Parameter(shared), nn.Parameter(shared)])
+    assert fxsum.analyze(model).params == 16
+
+
+def test_reading_a_weight_is_explained():
+    with pytest.raises(RuntimeError, match="Build that part outside"), fxsum.empty_weights():
+        nn.Linear(4, 4).weight.std().item()
