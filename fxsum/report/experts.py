@@ -2,55 +2,61 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
 
 from fxsum.records import ModuleInfo, Node, Weight
+from fxsum.report.routers import Router, routers
 from fxsum.tracing.fake import Storage
 from fxsum.tracing.run import Run
 
-_TOP_ONE = ("argmax", "max")
-_LOOK_BACK = 24  # operations between a router's scores and its choice
+_LEVELS = 3  # experts are in the router's module, or in one or two above it
+# The weights of each expert; or as one entry, tensors that hold all the experts.
+Group = list[list[Storage]]
 
 
-def _choices(run: Run, weights: dict[Storage, Weight]) -> Iterator[tuple[int, int, int, bool]]:
-    """Each pick of some among learnt scores: its index, how many, of how many, and if by argmax."""
-    operations = run.recorder.operations
-    for index, operation in enumerate(operations):
-        name = operation.function.name
-        if name not in ("topk", *_TOP_ONE) or not operation.outputs or not operation.operands:
-            continue
-        scores, picked = operation.operands[0].tensor.shape, operation.outputs[-1]
-        if picked.dtype != "int64" or not scores or picked.shape[: len(scores) - 1] != scores[:-1]:
-            continue
-        count = picked.shape[-1] if len(picked.shape) == len(scores) else 1
-        recent = operations[max(index - _LOOK_BACK, 0) : index]
-        if count < scores[-1] and any(
-            each.resident in weights
-            and len(each.tensor.shape) == 2
-            and scores[-1] in each.tensor.shape
-            for earlier in recent
-            for each in earlier.operands
-        ):
-            yield index, count, scores[-1], name in _TOP_ONE
+class _Bond(NamedTuple):
+    """How the data ties a router to some layers."""
+
+    feeds: bool  # its choice selects their input or their weights
+    meets: bool  # its choice and their output come together, or Python reads it
+    is_chain: bool  # one works on another's output, which experts do not
 
 
 class _Experts:
     def __init__(
         self,
+        run: Run,
         modules: dict[str, ModuleInfo],
         weights: dict[Storage, Weight],
         users: dict[Storage, list[int]],
         nodes: list[Node],
     ) -> None:
-        self._users, self._nodes = users, nodes
+        self._run, self._modules = run, modules
+        self._weights, self._users, self._nodes = weights, users, nodes
         self._children: dict[str | None, list[ModuleInfo]] = {}
         for module in modules.values():
             self._children.setdefault(module.parent, []).append(module)
-        self._own: dict[str, list[tuple[Storage, Weight]]] = {}
+        self._own: dict[str, list[Storage]] = {}
         for storage, weight in weights.items():
             if not weight.is_buffer:
-                self._own.setdefault(weight.module, []).append((storage, weight))
+                self._own.setdefault(weight.module, []).append(storage)
+
+    def of(self, router: Router) -> list[Weight]:
+        name: str | None = self._nodes[router.node]["module"]
+        for _ in range(_LEVELS):
+            if name is None:
+                break
+            groups = [each for module in self._family(name) for each in self._in(module, router)]
+            bonds = [(group, self._bond(group, router, name)) for group in groups]
+            bonds = [(group, bond) for group, bond in bonds if bond.meets and not bond.is_chain]
+            # Beside experts that are fed by the router, the others are shared ones.
+            found = [group for group, bond in bonds if bond.feeds] or [group for group, _ in bonds]
+            if found:
+                return [self._weights[each] for group in found for held in group for each in held]
+            name = self._modules[name].parent
+        return []
 
     def _family(self, name: str) -> list[str]:
         names = [name]
@@ -58,46 +64,67 @@ class _Experts:
             names += [child.name for child in self._children.get(each, ())]
         return names
 
-    def _weights_under(self, name: str) -> list[tuple[Storage, Weight]]:
-        return [each for module in self._family(name) for each in self._own.get(module, ())]
+    def _in(self, module: str, router: Router) -> Iterator[Group]:
+        """What may be the experts, among a module's own parameters and its children."""
+        own = [each for each in self._own.get(module, ()) if self._is_after(each, router)]
+        stacks = [each for each in own if self._is_stack(each, router.among)]
+        if stacks:
+            shapes = {each: self._weights[each].shape for each in own}
+            biases = [each for each in own if shapes[each][:-1] == (router.among,)]
+            yield [stacks + biases]
+        alike: dict[object, Group] = {}
+        for storage in own:
+            alike.setdefault(self._weights[storage].shape, []).append([storage])
+        children = self._children.get(module, [])
+        for child in children if len(children) >= router.among else ():
+            held = [each for name in self._family(child.name) for each in self._own.get(name, ())]
+            if held and all(self._is_after(each, router) for each in held):
+                alike.setdefault(child.type, []).append(held)
+        yield from (group for group in alike.values() if len(group) == router.among)
 
-    def _is_stack(self, storage: Storage, weight: Weight, count: int) -> bool:
-        """All experts' matrices in one tensor, as it is or as the call views it."""
+    def _is_after(self, storage: Storage, router: Router) -> bool:
+        users = self._users.get(storage, ())
+        return all(each > router.node or self._nodes[each]["family"] == "view" for each in users)
+
+    def _is_stack(self, storage: Storage, count: int) -> bool:
+        """All experts' matrices in one tensor, as it is, or as the call views or slices it."""
+        weight = self._weights[storage]
         users = [self._nodes[number] for number in self._users.get(storage, ())]
+        if len(weight.shape) < 2 or any(node["family"] == "convolution" for node in users):
+            return False
         views = [
             each.shape for node in users if node["family"] == "view" for each in node["outputs"]
         ]
-        return any(
-            len(shape) == 3 and shape[0] == count for shape in (weight.shape, *views)
-        ) and all(node["family"] != "convolution" for node in users)
+        is_stacked = any(len(each) == 3 and each[0] == count for each in (weight.shape, *views))
+        return is_stacked or any(
+            len(each) > 1 and prod(each) * count == weight.numel for each in views
+        )
 
-    def under(self, name: str, count: int, router: int) -> list[Weight]:
-        """The weights of `count` experts in a module, none of them used before the router."""
-        found: dict[Storage, Weight] = {}
-        for module in self._family(name):
-            own = self._own.get(module, [])
-            stacks = [each for each in own if self._is_stack(*each, count)]
-            if stacks:  # with their biases
-                stacks += [
-                    each
-                    for each in own
-                    if each[1].shape[:1] == (count,) and len(each[1].shape) == 2
-                ]
-            found.update(each for each in stacks if self._is_after(each[0], router))
-            children = self._children.get(module, [])
-            kind, alike = (
-                Counter(each.type for each in children).most_common(1)[0] if children else ("", 0)
-            )
-            if alike == count:
-                held = [self._weights_under(each.name) for each in children if each.type == kind]
-                everything = [each for expert in held for each in expert]
-                if all(held) and all(self._is_after(storage, router) for storage, _ in everything):
-                    found.update(everything)
-        return list(found.values())
-
-    def _is_after(self, storage: Storage, router: int) -> bool:
-        users = self._users.get(storage, ())
-        return all(number > router or self._nodes[number]["family"] == "view" for number in users)
+    def _bond(self, group: Group, router: Router, host: str) -> _Bond:
+        """Follows the data from the router to the end of the host module's call."""
+        recorder, first = self._run.recorder, len(self._run.inputs)
+        call = recorder.scopes.calls[recorder.operations[router.node - first].call]
+        while call.parent is not None and call.module.startswith(f"{host}." if host else ""):
+            call = recorder.scopes.calls[call.parent]
+        expert_of = {storage: number for number, held in enumerate(group) for storage in held}
+        chosen = {router.node}
+        behind: dict[int, set[int]] = {}  # for a node, the experts that its data went through
+        feeds = meets = is_chain = False
+        for node in range(router.node + 1, call.stop):
+            operands = recorder.operations[node - first].operands
+            steered = [each for each in operands if each.source in chosen or each.writer in chosen]
+            earlier = {expert for each in operands for expert in behind.get(each.source, ())}
+            own = {expert_of[each.resident] for each in operands if each.resident in expert_of}
+            if steered:
+                chosen.add(node)
+                feeds |= bool(own)
+                meets |= bool(own or earlier)
+            if any(each.tensor.dtype in ("int64", "bool") for each in steered):
+                earlier = set()  # rows picked from a tensor that other experts wrote their rows to
+            is_chain |= len(own) == 1 and bool(earlier - own)
+            if own or earlier:
+                behind[node] = own | earlier
+        return _Bond(feeds, meets or not chosen.isdisjoint(recorder.read_by_python), is_chain)
 
 
 def inactive_params(
@@ -107,26 +134,14 @@ def inactive_params(
     users: dict[Storage, list[int]],
     nodes: list[Node],
 ) -> int:
-    """A router picks k of n by their scores. Its experts are the nearest n alike that run later."""
-    picks: dict[tuple[int, int], tuple[int, int]] = {}  # by call and n: the router's node, and k
-    argmaxed: dict[tuple[int, int], set[int]] = {}
-    for index, count, among, is_argmax in _choices(run, weights):
-        key = run.recorder.operations[index].call, among
-        if is_argmax:  # a top two may be written as two of them, the second over masked scores
-            scores = argmaxed.setdefault(key, set())
-            scores.add(run.recorder.operations[index].operands[0].born)
-            count = min(len(scores), among)
-        picks[key] = index + len(run.inputs), count
-    if not picks:
+    """A router picks k of n. Its experts are the nearest n alike that its choice bears on."""
+    found = routers(run, weights)
+    if not found:
         return 0
-    experts = _Experts(modules, weights, users, nodes)
-    idle: dict[str, int] = {}
-    for (_, among), (router, count) in picks.items():
-        name: str | None = nodes[router]["module"]
-        for _ in range(3):  # the router's module, or one or two above it
-            found = [] if name is None else experts.under(name, among, router)
-            if found or name is None:
-                idle.update({each.name: each.numel * (among - count) // among for each in found})
-                break
-            name = modules[name].parent
+    experts = _Experts(run, modules, weights, users, nodes)
+    idle = {
+        weight.name: weight.numel * (router.among - router.picks) // router.among
+        for router in found
+        for weight in experts.of(router)
+    }
     return sum(idle.values())
