@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from fxsum.costs.registry import Prices
@@ -69,13 +70,20 @@ class Analysis:
                 best = run
         return best
 
+    def _decoded(self, arguments: Arguments, conditions: Conditions, context: int) -> Run:
+        run = self._forward(arguments, conditions, context)
+        if run.error is None:
+            return run
+        other = self._forward(arguments, replace(conditions, masks_cover_context=False), context)
+        if other.error is not None:
+            raise self._trace_error(run) from run.error
+        return other
+
     def forward(self, arguments: Arguments) -> Run:
         random_state = host_random_state()
         run = self._corrected(arguments)
         if run.error is None and self._options.settings.context:
-            run = self._forward(arguments, run.conditions, self._options.settings.context)
-            if run.error is not None:
-                raise self._trace_error(run) from run.error
+            run = self._decoded(arguments, run.conditions, self._options.settings.context)
         if run.error is not None:
             is_about_inputs = not isinstance(run.error, LimitReached | FxsumError)
             slips = failures.usual_slips(arguments) if is_about_inputs else ()

@@ -64,20 +64,25 @@ class _Experts:
             names += [child.name for child in self._children.get(each, ())]
         return names
 
+    def _under(self, module: str) -> list[Storage]:
+        return [each for name in self._family(module) for each in self._own.get(name, ())]
+
     def _in(self, module: str, router: Router) -> Iterator[Group]:
         """What may be the experts, among a module's own parameters and its children."""
         own = [each for each in self._own.get(module, ()) if self._is_after(each, router)]
         stacks = [each for each in own if self._is_stack(each, router.among)]
         if stacks:
-            shapes = {each: self._weights[each].shape for each in own}
-            biases = [each for each in own if shapes[each][:-1] == (router.among,)]
-            yield [stacks + biases]
+            rows = self._weights[stacks[0]].shape[:1]
+            vectors = [
+                each for each in self._under(module) if self._weights[each].shape[:-1] == rows
+            ]
+            yield [stacks + [each for each in vectors if self._is_after(each, router)]]
         alike: dict[object, Group] = {}
         for storage in own:
             alike.setdefault(self._weights[storage].shape, []).append([storage])
         children = self._children.get(module, [])
         for child in children if len(children) >= router.among else ():
-            held = [each for name in self._family(child.name) for each in self._own.get(name, ())]
+            held = self._under(child.name)
             if held and all(self._is_after(each, router) for each in held):
                 alike.setdefault(child.type, []).append(held)
         yield from (group for group in alike.values() if len(group) == router.among)
@@ -95,7 +100,9 @@ class _Experts:
         views = [
             each.shape for node in users if node["family"] == "view" for each in node["outputs"]
         ]
-        is_stacked = any(len(each) == 3 and each[0] == count for each in (weight.shape, *views))
+        # Some of a router's choices may be to skip the experts.
+        is_stacked = len(weight.shape) == 3 and count / 2 < weight.shape[0] <= count
+        is_stacked |= any(len(each) == 3 and each[0] == count for each in views)
         return is_stacked or any(
             len(each) > 1 and prod(each) * count == weight.numel for each in views
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,15 @@ _NO_CACHE = (
 )
 _ABOUT_A_CACHE = re.compile(r"^(use|return|output|is|reset)_|_(pos|position|len|length|index)s?$")
 _RECURRENT_NAMES = ("hidden", "hx", "h", "h0", "hidden_state", "carry", "memory")
+
+
+class _Encoded(NamedTuple):
+    """An encoder's result, which models read by position or by these names."""
+
+    last_hidden_state: torch.Tensor
+    hidden_states: None = None
+    attentions: None = None
+    router_logits: None = None
 
 
 def _returned_cache(result: Any) -> tuple[str | None, Any]:
@@ -130,9 +139,10 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
     if not any(True for _ in tensors_by_path(cache)):
         raise FxsumError(_NO_CACHE.format("this one returns none"))
     taker = _taker(signature, field)
-    longer = {name: _resized(run, tensors[name], context + new) for name in masks}
+    masked = new + context * run.conditions.masks_cover_context
+    longer = {name: _resized(run, tensors[name], masked) for name in masks}
     changes = {taker: cache, **longer}
     encoded = getattr(result, "encoder_last_hidden_state", None)
     if encoded is not None and "encoder_outputs" in signature.parameters:
-        changes["encoder_outputs"] = (encoded,)  # the encoder runs once, not at every step
+        changes["encoder_outputs"] = _Encoded(encoded)  # it runs once, not at every step
     return arguments_with(changes), taker

@@ -38,7 +38,7 @@ from fxsum.tracing.twins import Twins
 
 @dataclass(frozen=True)
 class Conditions:
-    """How a run is made. The last four are corrections that earlier, failed runs suggested."""
+    """How a run is made. The last five are corrections that earlier, failed runs suggested."""
 
     macs_of: Callable[[Call], int]
     train: bool = False
@@ -49,6 +49,7 @@ class Conditions:
     arrays_as_tensors: bool = False
     needs_autograd: bool = False  # in an inference call, as for forces from an energy
     needs_stand_ins: bool = False
+    masks_cover_context: bool = True  # a state-space model's cover only the new tokens
 
 
 class Port(NamedTuple):

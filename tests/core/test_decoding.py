@@ -110,3 +110,15 @@ def test_a_returned_transform_is_no_cache():
         return points @ transform, transform
 
     assert fxsum.analyze(Fn(aligned, layer=nn.Linear(3, 9)), (2, 10, 3)).cache_bytes == 0
+
+
+def test_a_state_space_models_step_does_not_grow():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MambaConfig(vocab_size=50, hidden_size=16, num_hidden_layers=1)
+    model, inputs = transformers.MambaForCausalLM(config), Spec((1, 2), torch.long)
+    steps = [
+        fxsum.analyze(model, inputs, kwargs={"attention_mask": inputs}, context=context)
+        for context in (5, 50)
+    ]
+    assert len({(step.macs, step.cache_bytes) for step in steps}) == 1
+    assert steps[0].cache_bytes == 2 * 16 * (config.state_size + config.conv_kernel) * 4

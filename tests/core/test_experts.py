@@ -99,3 +99,23 @@ def test_what_is_no_router(forward):
     members = {"gate": nn.Linear(WIDTH, COUNT), "codes": nn.Embedding(COUNT, WIDTH)}
     report = fxsum.analyze(Fn(forward, layers=nn.Sequential(*layers()), **members), (6, WIDTH))
     assert report.active_params == report.params
+
+
+@pytest.mark.parametrize(
+    ("scores", "choose", "idle"),
+    [
+        (COUNT + 1, lambda m, scores: scores.topk(1).indices, COUNT * EXPERT * 4 // 5),
+        (COUNT + 1, lambda m, scores: scores[:, :COUNT].topk(1).indices, 3 * EXPERT),
+        (COUNT, lambda m, scores: m.table[torch.arange(6)], 2 * EXPERT),
+    ],
+    ids=["a choice to skip", "a score for a shared expert", "a table by token"],
+)
+def test_other_routers(scores, choose, idle):
+    def forward(m, x):
+        chosen = choose(m, scores := m.gate(x))
+        weights = scores.gather(1, chosen).sum(1, keepdim=True)
+        return weights * dispatched(lambda n, rows: rows @ m.experts[n], chosen, x)
+
+    members = {"gate": nn.Linear(WIDTH, scores), "table": torch.randint(COUNT, (9, 2))}
+    report = fxsum.analyze(Fn(forward, experts=EXPERTS["stacked"][0](), **members), (6, WIDTH))
+    assert report.params - report.active_params == idle
