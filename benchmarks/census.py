@@ -24,6 +24,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from census_configs import COMPLETIONS
 from census_report import Record, has_failed, print_report, read_records
 
 LIBRARIES = ("torchvision", "transformers", "diffusers", "timm")
@@ -119,17 +120,19 @@ def examine(name: str, most_params: float, most_macs: float) -> Iterator[Record]
     """What is known of one model, in instalments: a real run may end the process."""
     from census_reference import real_model, real_run
 
+    completion = COMPLETIONS.get(name.removeprefix("diffusers:"))
     try:
-        built, report, record = _traced(name)
+        built, report, record = _traced(name, config=completion)
     except Exception as error:
         yield {"error": _error(error)}
         return
-    yield record | _published(name, built.model, report)
+    yield record | _published(name, built.model, report) | {"completed": bool(completion)}
     if not record["traced"]:
         return
     options: dict[str, Any] = {}
     if most_params and (record["params"] > most_params or record["macs"] > most_macs):
         for options in _smaller(name, built):
+            options["config"] = (completion or {}) | options["config"]
             try:
                 built, _, record = _traced(name, **options)
                 break
@@ -140,7 +143,7 @@ def examine(name: str, most_params: float, most_macs: float) -> Iterator[Record]
     if options:
         yield {"cut_down": {key: record[key] for key in ("params", "macs", "outputs", "exact")}}
     try:
-        model = real_model(name, config=options.get("config"))
+        model = real_model(name, config=options.get("config", completion))
         yield {"real": real_run(model, built.args, built.kwargs)}
     except Exception as error:
         yield {"real_error": _error(error)}

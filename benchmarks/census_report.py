@@ -103,6 +103,8 @@ def print_report(records: list[Record], details: bool) -> None:
     if published := [each for each in records if "published" in each]:
         matching = sum(not misses_published(each) for each in published)
         print(f"\n{matching} of {len(published)} torchvision classifiers match its table.")
+    if completed := sum(bool(each.get("completed")) for each in records):
+        print(f"{completed} classes of diffusers were given a config.")
     if "transformers" in libraries:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

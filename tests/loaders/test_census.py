@@ -19,6 +19,8 @@ SAMPLE = [
     "transformers:encodec",
     "transformers:mixtral",
     "transformers:segformer",
+    "diffusers:PH3ImageTextConnector",
+    "diffusers:Transformer2DModel",
     "diffusers:VQModel",
 ]
 

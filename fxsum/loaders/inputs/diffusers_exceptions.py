@@ -144,8 +144,32 @@ def _music_layers(call: Conditioning) -> Inputs:
     return {"hidden_states": call.floats(call.tokens, width)}
 
 
+def _omnigen(call: Conditioning) -> Inputs:
+    """Text, the time step and the image's patches share one sequence."""
+    length = call.tokens + 1 + prod(call.patches)
+    return {
+        "input_ids": call.ids(call.tokens),
+        "input_img_latents": [],
+        "input_image_sizes": {},
+        "attention_mask": call.floats(length, length, fill=1),
+        "position_ids": call.ids(length),
+    }
+
+
+def _sana_world(call: Conditioning) -> Inputs:
+    frames = call.latent.frames
+    return {
+        "timestep": call.floats(1, frames, fill=1),
+        "encoder_hidden_states": call.floats(1, call.tokens, call.config["caption_channels"]),
+        "encoder_attention_mask": call.ids(call.tokens),
+        "camera_conditions": call.floats(frames, 20),
+        "chunk_plucker": Spec(call.latent.shape(call.config["chunk_plucker_channels"])),
+    }
+
+
 EXCEPTIONS: dict[str, Callable[[Conditioning], Inputs]] = {
     "AceStepConditionEncoder": _reference_audio,
+    "AnyFlowFARTransformer3DModel": lambda call: {"chunk_partition": [1] * call.latent.frames},
     "BriaFibo2Transformer2DModel": lambda call: {
         "encoder_hidden_states": call.floats(
             1 + len(call.config["injection_layer_ids"]), call.tokens, call.config["cap_feat_dim"]
@@ -173,7 +197,13 @@ EXCEPTIONS: dict[str, Callable[[Conditioning], Inputs]] = {
     "MiniMaxMusic3Transformer1DModel": lambda call: {
         "encoder_hidden_states": call.floats(call.latent.positions, call.config["condition_dim"])
     },
+    "OmniGenTransformer2DModel": _omnigen,
+    "PH3ImageTextConnector": lambda call: {
+        "hidden_states": (call.floats(call.tokens, call.config["text_hidden_size"]),)
+        * (1 + max(call.config["hidden_state_indices"]))
+    },
     "QwenImage21Transformer2DModel": _qwen_image_21,
+    "SanaWMTransformer3DModel": _sana_world,
     "SparseControlNetModel": _text_for_each_frame,
     "StableAudio3DiTModel": lambda call: {
         "global_hidden_states": call.floats(call.width("global"))
