@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.core.checks")
 settings.register_profile(
     "seeded",
     derandomize=True,

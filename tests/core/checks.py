@@ -1,0 +1,21 @@
+"""Holds a report to a real run."""
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import fxsum
+from tests.reference import real_run, snapshot
+
+
+def check(model, *args, **kwargs):
+    """Shapes, dtypes and MACs are a real run's, and the model is left alone."""
+    before = snapshot(model.eval())
+    report = fxsum.analyze(model, args=args, kwargs=kwargs)
+    assert snapshot(model) == before
+    macs, result = real_run(model, *args, **kwargs)
+    real = [(tuple(t.shape), t.dtype) for t in tree_leaves(result) if torch.is_tensor(t)]
+    assert [(spec.shape, spec.dtype) for spec in report.outputs] == real
+    assert report.macs == macs
+    assert report.params == sum(p.numel() for p in model.parameters())
+    assert report.exact, report.notes
+    return report
