@@ -4,7 +4,7 @@
 
 Each measurement is a fresh fork of a process that has imported every library. It runs the tool on a
 tiny other model and builds the model. So "first" is a model's first call with imports warm, and
-"again" the call after it. Times are CPU seconds on one thread, the least of the runs.
+"again" the call after it. Times are by the clock, on one thread, the least of the runs.
 """
 
 import argparse
@@ -110,9 +110,9 @@ def measure(tool, name):
     args, kwargs = inputs_for(device, args, kwargs)
     times = []
     for _ in range(2):
-        start = time.process_time()
+        start = time.perf_counter()
         run(model, args, kwargs)
-        times.append(time.process_time() - start)
+        times.append(time.perf_counter() - start)
     return {"first": times[0], "again": times[1], "mib": resident_mib("VmHWM") - before}
 
 
