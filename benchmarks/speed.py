@@ -9,10 +9,12 @@ tiny other model and builds the model. So "first" is a model's first call with i
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import json
 import logging
 import os
+import re
 import resource
 import signal
 import statistics
@@ -32,6 +34,7 @@ from tests import zoo
 
 MOST_REAL_PARAMETERS = 200_000_000
 SECONDS_ALLOWED = 120
+MADV_POPULATE_WRITE = 23
 
 
 def run_fxsum(model, args, kwargs):
@@ -102,8 +105,19 @@ def resident_mib(field):
         return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024
 
 
+def unshare_memory():
+    """A fork copies each page at its first write, which a process of its own would not pay for."""
+    with open("/proc/self/smaps") as smaps:
+        regions = re.findall(r"(?ms)^(\w+)-(\w+) rw-p.*?^Anonymous: +(\d+)", smaps.read())
+    for start, end, used in regions:
+        address, size = int(start, 16), int(end, 16) - int(start, 16)
+        if 2 * 1024 * int(used) > size:
+            ctypes.CDLL(None).madvise(*map(ctypes.c_size_t, (address, size)), MADV_POPULATE_WRITE)
+
+
 def measure(tool, name):
     run, device = TOOLS[tool]
+    unshare_memory()
     warm_up(tool)
     before = resident_mib("VmRSS")
     model, args, kwargs = zoo.build(name, device=device or "meta")

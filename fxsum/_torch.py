@@ -6,6 +6,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import itemgetter
 from types import FunctionType
 from typing import Any
 
@@ -161,14 +162,19 @@ def running_backward_node() -> int | None:
 # fx
 
 
+_new_node, _init_node = _C._NodeBase.__new__, _C._NodeBase.__init__
+
+
 def append_node(
     graph: fx.Graph, name: str, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> fx.Node:
-    """A seventh of the time of `create_node`, for a name that is known to be unique."""
-    node = fx.Node(graph, name, op, target, args, kwargs)
+    """Far quicker than `create_node`, for a valid target and a name that is known to be unique."""
+    node = _new_node(fx.Node)
+    _init_node(node, graph, name, op, target, None)
+    node._update_args_kwargs(args, kwargs)
     graph._insert(node)
     graph._len += 1
-    return node
+    return node  # type: ignore[no-any-return]
 
 
 def unlink_nodes(graph: fx.Graph) -> None:
@@ -194,6 +200,13 @@ CALL_OVERRIDE = "_compiled_call_impl"
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call runs more than `forward`."""
+    return any(_own_hooks(vars(module))) or any(_GLOBAL_HOOKS)
+
+
+_own_hooks = itemgetter(*HOOKS)
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
+from typing import Any
 
 import networkx as nx
 from torch import nn
@@ -93,22 +94,24 @@ class _Assembly:
             self.users.setdefault(resident, []).append(number)
 
     def add_operations(self) -> None:
-        nodes, calls, weights = self.nodes, self.calls, self.weights
-        for operation, price in zip(self.operations, self.priced, strict=True):
-            module = calls[operation.call].module
-            node = _node(
-                "operation", operation.function.label, module, operation.outputs, price.family
-            )
-            node["call"], node["macs"], node["flops"] = operation.call, price.macs, price.flops
-            node["inputs"] = tuple(
-                [each.tensor for each in operation.operands if each.resident not in weights]
-            )
+        nodes, calls, weights, link = self.nodes, self.calls, self.weights, self.link
+        blank = _node("operation", "")
+        steps = zip(self.operations, self.priced, strict=True)
+        for number, (operation, price) in enumerate(steps, len(nodes)):
+            node, inputs = blank.copy(), []
+            node["name"], node["outputs"] = operation.function.label, operation.outputs
+            node["family"], node["macs"], node["flops"], uncounted = price
+            node["call"] = operation.call
+            node["module"] = module = calls[operation.call].module
             node["activation_bytes"] = operation.new_bytes
             node["live_bytes"] = operation.high + operation.held_inputs + operation.held_cache
             for operand in operation.operands:
-                self.link(operand, len(nodes))
+                link(operand, number)
+                if operand.resident not in weights:
+                    inputs.append(operand.tensor)
+            node["inputs"] = tuple(inputs)
             nodes.append(node)
-            for name in price.uncounted:
+            for name in uncounted:
                 self.uncounted[name, module] += 1
 
     def add_outputs(self, is_cache: list[bool]) -> None:
@@ -185,20 +188,25 @@ class _Assembly:
                 self.unregistered.append(weight)
                 self.run.inventory.parameters.append(twin)
 
+    def _own_user(self, module: str, users: Iterable[int]) -> Node | None:
+        """The module's first operation among them that is no view, or else its first."""
+        view = None
+        for number in users:
+            node = self.nodes[number]
+            if node["module"] == module and node["kind"] == "operation":
+                if node["family"] != "view":
+                    return node
+                view = view or node
+        return view
+
     def place_parameters(self) -> Iterator[Weight]:
         """Put each on one node of its owner's. Yields those that nothing uses."""
         for storage, weight in self.weights.items():
             if weight.is_buffer:
                 continue
             users = self.users.get(storage, ())
-            own = [
-                node
-                for node in map(self.nodes.__getitem__, users)
-                if node["module"] == weight.module and node["kind"] == "operation"
-            ]
-            if own:
-                node = next((each for each in own if each["family"] != "view"), own[0])
-            else:
+            node = self._own_user(weight.module, users)
+            if node is None:
                 tensor = TensorInfo(weight.shape, weight.dtype, weight.nbytes)
                 node = _node("parameter", weight.name.rpartition(".")[2], weight.module, (tensor,))
                 self.edges += [(len(self.nodes), user, {"tensor": tensor}) for user in users]
@@ -222,6 +230,17 @@ class _Assembly:
             candidates.sort(key=lambda port: not port.path.startswith("decoder_"))
         first = candidates[0].operand.tensor if candidates else None
         return prod(first.shape) if first is not None and len(first.shape) == 2 else None
+
+
+def _graph_of(nodes: list[Node], edges: list[Edge]) -> nx.DiGraph[int]:
+    """It fills networkx's own tables, as `add_nodes_from` would copy every node's attributes."""
+    graph: Any = nx.DiGraph()
+    successors, predecessors = graph._succ, graph._pred
+    for number, node in enumerate(nodes):
+        graph._node[number], successors[number], predecessors[number] = node, {}, {}
+    for source, target, attributes in edges:
+        successors[source][target] = predecessors[target][source] = attributes
+    return graph  # type: ignore[no-any-return]
 
 
 def assemble(
@@ -248,15 +267,12 @@ def assemble(
         names = ("backward_macs", "backward_flops", "saved_bytes")
         sums = {name: sum(node[name] for node in parts.nodes) for name in names}  # type: ignore[literal-required]
         training = Training(**sums, **memory._asdict())
-    graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_nodes_from(enumerate(parts.nodes))  # type: ignore[arg-type]
-    graph.add_edges_from(parts.edges)
     modules = run.subject.infos()
     used = {weight.module for storage, weight in parts.weights.items() if storage in parts.users}
     return Measurements(
         name=run.subject.name,
         settings=settings,
-        graph=graph,
+        graph=_graph_of(parts.nodes, parts.edges),
         modules=modules,
         calls=tuple(parts.calls),
         weights=tuple(parts.weights.values()),

@@ -30,7 +30,8 @@ _summed_values = itemgetter(*SUMMED)
 
 def total_of(nodes: Iterable[Node]) -> Totals:
     """The sum of each additive attribute over some nodes."""
-    return Totals(*map(sum, zip(*map(_summed_values, nodes), strict=True)))
+    nodes = list(nodes)
+    return Totals(*[sum(map(itemgetter(name), nodes)) for name in SUMMED])
 
 
 @dataclass(frozen=True, eq=False)

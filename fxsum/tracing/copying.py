@@ -29,6 +29,7 @@ from fxsum.tracing.objects import attributes_of, blank_like, is_plain_object, is
 _CONTAINERS = (list, dict, set, deque)
 _LEAVES = (Tensor, Spec)
 _CALLABLES = (FunctionType, MethodType, partial)
+_MEMBERS = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
 _LARGEST_ARRAY_COPIED = 2**26
 
 
@@ -187,20 +188,21 @@ class Copier:
         return self._remember(original, copy)  # type: ignore[no-any-return]
 
     def _fill_module(self, original: nn.Module, copy: nn.Module) -> None:
-        attributes, of = vars(copy), self._of
-        attributes.update(vars(original))
+        attributes, of = vars(original).copy(), self._of
+        object.__setattr__(copy, "__dict__", attributes)
         for name, value in vars(original).items():
-            kind = type(value)
-            if kind in ATOMS:
+            if name in _torch.SIDE_TABLES and not value:
+                attributes[name] = self._unused_table
+            elif type(value) in ATOMS:
                 continue
-            if name not in _torch.MODULE_INTERNALS:
+            elif name not in _torch.MODULE_INTERNALS:
                 attributes[name] = of(value, name)
             elif not value:
-                attributes[name] = self._unused_table if name in _torch.SIDE_TABLES else kind()
-            elif name in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN):
+                attributes[name] = type(value)()
+            elif name in _MEMBERS:
                 attributes[name] = {key: of(item) for key, item in value.items()}
             elif name in _torch.HOOKS:
-                hooks = attributes[name] = self._copies.get(id(value), kind())
+                hooks = attributes[name] = self._copies.get(id(value), type(value)())
                 self._remember(value, hooks)
                 self._last.append(partial(self._fill_hooks, value, hooks))
             else:

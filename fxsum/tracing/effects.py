@@ -14,6 +14,7 @@ from fxsum.tracing.fake import Fake, Layout, Ledger, Storage, make_fake
 
 # Values with nothing inside them, which every walk passes over at once.
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size})
+SEQUENCES = (tuple, list)  # `tuple | list` would make a new object at each test
 
 
 @dataclass(eq=False, slots=True)
@@ -111,7 +112,7 @@ def template_of(result: Any, tensors: list[Any], kind: Any = Tensor) -> Any:
     if isinstance(result, kind):
         tensors.append(result)
         return ...
-    if isinstance(result, tuple | list):
+    if isinstance(result, SEQUENCES):
         return rebuilt(result, [template_of(item, tensors, kind) for item in result])
     return result
 
@@ -125,7 +126,7 @@ def rebuilt(sequence: Any, items: list[Any]) -> Any:
 def _filled(template: Any, take: Callable[[], Fake]) -> Any:
     if template is ...:
         return take()
-    if isinstance(template, tuple | list):
+    if isinstance(template, SEQUENCES):
         return rebuilt(template, [_filled(item, take) for item in template])
     return template
 
@@ -188,8 +189,11 @@ def replaced(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any],
     if isinstance(value, kind):
         return replace(value)
     if isinstance(value, dict):
-        return {key: replaced(item, kind, replace) for key, item in value.items()} if value else {}
-    if isinstance(value, tuple | list):
+        return {
+            key: item if type(item) in ATOMS else replaced(item, kind, replace)
+            for key, item in value.items()
+        }
+    if isinstance(value, SEQUENCES):
         return rebuilt(value, replaced(list(value), kind, replace))
     if own is slice:
         return slice(*replaced((value.start, value.stop, value.step), kind, replace))

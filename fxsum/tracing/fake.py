@@ -186,6 +186,10 @@ class FakeParameter(Fake):
     _is_param = True
 
 
+# A test of the type is several times faster than `isinstance`, and settles nearly every case.
+USUAL_FAKES = frozenset({Fake, FakeParameter})
+
+
 def make_fake(
     layout: Layout, storage: Storage, kind: type[Fake] = Fake, requires_grad: bool = False
 ) -> Fake:

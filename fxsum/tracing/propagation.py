@@ -13,8 +13,17 @@ from torch.fx.passes.shape_prop import ShapeProp, TensorMetadata
 
 from fxsum import _torch
 from fxsum.tracing import kernels
-from fxsum.tracing.effects import ATOMS, Call, Effect, Output, Step, apply, replaced, template_of
-from fxsum.tracing.fake import QUANTIZED, Fake, Storage, dense_strides
+from fxsum.tracing.effects import (
+    SEQUENCES,
+    Call,
+    Effect,
+    Output,
+    Step,
+    apply,
+    replaced,
+    template_of,
+)
+from fxsum.tracing.fake import QUANTIZED, USUAL_FAKES, Fake, Storage, dense_strides
 from fxsum.tracing.functions import Function
 
 Runner = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
@@ -146,20 +155,19 @@ class Propagator(ShapeProp):
         self.annotate(self._append("placeholder", name, (), {}), fake)
 
     def add_call(
-        self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+        self, function: Function, args: Any, kwargs: dict[str, Any], result: Any, operands: int
     ) -> fx.Node:
-        fx_args = tuple(
-            [
-                each
-                if type(each) in ATOMS
-                else getattr(each, "fx_node", None) or map_aggregate(each, self._argument)
-                for each in args
-            ]
-        )
+        """`operands` counts the tensors. The slow walk for nested ones is seldom needed."""
+        args = list(args)
+        for place, each in enumerate(args):
+            if type(each) in USUAL_FAKES:
+                args[place] = each.fx_node or self._attribute(each)
+                operands -= 1
+        if operands:
+            args, kwargs = replaced((args, kwargs), Tensor, self._argument)
         if function.fx_attribute is not None:
-            fx_args = (*fx_args, function.fx_attribute)
-        fx_kwargs = replaced(kwargs, Tensor, self._argument) if kwargs else kwargs
-        node = self._append(function.fx_op, function.fx_target, fx_args, fx_kwargs)
+            args.append(function.fx_attribute)
+        node = self._append(function.fx_op, function.fx_target, tuple(args), kwargs)
         self.annotate(node, result)
         return node
 
@@ -170,9 +178,9 @@ class Propagator(ShapeProp):
     def annotate(self, node: fx.Node, result: Any) -> None:
         """Describe the result on the node. Each item of a sequence gets a node of its own."""
         if isinstance(result, Fake):
-            node.meta["tensor_meta"] = _metadata(result)
+            node.meta["tensor_meta"] = result.fx_layout.metadata or _metadata(result)
             result.fx_node = node
-        elif isinstance(result, tuple | list):
+        elif isinstance(result, SEQUENCES):
             node.meta["tensor_meta"] = map_aggregate(result, _metadata)
             for index, item in enumerate(result):
                 if isinstance(item, Fake | tuple | list):
@@ -182,9 +190,11 @@ class Propagator(ShapeProp):
         if not isinstance(value, Tensor):
             return value
         fake = self.kernels.twins.adopt(value)
-        if fake.fx_node is None:
-            node = self._append("get_attr", "", (), {})
-            self.annotate(node, fake)
-            if fake.fx_storage.ledger is None:
-                self.attributes[node] = fake.fx_storage
-        return fake.fx_node
+        return fake.fx_node or self._attribute(fake)
+
+    def _attribute(self, fake: Fake) -> fx.Node:
+        node = self._append("get_attr", "", (), {})
+        self.annotate(node, fake)
+        if fake.fx_storage.ledger is None:
+            self.attributes[node] = fake.fx_storage
+        return node

@@ -87,6 +87,17 @@ def operand_of(fake: Fake) -> Operand:
     return tuple.__new__(Operand, fields)  # twice as fast as the constructor
 
 
+def _as_outputs(made: list[Fake], node: int) -> tuple[tuple[TensorInfo, ...], int]:
+    """Mark tensors as a node's. Returns their descriptions, and the bytes of their new storages."""
+    if len(made) == 1:
+        made[0].fx_source, storage = node, made[0].fx_storage
+        return (made[0].fx_layout.info,), storage.nbytes if storage.born == node else 0
+    for fake in made:
+        fake.fx_source = node
+    new = {fake.fx_storage for fake in made if fake.fx_storage.born == node}
+    return tuple([fake.fx_layout.info for fake in made]), sum(each.nbytes for each in new)
+
+
 class _Operators(_torch.DispatchMode):
     def __init__(self, handle: Callable[..., Any]) -> None:
         super().__init__()
@@ -231,15 +242,10 @@ class Recorder(TorchFunctionMode):
             fake.fx_node is not None or fake.fx_storage.ledger is None for fake in made
         ):
             return result
-        fx_node = self.propagator.add_call(function, args, kwargs, result)
+        fx_node = self.propagator.add_call(function, args, kwargs, result, len(tensors))
         if not made:  # an assignment such as `x[0] = y`
             made = [tensor for tensor in tensors if tensor.fx_storage.writer == node]
-        new, outputs = {}, []
-        for fake in made:
-            fake.fx_source = node
-            outputs.append(fake.fx_layout.info)
-            if fake.fx_storage.born == node:
-                new[fake.fx_storage] = fake.fx_storage.nbytes
+        outputs, new_bytes = _as_outputs(made, node)
         if odd:
             operands += self._packed_operands(odd)
         if function.name == "embedding" and len(tensors) == 2:
@@ -249,9 +255,9 @@ class Recorder(TorchFunctionMode):
                 function,
                 self.scopes.current,
                 operands,
-                tuple(outputs),
+                outputs,
                 ran,
-                sum(new.values()),
+                new_bytes,
                 ledger.high,
                 self.inputs.live,
                 self.past.live,

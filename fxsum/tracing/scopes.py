@@ -14,13 +14,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fxsum import _torch
 from fxsum.records import ModuleCall, Nested
-from fxsum.tracing.effects import ATOMS
+from fxsum.tracing.effects import ATOMS, SEQUENCES
 from fxsum.tracing.fake import Fake
 from fxsum.tracing.kernels import Kernels
 
 # A list of all layers' caches, passed to each layer, would otherwise make the record quadratic.
 _ITEMS_DESCRIBED = 64
-_SEQUENCES = (tuple, list)
 FAILED_MODULE = "fxsum_module"  # on an exception: the innermost module that it left
 
 
@@ -29,7 +28,7 @@ def _nested(value: Any, depth: int = 6) -> Nested:
         return value.fx_layout.info
     if type(value) in ATOMS or not depth:
         return None
-    if not isinstance(value, _SEQUENCES):
+    if not isinstance(value, SEQUENCES):
         if not isinstance(value, Mapping):
             return None
         value = value.values()
@@ -118,6 +117,8 @@ class _Watcher:
         self._is_entered = False
 
     def with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
+        if vars(self._module).get("forward") is self and not _torch.has_hooks(self._module):
+            return self._scopes.run(self._name, self.__wrapped__, args, kwargs)
         self._is_entered = True
         try:
             hooked = MethodType(_torch.call_with_hooks, self._module)

@@ -297,6 +297,14 @@ def _embedding(op: _torch.OpOverload, table: Layout, indices: Layout, *_: Any) -
     return New([*indices.shape, *table.shape[1:]], table.dtype)
 
 
+@shape_rule("aten::upsample_nearest2d", "aten::upsample_bilinear2d", "aten::upsample_bicubic2d")
+def _resampling(op: _torch.OpOverload, image: Layout, sizes: list[int], *_: Any) -> Any:
+    is_usual = len(image.shape) == 4 and len(sizes) == 2 and image.dtype.is_floating_point
+    if not is_usual or min(*image.shape, *sizes) < 1:
+        return NotImplemented
+    return New([*image.shape[:2], *sizes], image.dtype, _image_order(image))
+
+
 @shape_rule("aten::max_pool2d_with_indices")
 def _max_pool(
     op: _torch.OpOverload,

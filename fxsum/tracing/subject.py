@@ -40,10 +40,12 @@ def runnable(model: object) -> Callable[..., Any]:
 
 def _kernel_size(module: nn.Module) -> tuple[int, ...] | None:
     size = vars(module).get("kernel_size")
+    if size is None:
+        return None
     if type(size) is int:
         return (size,)
     is_sizes = isinstance(size, tuple | list) and all(type(each) is int for each in size)
-    return tuple(size) if is_sizes else None  # type: ignore[arg-type]
+    return tuple(size) if is_sizes else None
 
 
 def _type_name(module: nn.Module) -> str:
@@ -103,11 +105,9 @@ class Subject:
                 continue
             seen.add(id(module))
             self.modules[name], self._parents[name] = module, parent
-            prefix = f"{name}." if name else ""
-            children = list(vars(module)[_torch.CHILDREN].items())
-            pending += [
-                (prefix + key, each, name) for key, each in children[::-1] if each is not None
-            ]
+            for key, each in reversed(vars(module)[_torch.CHILDREN].items()):
+                if each is not None:
+                    pending.append((f"{name}.{key}" if name else key, each, name))
 
     def infos(self) -> dict[str, ModuleInfo]:
         infos = {
@@ -132,6 +132,8 @@ class Subject:
             self.root.train(training)
 
     def _twin(self, tensor: Tensor | Spec) -> Any:
+        if type(tensor) is nn.Parameter or type(tensor) is Tensor:
+            return self._twins.resident(tensor)
         if isinstance(tensor, Spec):
             return tensor
         if not is_lazy(tensor):

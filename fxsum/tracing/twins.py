@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from fxsum import _torch
 from fxsum.errors import FxsumError
-from fxsum.tracing.effects import Source
+from fxsum.tracing.effects import SEQUENCES, Source
 from fxsum.tracing.escaped import real_value
 from fxsum.tracing.fake import (
     QUANTIZED,
+    USUAL_FAKES,
     Fake,
     FakeParameter,
     Layout,
@@ -168,14 +169,18 @@ class Twins:
         trace = self.layouts.trace
         for value in values:
             kind = type(value)
-            if (kind is Fake or kind is FakeParameter) and value.fx_layout.trace is trace:
+            if kind in USUAL_FAKES and value.fx_layout.trace is trace:
                 operands.append(value)
                 key.append(value.fx_layout)
             elif kind in _OWN_KEY:
                 key.append(value)
             elif kind is float or kind is bool or kind is complex:
                 key.append((kind, value))  # 1, 1.0 and True are equal, and promote differently
-            elif kind is tuple or kind is list or isinstance(value, tuple | list):
+            elif kind is tuple and _OWN_KEY.issuperset(map(type, value)):
+                key.append(value)
+            elif kind is dict:
+                key.append((tuple(value), self.signature(value.values(), operands, odd)))
+            elif isinstance(value, SEQUENCES):
                 key.append((kind, self.signature(value, operands, odd)))
             elif kind is slice:
                 bounds = (value.start, value.stop, value.step)
@@ -186,8 +191,6 @@ class Twins:
                 key.append(twin.fx_layout)
                 if twin is not value:
                     odd.append(value)
-            elif kind is dict:
-                key.append((tuple(value), self.signature(value.values(), operands, odd)))
             else:
                 odd.append(value)
         return tuple(key)
