@@ -103,6 +103,10 @@ def print_report(records: list[Record], details: bool) -> None:
     if published := [each for each in records if "published" in each]:
         matching = sum(not misses_published(each) for each in published)
         print(f"\n{matching} of {len(published)} torchvision classifiers match its table.")
+    if partly := sum("gets no" in "".join(each.get("cautions", ())) for each in records):
+        print(f"{partly} models were traced without their image or sound input.")
+    if cut_down := sum("cut_down" in each and "real" in each for each in records):
+        print(f"{cut_down} of the real runs were of a cut-down config.")
     if completed := sum(bool(each.get("completed")) for each in records):
         print(f"{completed} classes of diffusers were given a config.")
     if "transformers" in libraries:
