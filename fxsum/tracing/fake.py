@@ -174,6 +174,10 @@ class Fake(Tensor):
     def tolist(self) -> Any:
         return super().tolist() if has_torch_function_unary(self) else self.clone().tolist()
 
+    def as_subclass(self, cls: Any) -> Any:
+        """It stays a placeholder. Torch's own would step past the modes."""
+        return self.view_as(self)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 

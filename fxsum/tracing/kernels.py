@@ -32,6 +32,7 @@ MEMO_SIZE = 50_000  # effects remembered at each level; 0 turns remembering off
 _META = torch.device("meta")
 _SPARSE_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_sparse_addmm", "aten::bmm")
 _STATIC_DESPITE_TAGS = ("aten::index", "aten::one_hot")
+_SIZED_BY_LENGTHS = ("aten::_ctc_loss",)  # and not by the scores, which are drawn
 
 
 class Kernels:
@@ -343,7 +344,7 @@ def _shape_follows_values(
     traits: Traits, call: Call, reals: list[Tensor], drawn: list[bool], outputs: list[Tensor]
 ) -> bool:
     """For an operator that does not say, a second run on other values tells."""
-    if traits.needs_values:
+    if traits.needs_values and traits.name not in _SIZED_BY_LENGTHS:
         return True
     if any(real.layout is not torch.strided or real.is_quantized for real in reals):
         return False

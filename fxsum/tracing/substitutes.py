@@ -99,6 +99,14 @@ def _subscript(real: Real, func: Any, tensor: Tensor, index: Any, *value: Any) -
     return func(tensor, index, *value)
 
 
+def _ctc_loss(
+    real: Real, func: Any, scores: Tensor, targets: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Lengths given as numbers would be written straight into a new tensor's memory."""
+    args = tuple(torch.tensor(each) if isinstance(each, list | tuple) else each for each in args)
+    return func(scores, targets, *args, **kwargs)
+
+
 def _sparse(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
     """The indices settle the result's size. The values only fill it."""
 
@@ -114,6 +122,7 @@ _NEEDING_VALUES: dict[str, Callable[..., Any]] = {
     "_pack_padded_sequence": _pack,
     "_pad_packed_sequence": _pad,
     "tensor_split": _split,
+    "ctc_loss": _ctc_loss,
     "getitem": _subscript,
     "setitem": _subscript,
     **dict.fromkeys(("tensor", "as_tensor", "asarray", "new_tensor"), _from_data),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ CAP_BYTES = 256 * 2**20  # of real storage, for one replay
 CAP_MACS = 2 * 10**9
 _KEPT_BYTES = 128 * 2**20  # of values remembered between replays
 _CHEAP_STEPS = 12
+_HALVES = (torch.float16, torch.bfloat16)
 _SMALL_WEIGHT_BYTES = 2**20  # a larger one is not drawn: what is computed from it is
 
 
@@ -119,7 +121,20 @@ def run_for_real(call: Call, operands: Sequence[Tensor], generator: torch.Genera
     if generator is not None:
         operator = _taking_generator(operator)
         kwargs["generator"] = generator
-    return operator(*args, **kwargs)
+    try:
+        return operator(*args, **kwargs)
+    except RuntimeError as error:
+        half = next((each.dtype for each in operands if each.dtype in _HALVES), None)
+        is_missing = half is not None and "not implemented for" in str(error)
+        if not is_missing or _torch.schema_of(operator).is_mutable:
+            raise
+    # A GPU has kernels in half precision that the CPU lacks.
+    args, kwargs = replaced((args, kwargs), Tensor, partial(_recast, half, torch.float32))
+    return replaced(operator(*args, **kwargs), Tensor, partial(_recast, torch.float32, half))
+
+
+def _recast(old: torch.dtype | None, new: torch.dtype | None, tensor: Tensor) -> Tensor:
+    return tensor.to(new) if tensor.dtype is old else tensor
 
 
 def _taking_generator(operator: _torch.OpOverload) -> _torch.OpOverload:

@@ -53,3 +53,24 @@ def test_operators_over_lists_and_grids():
 def test_a_python_type_as_a_dtype_can_be_written_out():
     traced = fxsum.trace(lambda x: x.to(dtype=float) + torch.zeros(4, dtype=int), (2, 4))
     assert traced(torch.empty(2, 4, device="meta")).dtype is torch.float64
+
+
+def test_a_cast_to_a_subclass():
+    report = fxsum.analyze(lambda x: x.as_subclass(torch.Tensor) @ x.T, (2, 4))
+    assert (report.macs, report.exact) == (2 * 4 * 2, True)
+
+
+@pytest.mark.parametrize("lengths", [list, torch.tensor])
+def test_training_with_a_ctc_loss(lengths):
+    def forward(m, x, targets):
+        return F.ctc_loss(m.layer(x).log_softmax(-1), targets, lengths([9, 7]), lengths([3, 2]))
+
+    model = Fn(forward, layer=nn.Linear(4, 4))
+    report = fxsum.analyze(model, (9, 2, 4), fxsum.Spec((2, 3), torch.long), mode="train")
+    assert (report.macs, report.training.backward_macs) == (9 * PRODUCT, 9 * PRODUCT)
+    assert report.exact, report.notes
+
+
+def test_global_hooks_run():
+    with nn.modules.module.register_module_forward_hook(lambda module, args, out: out @ out.T):
+        assert fxsum.analyze(nn.Linear(4, 4), (2, 4)).macs == PRODUCT + 2 * 4 * 2

@@ -144,3 +144,10 @@ def test_work_in_another_thread():
     assert not report.exact and "another thread" in report.notes[0].message
     with pytest.raises(fxsum.TraceError, match="another thread"):
         fxsum.analyze(threaded, (2, 2))
+
+
+def test_an_operator_that_the_cpu_lacks_in_half_precision():
+    nms = pytest.importorskip("torchvision").ops.nms
+    boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 4], [8, 8, 9, 9]])
+    report = fxsum.analyze(nms, boxes, torch.rand(3), 0.5, dtype=torch.float16)
+    assert report.outputs[0].shape == (2,)
