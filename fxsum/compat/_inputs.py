@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,9 @@ def whole_number(given: Any, name: str) -> int:
 
 
 def dtype_of(given: object, kind: Kind) -> torch.dtype:
-    """From a dtype, its name, or a tensor type such as `torch.LongTensor`."""
+    """From a dtype, its name, or a tensor type such as `torch.LongTensor`, or that type's name."""
+    if isinstance(given, str) and re.fullmatch(r"torch\.(cuda\.)?\w+Tensor", given):
+        given = getattr(torch, given.rpartition(".")[2], given)
     try:
         return as_dtype(getattr(given, "dtype", given))
     except FxsumError as error:
@@ -51,7 +54,9 @@ def dtype_of(given: object, kind: Kind) -> torch.dtype:
 def shape_of(given: object, too_small: Kind) -> tuple[int, ...]:
     """`too_small` is the error for a dimension of 0 or less."""
     if not isinstance(given, tuple | list):
-        raise refusal(TypeError, f"{given!r} is not a shape. Pass a tuple, as in (3, 224, 224).")
+        is_array = hasattr(given, "shape")  # whose text is all its values
+        what = f"The {type(given).__name__}" if is_array else repr(given)
+        raise refusal(TypeError, f"{what} is not a shape. Pass a tuple, as in (3, 224, 224).")
     shape = tuple(whole_number(size, f"A dimension of {given!r}") for size in given)
     if any(size < 1 for size in shape):
         raise refusal(too_small, f"The shape {shape} is empty. Pass 1 or more for each dimension.")
@@ -70,8 +75,10 @@ def shapes_of(given: Any, too_small: Kind) -> list[tuple[int, ...]]:
 
 def batched(given: object, dtypes: Sequence[torch.dtype] = ()) -> list[Spec]:
     """The inputs for a shape, or a list of them, that leaves the batch out."""
+    if isinstance(given, list):  # the originals unpack each shape, so an array of sizes serves
+        given = [each.tolist() if getattr(each, "ndim", 0) == 1 else each for each in given]
     shapes = shapes_of(given, RuntimeError)
-    if given == []:
+    if isinstance(given, list) and not given:
         raise refusal(TypeError, "The list of shapes is empty. Pass a shape for each input.")
     return typed([Spec((TRACED_BATCH, *shape)) for shape in shapes], dtypes, ValueError)
 

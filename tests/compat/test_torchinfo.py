@@ -81,10 +81,30 @@ def test_the_results_attributes_are_the_originals(build):
     assert ours.total_param_bytes == 4 * params_of(build())
     assert ours.total_input == 4 * sum(torch.Size(each).numel() for each in sizes(build))
     names = """class_name var_name depth module layer_id input_size output_size kernel_size
-        num_params trainable_params param_bytes trainable is_recursive executed""".split()
+        num_params trainable_params param_bytes trainable is_recursive executed inner_layers
+        contains_lazy_param""".split()
     for a, b in zip(ours.summary_list, theirs.summary_list, strict=True):
         assert [getattr(a, name) for name in names] == [getattr(b, name) for name in names]
         assert (repr(a), repr(a.parent_info)) == (repr(b), repr(b.parent_info))
+        assert repr(a.children) == repr(b.children)
+        assert a.num_params_to_str(True) == b.num_params_to_str(True)
+        assert a.params_percent(10**6, True, 1) == b.params_percent(10**6, True, 1)
+
+
+@pytest.mark.filterwarnings("ignore:This summary is not exact")
+def test_rows_say_whether_they_hold_a_lazy_weight():
+    for result in both(nn.Sequential(nn.Sequential(nn.LazyLinear(2)), nn.Linear(2, 2))):
+        assert [row.contains_lazy_param for row in result.summary_list] == [True] * 3 + [False]
+
+
+def test_a_dtype_may_be_the_name_of_a_tensor_type():
+    ours, theirs = both(nn.Embedding(9, 4), (2, 3), dtypes=["torch.IntTensor"])
+    assert (ours.total_input, ours.total_params) == (24, theirs.total_params)
+
+
+def test_a_tensor_in_place_of_a_size_is_refused_without_its_values():
+    with pytest.raises(TypeError, match=r"^The Tensor is not a shape"):
+        summary(nn.Linear(3, 4), torch.rand(2, 3))
 
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v3_small"])

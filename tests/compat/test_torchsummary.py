@@ -3,6 +3,7 @@
 import re
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 import torchsummary
@@ -197,3 +198,8 @@ def test_errors_are_of_the_originals_kind(tool, kind, arguments):
     assert isinstance(caught.value, FxsumError)
     with pytest.raises(kind):
         ORIGINALS[tool](**good | arguments)
+
+
+def test_a_shape_in_a_list_may_be_an_array():
+    model = nn.Sequential(nn.Linear(3, 4))
+    assert printed(summary, model, [np.array([5, 3])]) == printed(summary, model, (5, 3))

@@ -46,6 +46,7 @@ class _Rows:
         self._listed: set[str] = set()
         self._at_depth: Counter[int] = Counter()
         self._paths: dict[str, dict[str, tuple[str, ...]]] = {}
+        self._lazy = {note.place for note in study.data.notes if note.code == "lazy"}
 
     def add(self, name: str, key: str, parent: LayerInfo | None) -> LayerInfo:
         module, class_name = self._study.modules[name], self._study.class_name(name)
@@ -62,9 +63,11 @@ class _Rows:
             is_recursive=name in self._listed,
             kernel_size=_kernel_size(module),
             _weights=self._study.held(name),
+            contains_lazy_param=bool(self._lazy)
+            and any(each in self._lazy for _, each in self._study.descendants(name)),
         )
         if parent is not None:
-            parent.children.append(row)
+            parent._below.append(row)
         self.rows.append(row)
         self._names[row] = name
         self._listed.add(name)
@@ -97,7 +100,7 @@ class _Rows:
         parent = caller
         for key in containers:
             name = dict(self._study.children(self._names[parent]))[key]
-            last = parent.children[-1] if parent.children else None
+            last = parent._below[-1] if parent._below else None
             is_open = last is not None and not last.executed and self._names[last] == name
             parent = last if last and is_open else self.add(name, key, parent)
             parent.macs += self._study.macs(call)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fxsum.compat.torchinfo.enums import ColumnSettings, RowSettings, Units, Verbosity
-from fxsum.compat.torchinfo.layer_info import LayerInfo
+from fxsum.compat.torchinfo.layer_info import BLANK, LayerInfo
 from fxsum.render.cells import printable
 
 Cells = Mapping[ColumnSettings, str]
@@ -22,8 +22,6 @@ _HEADINGS = {
 }
 _LEAST_NAME_WIDTH = 40
 _INDENT = 5
-_BLANK = "--"
-_RECURSIVE = "(recursive)"
 
 
 @dataclass
@@ -39,39 +37,16 @@ class FormattingOptions:
     macs_units: Units = Units.AUTO
 
 
-def _cells(row: LayerInfo, is_closed: bool, total_params: int) -> Cells:
-    """A row that is closed also stands for those below it."""
-    params = row.num_params if is_closed else row.leftover_params()
-    macs = row.macs - (0 if is_closed else sum(child.macs for child in row.children))
-    number = f"{params:,}" if params else _BLANK
-    if params and is_closed and not row.trainable_params:
-        number = f"({number})"
-    share = f"{params / total_params:.2%}" if params else _BLANK
+def _cells(row: LayerInfo, is_deepest: bool, total_params: int) -> Cells:
     return {
-        ColumnSettings.KERNEL_SIZE: str(row.kernel_size or _BLANK),
-        ColumnSettings.INPUT_SIZE: str(row.input_size or _BLANK),
-        ColumnSettings.OUTPUT_SIZE: str(row.output_size or _BLANK),
-        ColumnSettings.NUM_PARAMS: _RECURSIVE if row.is_recursive and row.num_params else number,
-        ColumnSettings.PARAMS_PERCENT: _RECURSIVE if row.is_recursive else f"{share:>7}",
-        ColumnSettings.MULT_ADDS: f"{macs:,}" if macs else _BLANK,
+        ColumnSettings.KERNEL_SIZE: str(row.kernel_size or BLANK),
+        ColumnSettings.INPUT_SIZE: str(row.input_size or BLANK),
+        ColumnSettings.OUTPUT_SIZE: str(row.output_size or BLANK),
+        ColumnSettings.NUM_PARAMS: row.num_params_to_str(is_deepest),
+        ColumnSettings.PARAMS_PERCENT: row.params_percent(total_params, is_deepest),
+        ColumnSettings.MULT_ADDS: row.macs_to_str(is_deepest),
         ColumnSettings.TRAINABLE: row.trainable,
     }
-
-
-def _weight_cells(row: LayerInfo) -> Iterator[tuple[str, Cells]]:
-    """The lines that `verbose=2` adds below a row. The root lists only its own parameters."""
-    names = [name for name in row._weights if row.depth or "." not in name]
-    for name in names:
-        weight = row._weights[name]
-        shape = list(weight.shape)
-        if name == "weight":  # shown with the inputs' dimension first
-            shape[:2] = shape[1::-1]
-        branch = "└─" if name == names[-1] else "├─"
-        cells = {
-            ColumnSettings.KERNEL_SIZE: str(shape),
-            ColumnSettings.NUM_PARAMS: f"{branch}{weight.numel:,}",
-        }
-        yield printable(name), cells
 
 
 class Table:
@@ -105,7 +80,8 @@ class Table:
         for row in self._rows:
             if row.depth > options.max_depth or (row.is_recursive and hides_repeats):
                 continue
-            is_closed = row.depth == options.max_depth or row.is_leaf_layer
-            yield self._line(row.depth, self._name(row), _cells(row, is_closed, total_params))
+            cells = _cells(row, row.depth == options.max_depth, total_params)
+            yield self._line(row.depth, self._name(row), cells)
             if options.verbose == Verbosity.VERBOSE:
-                yield from (self._line(row.depth + 1, *each) for each in _weight_cells(row))
+                for name, cells in row.inner_layers.items():
+                    yield self._line(row.depth + 1, printable(name), cells)
