@@ -46,7 +46,8 @@ def model_named(request: Request) -> Any:
         if os.path.exists(path := os.path.expanduser(spelling)):
             return model_at(Path(path), request)
     # The last colon, since a drive letter brings one of its own.
-    place, _, attribute = name.rpartition(":")
+    place, _, attribute = name.removesuffix("()").rpartition(":")
+    place = place.removesuffix(":")  # pytest's spelling, as in models.py::Net
     if place.lower().endswith(".py"):
         return object_in_file(Path(os.path.expanduser(place)), attribute, request)
     if _is_dotted(attribute) and _is_dotted(place) and len(place) > 1:
@@ -64,6 +65,11 @@ def _is_dotted(text: str) -> bool:
 
 
 def _advice(name: str) -> str:
+    # Python's own spelling of a name in a file: all dots, or with no suffix.
+    if parts := re.fullmatch(r"(.+)[.:](\w+)", name):
+        for stem in (parts[1].removesuffix(".py"), parts[1].replace(".", os.sep)):
+            if os.path.isfile(f"{stem}.py") and parts[2] != "py":
+                return f" Did you mean '{stem}.py:{parts[2]}'?"
     folder, leaf = os.path.split(name)
     try:
         near = did_you_mean(leaf, os.listdir(folder or "."))

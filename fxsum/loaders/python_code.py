@@ -182,7 +182,8 @@ def _called(maker: Any, request: Request) -> Any:
     if missing:
         raise FxsumError(
             f"The constructor of {request.name} needs {', '.join(missing)}. "
-            f"Set each with {SET_CONFIG}, as in --set {missing[0]}=64."
+            f"Set each with {SET_CONFIG}, as in --set {missing[0]}=64. For an object such as a "
+            "config, name a function that builds the model."
         )
     made = construct(lambda: maker(**request.config), request.name)
     if not callable(made):

@@ -17,6 +17,7 @@ from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import check_keys, construct, failing_as, require, unprinted
 from fxsum.loaders.repository import Repository
 from fxsum.loaders.request import SET_CONFIG, TRUST_REMOTE_CODE, Request
+from fxsum.spec import as_dtype
 
 # A config that names no class gets the head that people run the model with.
 _TEXT_TO_TEXT = ("FOR_SEQ_TO_SEQ_CAUSAL_LM", "FOR_SPEECH_SEQ_2_SEQ")
@@ -187,6 +188,8 @@ def _override(
     values: dict[str, Any], config: Any, config_class: Any, path: list[str], value: Any
 ) -> None:
     key, *rest = path
+    if key in ("dtype", "torch_dtype") and value is not None:
+        key, value = "dtype", as_dtype(value)
     aliases = getattr(config_class, "attribute_map", {})
     current = config if isinstance(config, dict) else vars(config) if config is not None else {}
     if hasattr(config_class, "sub_configs"):

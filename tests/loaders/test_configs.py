@@ -215,3 +215,10 @@ def test_a_folders_own_code_runs_only_when_trusted(tmp_path, monkeypatch, model_
     assert not marker.exists()
     assert params(folder, trust_remote_code=True) == 60
     assert marker.exists()
+
+
+@pytest.mark.parametrize("setting", [{"dtype": "fp16"}, {"torch_dtype": "torch.float16"}])
+@pytest.mark.parametrize("saved", ["dtype", "torch_dtype"])
+def test_the_dtype_is_set_in_any_spelling(tmp_path, setting, saved):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA).replace("torch_dtype", saved))
+    assert fxsum.build(tmp_path, config=setting, infer_inputs=False).model.dtype == torch.float16

@@ -152,3 +152,14 @@ def test_a_file_that_fails_on_import(tmp_path, code, message):
     (tmp_path / "broken.py").write_text(code)
     with pytest.raises(FxsumError, match=f"failed on import: .*{message}"):
         fxsum.build(f"{tmp_path / 'broken.py'}:Net")
+
+
+def test_other_tools_spellings_are_taken_or_corrected(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nets").mkdir()
+    (tmp_path / "nets" / "tiny.py").write_text("from torch.nn import PReLU as Net")
+    for name in ("nets/tiny.py::Net", "nets/tiny.py:Net()"):
+        assert type(fxsum.build(name).model).__name__ == "PReLU"
+    for name in ("nets.tiny.Net", "nets/tiny:Net", "nets/tiny.py.Net"):
+        with pytest.raises(FxsumError, match=r"Did you mean 'nets.tiny\.py:Net'\?$"):
+            fxsum.build(name)
