@@ -100,6 +100,12 @@ class Side:
         """What the figures depend on besides the model."""
         return self.measurements.settings, [node["outputs"] for node in self.measurements.inputs]
 
+    @cached_property
+    def is_checkpoint(self) -> bool:
+        """Whether it is of a file of weights, whose modules are only parts of their names."""
+        types = {info.type for name, info in self.measurements.modules.items() if name}
+        return self.measurements.name == "Checkpoint" and types <= {"Module"}
+
     def alone(self, name: str, figures: list[str]) -> Module:
         return self._module(name, total_of(self._nodes[name]), figures)
 
@@ -142,8 +148,16 @@ class Comparison:
         ]
         for name in filter(kept.__contains__, new):
             was, now = before.alone(name, self.figures), after.alone(name, self.figures)
+            if before.is_checkpoint:
+                was = was._replace(type=now.type, kernel=now.kernel)
+            elif after.is_checkpoint:
+                now = now._replace(type=was.type, kernel=was.kernel)
             if was.essence != now.essence:
                 self.modules.append(ModuleChange(name, was, now))
+        if before.is_checkpoint or after.is_checkpoint:
+            self.modules = [
+                each for each in self.modules if each.status == "changed" or each.change("params")
+            ]
 
     def having(self, status: Status) -> list[ModuleChange]:
         return [module for module in self.modules if module.status == status]

@@ -193,12 +193,16 @@ def _rows(comparison: Comparison, view: View, room: int) -> list[Row]:
     return _folded(comparison, room) if view.fold else [Row([each]) for each in comparison.modules]
 
 
-def _description(row: Row, is_brief: bool) -> str:
+def _description(row: Row, figures: Sequence[str], is_brief: bool) -> str:
     if row.is_rest:
         return ""
     kind = _types(row.members[0]) + (f" ×{len(row.members)}" if row.members[1:] else "")
     detail, *others = {_detail(member) for member in row.members}
-    return kind if is_brief or others or not detail else f"{kind}: {detail}"
+    if others or not detail:
+        return kind
+    if is_brief:  # a row whose figures stay would not show why it is there
+        return kind if any(map(row.change, figures)) else detail
+    return f"{kind}: {detail}"
 
 
 def _modules_table(
@@ -206,7 +210,7 @@ def _modules_table(
 ) -> list[list[str]]:
     table = [["", "Module", "Type", *(HEADINGS[figure] for figure in figures)]]
     for row in rows:
-        words = [row.members[0].status, _name(row), _description(row, is_brief)]
+        words = [row.members[0].status, _name(row), _description(row, figures, is_brief)]
         changes = [_signed(figure, row.change(figure), view.rounded) for figure in figures]
         table.append([*map(printable, words), *changes])
     return table

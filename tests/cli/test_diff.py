@@ -7,6 +7,7 @@ from collections import OrderedDict
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from torch import nn
 
 import fxsum
@@ -160,3 +161,19 @@ def test_bad_input():
         fxsum.diff(nn.Linear(1, 1), stack())
     with pytest.raises(fxsum.FxsumError, match=r"absent\.json"):
         fxsum.diff(stack(), "absent.json")
+
+
+def test_a_row_without_room_still_says_why_it_changed(command):
+    for dtype in ("fp16", "bf16"):
+        command(f"models.py:Net --dtype {dtype} -o {dtype}.json")
+    rows = rows_of(command("diff fp16.json bf16.json --width 50").out)
+    assert [row[2:5] for row in rows] == [["float16", "->", "bfloat16"]] * 2
+
+
+def test_a_file_of_weights_differs_from_a_model_in_its_weights_alone(command):
+    weights = nn.ModuleDict({"conv": nn.Conv2d(3, 16, 3), "head": nn.Linear(16, 7)}).state_dict()
+    save_file(weights, "w.safetensors")
+    for names in ("w.safetensors models.py:Net", "models.py:Net w.safetensors"):
+        found = command(f"diff {names} --json").data
+        assert (found["added"], found["removed"]) == ([], [])
+        assert [each["name"] for each in found["changed"]] == ["head"]
