@@ -9,20 +9,22 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from difflib import get_close_matches
 from typing import Any
 
 from fxsum.cli import flags
 from fxsum.cli.budgets import memory_of
 from fxsum.cli.messages import naming_flags
 from fxsum.cli.values import Shaped
-from fxsum.errors import FxsumError, TraceError
+from fxsum.errors import FxsumError, TraceError, did_you_mean
 from fxsum.report.saved import as_path
-from fxsum.results import Report, load
+from fxsum.results import Report, load, measurements_of
 from fxsum.search import largest_within
 from fxsum.spec import Spec
 
 _OUR_FORMAT = re.compile(r'"format"\s*:\s*"fxsum-')
 _OPENING_BYTES = 256
+_MISSPELT_LIKENESS = 0.75  # above that of decoder_input_ids to input_ids
 
 
 def is_saved(name: str) -> bool:
@@ -114,7 +116,7 @@ class Sources:
                 args=[value for key, value in inputs if key is None],
                 kwargs={key: value for key, value in inputs if key is not None},
                 infer_inputs=given.infer_inputs is None,
-                config=dict(given.config or ()),
+                config={key: _setting(value) for key, value in given.config or ()},
                 trust_remote_code=bool(given.trust_remote_code),
                 unpickle=bool(given.unpickle),
             )
@@ -129,7 +131,34 @@ class Sources:
             kwargs = _with_one_new_token(kwargs, keeps_prompt=given.seq is not None)
         self._announce(f"Tracing {subject}")
         with nullcontext() if given.debug else quiet():
-            return analyze(model, args=args or None, kwargs=kwargs or None, **options)
+            report = analyze(model, args=args or None, kwargs=kwargs or None, **options)
+        _check_spelling([key for key, _ in inputs if key], model, report)
+        return report
+
+
+def _check_spelling(keys: list[str], model: Any, report: Report) -> None:
+    """`**kwargs` swallows a misspelt input, and the report is then of the one that fxsum chose."""
+    from fxsum.loaders.signatures import named_parameters
+
+    measurements, known = measurements_of(report), named_parameters(model)
+    unread = {
+        node["name"] for at, node in enumerate(measurements.inputs) if not measurements.graph[at]
+    }
+    for key in keys:
+        near = get_close_matches(key, known, cutoff=_MISSPELT_LIKENESS)
+        if near and key in unread and key not in known:
+            hint = did_you_mean(key, near)
+            raise FxsumError(f"-i gives {key}, which {measurements.name} never reads.{hint}")
+
+
+def _setting(value: Any) -> Any:
+    """A dtype has no literal."""
+    import torch
+
+    if isinstance(value, str) and value.startswith("torch."):
+        found = vars(torch).get(value.removeprefix("torch."))
+        return found if isinstance(found, torch.dtype) else value
+    return value
 
 
 def _with_one_new_token(kwargs: dict[str, Any], keeps_prompt: bool) -> dict[str, Any]:
@@ -145,6 +174,6 @@ def _with_one_new_token(kwargs: dict[str, Any], keeps_prompt: bool) -> dict[str,
     }
 
 
-def _argument(value: Shaped | bool | None) -> Any:
+def _argument(value: Shaped | bool | float | None) -> Any:
     with naming_flags():
         return Spec(*value) if isinstance(value, Shaped) else value

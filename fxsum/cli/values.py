@@ -12,6 +12,7 @@ from fxsum.errors import FxsumError
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _INPUT = re.compile(r"(?:(?P<name>[^\W\d]\w*)\s*=)?(?P<shape>[^:=]+)(?::\s*(?P<dtype>[\w.]+))?")
 _BRACKETED = re.compile(r"(?:torch\.Size)?\(\[(.*)\]\)|\((.*)\)|\[(.*)\]")
+_DECIMAL = re.compile(r"[+-]?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][+-]?[0-9]+)?")
 _SEPARATOR = re.compile(r"\s*[xX×*,]\s*|\s+")
 
 
@@ -26,7 +27,7 @@ class Input(NamedTuple):
     """One argument of `forward`: a keyword argument if it has a name."""
 
     name: str | None
-    value: Shaped | bool | None
+    value: Shaped | bool | float | None
 
 
 def input_from(text: str) -> Input:
@@ -35,6 +36,8 @@ def input_from(text: str) -> Input:
         written = match["shape"].strip()
         if written.lower() in _WORDS and not match["dtype"]:
             return Input(match["name"], _WORDS[written.lower()])
+        if match["name"] and not match["dtype"] and _DECIMAL.fullmatch(written):
+            return Input(match["name"], float(written))
         if bracketed := _BRACKETED.fullmatch(written):
             written = bracketed[bracketed.lastindex or 0].strip()
         sizes = _SEPARATOR.split(written.removesuffix(",").strip()) if written else []

@@ -263,3 +263,28 @@ def test_safetensors_have_only_weights(command):
     save_file({"fc.weight": torch.zeros(6, 4)}, "model.safetensors")
     assert command("model.safetensors --max-params 24 --json").totals["params"] == 24
     assert "cannot be checked" in command("model.safetensors --max-memory 1TB").error
+
+
+OPEN = """
+import torch
+class Open(torch.nn.Linear):
+    def __init__(self, dtype=None):
+        super().__init__(4, 2, dtype=dtype)
+    def forward(self, x, mask=None, scale=1.0, **more):
+        return super().forward(x * more.get("masks", 1)).repeat(int(2 * scale), 1)
+"""
+
+
+def test_a_misspelt_input_that_forward_swallows_is_refused(command, folder):
+    (folder / "open.py").write_text(OPEN)
+    assert "Did you mean 'mask'?" in command("open.py -i 1x4 -i maks=1x4").error
+    for accepted in ("mask", "masks", "other"):
+        assert command(f"open.py -i 1x4 -i {accepted}=1x4").status == 0
+
+
+def test_a_decimal_input_and_a_dtype_setting_are_passed_as_such(command, folder):
+    (folder / "open.py").write_text(OPEN)
+    line = "open.py -i 1x4 -i scale=1.5 --set dtype=torch.float16"
+    assert "3×2" in command(line).out
+    assert command(f"{line} --json").totals["param_bytes"] == 20
+    assert input_from("eps=1e-5") == Input("eps", 1e-5)
