@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,32 @@ from typing import Any
 import graphviz
 
 from fxsum.errors import FxsumError
+from fxsum.process import shared_between_threads
+
+_STDERR = 2
+
+
+@contextmanager
+@shared_between_threads
+@contextmanager
+def _font_warnings_dropped() -> Iterator[None]:
+    """The bundled Fontconfig warns from C about a newer system's files. All else is passed on."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # no standard error, or nowhere to write
+            original = stack.enter_context(open(os.dup(_STDERR), "wb", buffering=0))
+            held = stack.enter_context(tempfile.TemporaryFile())
+
+            def restore() -> None:
+                os.dup2(original.fileno(), _STDERR)
+                held.seek(0)
+                with suppress(OSError):
+                    original.writelines(
+                        line for line in held if not line.startswith(b"Fontconfig warning")
+                    )
+
+            stack.callback(restore)
+            os.dup2(held.fileno(), _STDERR)
+        yield
 
 
 class Diagram(graphviz.Digraph):  # type: ignore[misc]
@@ -47,7 +76,8 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
                 "Run `pip install pygraphviz`, or save a .dot file, which needs neither."
             ) from error
         graph = pygraphviz.AGraph(string=self.source)
-        return bytes(graph.draw(format=format or self.format, prog=engine or self.engine))
+        with _font_warnings_dropped():
+            return bytes(graph.draw(format=format or self.format, prog=engine or self.engine))
 
 
 def drawn(diagram: Diagram, format: str) -> bytes:
