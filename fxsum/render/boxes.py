@@ -47,6 +47,7 @@ class Box:
     is_signal: bool = True
     is_idle: bool = False  # parameters without an operation
     is_single: bool = False  # a module that calls no other
+    is_join: bool = False  # it takes a result from several repeats of a run
     stretch: int = 0  # functions that ran with no layer between them have the same
     sources: dict[Box, Link] = field(default_factory=dict)
 

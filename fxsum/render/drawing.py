@@ -18,6 +18,7 @@ from fxsum.render.options import View
 from fxsum.render.outline import Outline
 from fxsum.render.palette import FAINT, INK, MUTED, SKIP, heat_fill, swatch_of
 from fxsum.render.parts import AT, MACS, PARAMS, Figures, Part, listed
+from fxsum.render.runs import is_parallel
 from fxsum.render.wiring import signal_nodes
 from fxsum.report.measurements import Measurements
 from fxsum.units import format_count, format_shape
@@ -39,7 +40,7 @@ _ARROWS = {
 
 @collector_paused()
 def diagram_of(measurements: Measurements, view: View) -> Diagram:
-    outline = Outline(measurements, fold=view.fold, focus=view.focus)
+    outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
     boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
     return Drawing(outline, boxes, view).diagram
 
@@ -117,6 +118,19 @@ class Drawing:
             costs.append(f"{format_figure(heat, figures[AT[heat]])} {_lower(HEADINGS[heat])}")
         return costs
 
+    def _remarks(self, part: Part) -> list[str]:
+        """What a count or a lack of parameters leaves open."""
+        outline = self._outline
+        remarks = ["in parallel"] if is_parallel(outline.measurements, part) else []
+        totals = outline.measurements.module_totals
+        is_reused = not part.figures[PARAMS] and any(
+            totals[piece.module].params
+            or any(weight.numel for weight in outline.weights.get(piece.module, ()))
+            for piece in part.pieces()
+            if piece.kind == "module"
+        )
+        return [*remarks, "weights shared"] if part.shares_weights or is_reused else remarks
+
     def _caption(self, boxes: Sequence[Box]) -> str:
         measurements, root = self._outline.measurements, self._outline.root
         name = f"{root.module}  {root.type}" if root.module else measurements.name
@@ -175,6 +189,7 @@ class Drawing:
         is_run = part.kind == "run"
         # Short lines stay in the corner, clear of the arrows that enter.
         lines = [_text(f"×{part.count}", _SIZE + 4, bold=True) if is_run else ""]
+        lines += [_text(words, _SMALL) for words in self._remarks(part)] if is_run else []
         lines += [_text(_named(frame.label, frame.parent), _SMALL + 1, bold=True)]
         lines += [_text(part.type, _SMALL, MUTED) if part.type != "Sequential" else ""]
         if is_run:
@@ -241,7 +256,9 @@ class Drawing:
             )
         lines = [_text(box.end.label, bold=True), _text(detail, _SMALL, MUTED)]
         if box.kind == "input" and not self._targets[box]:
-            lines.append(_text("no operation uses it", _SMALL, MUTED))
+            is_partial = facts.is_partial(self._outline.measurements)
+            words = "unused before the failure" if is_partial else "no operation uses it"
+            lines.append(_text(words, _SMALL, MUTED))
         return lines
 
     def _layer_lines(self, box: Box) -> list[str]:
@@ -260,6 +277,7 @@ class Drawing:
             costs += " in all"
         if self._outline.is_uncalled(part):
             costs += " · weights used elsewhere" if self._targets[box] else " · not called"
+        costs = " · ".join(filter(None, [costs, *self._remarks(part)]))
         detail = _text(costs, _SMALL, MUTED) if costs else ""
         if not kind:
             return [name, detail]

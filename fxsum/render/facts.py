@@ -45,9 +45,13 @@ def setting_phrases(measurements: Measurements) -> list[str]:
     return phrases
 
 
+def is_partial(measurements: Measurements) -> bool:
+    return any(note.code == "partial" for note in measurements.notes)
+
+
 def warning(measurements: Measurements) -> str:
     """Why the figures cannot be taken as they stand, if they cannot."""
-    if any(note.code == "partial" for note in measurements.notes):
+    if is_partial(measurements):
         return "Partial: forward failed, and the figures cover what ran before that."
     return (
         "" if measurements.exact else "Not exact: the report's notes say what can change a figure."

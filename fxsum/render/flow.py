@@ -10,7 +10,7 @@ from fxsum.render import simplify
 from fxsum.render.boxes import PLUMBING, Box, Frame, Link, targets_of
 from fxsum.render.options import View
 from fxsum.render.outline import Outline
-from fxsum.render.parts import MACS, PARAMS, Part
+from fxsum.render.parts import MACS, PARAMS, Part, bundle_of
 from fxsum.render.rows import (
     Opened,
     Row,
@@ -37,15 +37,22 @@ _MOST_DETOURS = 20
 _MOST_REFUSALS = 12
 _FEW_BOXES = 16
 _LEAST_IMPORTANCE = 0.04
+_PRODUCTS = ("matmul", "mm", "bmm", "baddbmm", "einsum")
+_ATTENTION = (_PRODUCTS, ("softmax",), _PRODUCTS)
 
 
 def family_of(nodes: Iterable[Node]) -> str:
     """The kind of layer that some operations are taken for: attention, or else the costliest."""
     costs: Counter[str] = Counter()
     has_root = False
+    matched = 0  # steps of an attention that is written out
     for node in nodes:
+        if matched < len(_ATTENTION) and node["name"] in _ATTENTION[matched]:
+            matched += not node["params"]
         has_root |= node["name"] in ("sqrt", "rsqrt")
         costs[node["family"]] += node["flops"] + node["params"] + (node["family"] not in PLUMBING)
+    if matched == len(_ATTENTION):
+        return "attention"
     if has_root and costs["reduction"] and set(costs) <= {"reduction", "elementwise", *PLUMBING}:
         return "normalization"  # written out, as most RMS norms are
     return "attention" if costs["attention"] else max(costs, key=costs.__getitem__, default="view")
@@ -93,7 +100,7 @@ class Flow:
             rooms = [len(steps)] if sum(not s.is_minor for s in steps) <= _MOST_CHILDREN else []
             rooms += [room for room in (24, 16, 10, 6, 3) if must_open and room < len(steps)]
             for room in rooms if steps else ():
-                opened[part] = squeezed(self.outline, steps, room)
+                opened[part] = _with_tails_apart(steps, squeezed(self.outline, steps, room))
                 boxes = self._boxes(opened)
                 is_clear = must_open or max(_detours(best), _detours(boxes)) <= _MOST_DETOURS
                 if (is_clear and _fits(boxes, direction)) or (level == 0 and room == rooms[-1]):
@@ -168,6 +175,7 @@ class Flow:
             family=self._families[part],
             is_signal=any(self._signal[node] for node in nodes),
             is_idle=bool(nodes) and self._nodes[nodes[0]]["kind"] == "parameter",
+            is_join=part.is_minor and not self._wiring.joins.isdisjoint(nodes),
             is_single=part.kind == "module" and not self.outline.has_submodules(part),
         )
 
@@ -184,6 +192,18 @@ class Flow:
             else:  # of several tensors the last made is most often the main one
                 target.sources[source] = Link(wire.tensor)
         return carried
+
+
+def _with_tails_apart(steps: Sequence[Part], parts: Sequence[Part]) -> list[Part]:
+    """A bundle's last slices feed the next layer, which would seem to follow the bundle's own."""
+    apart: list[Part] = []
+    for part in parts:
+        cut = len(part.members) if part.kind == "bundle" and part not in steps else 0
+        while cut and part.members[cut - 1].is_minor and not any(part.members[cut - 1].figures):
+            cut -= 1
+        halves = [part.members[:cut], part.members[cut:]]
+        apart += map(bundle_of, halves) if all(halves) else [part]
+    return apart
 
 
 def _detours(boxes: Sequence[Box]) -> int:

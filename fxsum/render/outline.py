@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, groupby
 from operator import itemgetter
 
 from fxsum.records import Node, TensorInfo, Weight, tensors_in
-from fxsum.render.parts import AT, MACS, PARAMS, Figures, Part, added, bundle_of, listed, runs_of
+from fxsum.render.parts import AT, MACS, PARAMS, Figures, Part, added, bundle_of, listed
 from fxsum.render.repeats import range_label, repeats, stem
+from fxsum.render.runs import runs_by_flow, runs_by_lap
 from fxsum.report.measurements import SUMMED, Measurements
 
 _figures_of = itemgetter(*SUMMED)
@@ -29,13 +30,22 @@ _IMPORTANCE = {MACS: 70, PARAMS: 29, AT["activation_bytes"]: 1}
 
 
 class Outline:
-    """The parts of one report, under `root`: the whole model, or the module in focus."""
+    """The parts of one report, under `root`: the whole model, or the module in focus.
+
+    `by_flow` is for diagrams: it also reads the edges, and folds only what one picture can show.
+    """
 
     def __init__(
-        self, measurements: Measurements, *, fold: bool = True, focus: str | None = None
+        self,
+        measurements: Measurements,
+        *,
+        fold: bool = True,
+        focus: str | None = None,
+        by_flow: bool = False,
     ) -> None:
         self.measurements = measurements
         self.fold = fold
+        self._runs = partial(runs_by_flow, measurements) if by_flow else runs_by_lap
         self._nodes = measurements.nodes
         self._figures: list[Figures] = list(map(_figures_of, self._nodes))
         columns = zip(*self._figures, strict=True) if self._figures else [()] * len(SUMMED)
@@ -252,7 +262,7 @@ class Outline:
         folded: list[Part] = []
         for start, period, count in repeats(keys, least):
             members = parts[start : start + period * count]
-            folded += runs_of(members, period) if count > 1 else members
+            folded += self._runs(members, period) if count > 1 else members
         return folded
 
     def has_submodules(self, part: Part) -> bool:

@@ -32,7 +32,7 @@ _SVG_CLUTTER = re.compile(r'<!--.*?-->|<title>.*?</title>| xmlns(?::\w+)?="[^"]*
 
 @collector_paused()
 def page_of(measurements: Measurements, view: View) -> str:
-    outline = Outline(measurements, fold=view.fold, focus=view.focus)
+    outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
     cells = Cells(outline, view)
     shown, opened = opened_with_more(outline, view, _MOST_ROWS)
     rows = tree_rows(outline, opened, view.sort)

@@ -122,7 +122,7 @@ def bundle_of(members: Sequence[Part]) -> Part:
     pieces = [piece for member in members for piece in member.pieces()]
     labels = [piece.label for piece in pieces if piece.kind != "operation"]
     if labels:
-        label, size = range_label(labels), f"({len(pieces)} layers)"
+        label, size = range_label(labels), f"({len(labels)} layer{'s' * (len(labels) > 1)})"
     else:
         label, size = listed(piece.label for piece in pieces), f"({len(pieces)} functions)"
     figures = added(member.figures for member in members)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 # Bounds the work at each position, which keeps the search linear.
 _PERIODS_TRIED = 32
-_NUMBER = re.compile(r"(\d+)")
+_NUMBER = re.compile(r"(\d{1,100})")  # `int` refuses thousands of digits
 
 
 def repeats(

@@ -70,7 +70,7 @@ def _is_plumbing(box: Box) -> bool:
         return False
     if not box.is_signal:
         return box.kind == "function" or box.family in PLUMBING
-    if sum(source.is_signal or source.kind == "layer" for source in box.sources) > 1:
+    if box.is_join or sum(source.is_signal or source.kind == "layer" for source in box.sources) > 1:
         return False
     return box.family in PLUMBING or (box.kind == "function" and box.part.label in ARITHMETIC)
 
@@ -181,10 +181,12 @@ def mark_roles(boxes: Sequence[Box]) -> None:
             if is_cache or source.is_idle or (has_data and not source.is_signal):
                 box.sources[source] = link._replace(role="side")
     largest = {box: max(map(_size, box.sources.values()), default=0) for box in boxes}
+    trunk = _trunk(boxes, skips)
     for source, bypassed in skips.items():
+        is_broadcast = len(bypassed) >= _LEAST_BROADCAST and source not in trunk
         for box in bypassed:
             link = box.sources[source]
-            if len(bypassed) >= _LEAST_BROADCAST or _size(link) * _SLIGHT <= largest[box]:
+            if is_broadcast or _size(link) * _SLIGHT <= largest[box]:
                 box.sources[source] = link._replace(role="side")
             elif link.role == "main":
                 box.sources[source] = link._replace(role="skip")
@@ -193,6 +195,24 @@ def mark_roles(boxes: Sequence[Box]) -> None:
             for box in targets:
                 if _size(box.sources[source]) * _SLIGHT <= largest[box]:
                     box.sources[source] = box.sources[source]._replace(role="side")
+
+
+def _trunk(boxes: Sequence[Box], skips: Mapping[Box, Sequence[Box]]) -> set[Box]:
+    """The boxes on the longest path that alone feed the next one. Conditioning joins a stream."""
+    depths: dict[Box, int] = {}
+    for box in boxes:
+        depths[box] = max((depths[source] for source in box.sources), default=0) + 1
+    trunk: set[Box] = set()
+    last = max(boxes, key=depths.__getitem__, default=None)
+    while last is not None and last.sources:
+        before = max(last.sources, key=depths.__getitem__)
+        if all(
+            source is before or link.role == "side" or last in skips.get(source, ())
+            for source, link in last.sources.items()
+        ):
+            trunk.add(before)
+        last = before
+    return trunk
 
 
 def _size(link: Link) -> int:

@@ -67,6 +67,7 @@ class Wiring:
         inside = {n for n in _operations([outline.root]) if nodes[n]["kind"] == "operation"}
         self._kept = sorted(inside - self._first.keys())
         self.wires = self._wires(inside)
+        self.joins = {node for node in self._kept if self._is_join(node)}
         if outline.root.module:
             self.inputs, self.outputs = self._borders(inside)
         else:
@@ -95,6 +96,10 @@ class Wiring:
                 self._repeats[source], self._repeats[target], strict=False
             )
         )
+
+    def _is_join(self, node: int) -> bool:
+        sources = self._outline.measurements.graph.pred[node]
+        return len({self._first.get(each, each) for each in sources}) < len(sources)
 
     def _wires(self, inside: set[int]) -> list[Wire]:
         graph, first = self._outline.measurements.graph, self._first
@@ -176,7 +181,10 @@ def _grouped(ends: Sequence[End]) -> list[End]:
     for end in ends:
         # A cache also keeps counters, which are no part of its bytes.
         is_counter = end.label.partition(".")[0] in homes and not any(t.shape for t in end.tensors)
-        (cache if end.is_cache or is_counter else rest).append(end)
+        if end.is_cache or is_counter:
+            cache.append(end if end.is_cache else end._replace(tensors=()))
+        else:
+            rest.append(end)
     if len(rest) > _ENDS_APART:
         families = defaultdict(list)
         for end in rest:

@@ -66,7 +66,7 @@ def check_sums(report):
         records = report.records(**{"fold": True, **options})
         assert {name: sum(record[name] for record in records) for name in totals} == totals
     measurements = measurements_of(report)
-    flow = Flow(Outline(measurements), signal_nodes(measurements))
+    flow = Flow(Outline(measurements, by_flow=True), signal_nodes(measurements))
     for view in (View(), View(depth=2)):
         rows = [row for box in flow.for_view(view) for row in box.rows]
         for name in ("params", "macs"):
