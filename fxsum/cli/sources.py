@@ -77,8 +77,10 @@ class Sources:
         Each size is built afresh: a detector's batch is a list, and other models flatten theirs.
         """
         reports: dict[int, Report] = {}
+        cautions: dict[int, dict[str, None]] = {}
 
         def peak(batch: int) -> int | None:
+            self.cautions = cautions[batch] = {}  # one may be about this size alone
             try:
                 reports[batch] = self._measured(name, batch)
             except TraceError as error:
@@ -90,7 +92,9 @@ class Sources:
             return needed
 
         batch = largest_within(peak, memory, "the batch") or 0
-        return batch, reports[batch or min(reports)]
+        shown = batch or min(reports)
+        self.cautions = cautions[shown]
+        return batch, reports[shown]
 
     @_keeping_folder()
     def _measured(self, name: str, batch: int | None) -> Report:

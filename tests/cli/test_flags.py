@@ -288,3 +288,14 @@ def test_a_decimal_input_and_a_dtype_setting_are_passed_as_such(command, folder)
     assert "3×2" in command(line).out
     assert command(f"{line} --json").totals["param_bytes"] == 20
     assert input_from("eps=1e-5") == Input("eps", 1e-5)
+
+
+def test_a_batch_beyond_an_exported_limit_gets_one_note(command):
+    free = ({0: torch.export.Dim("batch", max=6)},)
+    program = torch.export.export(nn.Linear(4, 4), (torch.ones(2, 4),), dynamic_shapes=free)
+    torch.export.save(program, "bounded.pt2")
+    assert command("bounded.pt2 --batch 6").err == ""
+    assert "at most 6, and would refuse 7." in command("bounded.pt2 --batch 7").err
+    # The weights take 80 bytes and a sample 32. The search tries larger batches too.
+    assert command("bounded.pt2 --largest-batch 240").err == ""
+    assert command("bounded.pt2 --largest-batch 10KB").err.count("note:") == 1

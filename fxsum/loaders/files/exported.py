@@ -92,7 +92,7 @@ def _read(archive: zipfile.ZipFile, path: Path, request: Request) -> nn.Module:
                 raise UnsupportedError(f"keeps {name} in a pickle")
             stored = archive.getinfo(members[f"data/{kind}/{payload['path_name']}"]).file_size
             payloads[name] = payload | {"stored": stored}
-    return _assembled(program["graph_module"], payloads, request)
+    return _assembled(program["graph_module"], program["range_constraints"], payloads, request)
 
 
 def _nodes(graph: Json) -> Iterator[Json]:
@@ -103,7 +103,7 @@ def _nodes(graph: Json) -> Iterator[Json]:
                 yield from _nodes(each["arg"]["as_graph"]["graph"])
 
 
-def _assembled(program: Json, payloads: Json, request: Request) -> nn.Module:
+def _assembled(program: Json, ranges: Json, payloads: Json, request: Request) -> nn.Module:
     types = {
         path: kind for node in _nodes(program["graph"]) for _, path, kind in module_stack(node)
     }
@@ -157,7 +157,7 @@ def _assembled(program: Json, payloads: Json, request: Request) -> nn.Module:
         elif kind not in ("user_input", "constant_input"):
             raise UnsupportedError(f"takes a {kind.replace('_', ' ')}")
     _warn_of_lost_ties(specs, payloads, graph, request)
-    request.example = (_example(inputs, program["graph"], request), {})
+    request.example = (_example(inputs, program["graph"], ranges, request), {})
     return root
 
 
@@ -212,7 +212,7 @@ def _check_shape(name: str, value: Any, sizes: list[Json] | None) -> None:
 
 
 def _example(
-    inputs: dict[str, list[Json] | None], graph: Json, request: Request
+    inputs: dict[str, list[Json] | None], graph: Json, ranges: Json, request: Request
 ) -> tuple[Any, ...]:
     """The shapes that it was exported with. `batch` and `seq` set the first input's free sizes."""
     first = next((sizes for sizes in inputs.values() if sizes), [])
@@ -226,7 +226,15 @@ def _example(
                 f"{request.name} was exported with a fixed shape, so {option} cannot be set. "
                 "Export it again at that size, or with dynamic_shapes."
             )
-        chosen[exported["as_expr"]["expr_str"]] = size
+        symbol = exported["as_expr"]["expr_str"]
+        chosen[symbol] = size
+        named = re.fullmatch(r"Symbol\('(\w+)'.*", symbol)
+        most = ranges.get(named[1] if named else symbol, {}).get("max_val")
+        if most is not None and size > most:
+            request.cautions.append(
+                f"{request.name} was exported for a {option} of at most {most:,}, and would refuse "
+                f"{size:,}. The numbers are those of a graph without that limit."
+            )
     request.uses_seq = True
 
     def size_of(size: Json) -> int:
