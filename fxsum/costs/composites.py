@@ -28,10 +28,15 @@ def _global_pooling(elements: int, parts: Price) -> Price:
     return parts._replace(family="pooling")
 
 
+def _recurrent_cell(elements: int, parts: Price) -> Price:
+    return parts._replace(family="recurrent")
+
+
 # Each gets the number of output elements, and the price of the operators.
 _RULES: dict[str, Callable[[int, Price], Price]] = {
     "rms_norm": _rms_norm,
     **{f"adaptive_avg_pool{rank}d": _global_pooling for rank in (1, 2, 3)},
+    **{f"{kind}_cell": _recurrent_cell for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
     "linalg_vecdot": _dot_products,
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), _elementwise),
 }

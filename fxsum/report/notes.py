@@ -82,7 +82,8 @@ def notes_of(
 ) -> Iterator[Note]:
     """`used` are the modules with a weight that the call used. Inexact notes come first."""
     if run.error is not None:
-        yield Note("partial", "", "forward failed; this is what ran before that.", inexact=True)
+        message = "forward failed; this is what ran before that."
+        yield Note("partial", run.failed_module, message, inexact=True)
     yield from _uncounted(uncounted)
     if run.twins.layouts.trace.has_strays:
         message = "forward ran operations in another thread, and they are left out."

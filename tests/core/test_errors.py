@@ -160,3 +160,9 @@ def test_a_shape_gets_the_dtype_that_the_model_needs(model, shapes, dtypes):
     report = fxsum.analyze(model, *shapes)
     assert dtypes in (None, [each.dtype for each in report.inputs])
     assert report.exact
+
+
+def test_the_partial_report_says_where_it_ends():
+    with pytest.raises(fxsum.TraceError) as caught:
+        fxsum.analyze(nn.Sequential(nn.Linear(8, 5), nn.Linear(6, 2)), (2, 8))
+    assert [(note.code, note.place) for note in caught.value.partial.notes] == [("partial", "1")]
