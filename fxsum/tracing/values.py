@@ -19,7 +19,8 @@ from fxsum.units import format_bytes
 
 CAP_BYTES = 256 * 2**20  # of real storage, for one replay
 CAP_MACS = 2 * 10**9
-_KEPT_BYTES = 128 * 2**20  # of values remembered between replays
+_KEPT_BYTES = 128 * 2**20  # of small values remembered between replays, and of large ones
+_SMALL_BYTES = 2**20
 _CHEAP_STEPS = 12
 _HALVES = (torch.float16, torch.bfloat16)
 _SMALL_WEIGHT_BYTES = 2**20  # a larger one is not drawn: what is computed from it is
@@ -147,13 +148,32 @@ def _taking_generator(operator: _torch.OpOverload) -> _torch.OpOverload:
     raise NotImplementedError(f"{operator} takes no generator")
 
 
+class _Kept:
+    """Steps that hold their values, up to a bound."""
+
+    def __init__(self) -> None:
+        self._steps: OrderedDict[Step, int] = OrderedDict()
+        self._bytes = 0
+
+    def add(self, step: Step, nbytes: int) -> None:
+        self._steps[step] = nbytes
+        self._bytes += nbytes
+
+    def forget_oldest(self) -> None:
+        while self._bytes > _KEPT_BYTES:
+            step, nbytes = self._steps.popitem(last=False)
+            step.values = None
+            self._bytes -= nbytes
+
+
 class Values:
     """Computes placeholders' values. `macs_of` prices a step, to keep a replay quick."""
 
     def __init__(self, macs_of: Callable[[Call], int]) -> None:
         self._macs_of = macs_of
-        self._kept: OrderedDict[Step, int] = OrderedDict()
-        self._kept_bytes = self._seeds = 0
+        # Apart, so that large values never push out the small ones that were computed from them.
+        self._small, self._large = _Kept(), _Kept()
+        self._seeds = 0
 
     def of(self, fake: Fake) -> tuple[Tensor, bool]:
         """A real tensor, not to be written to, and whether drawn values went into it."""
@@ -168,7 +188,8 @@ class Values:
                 self._replay(step)
             assert step.values is not None
             value = _view(step.values[slot], layout)
-            self._forget_oldest()
+            self._small.forget_oldest()
+            self._large.forget_oldest()
             return value, step.drawn
 
     def largest_if_cheap(self, fake: Fake, most_bytes: int) -> int | None:
@@ -190,14 +211,8 @@ class Values:
         """Count a step's values against the bound. They can be computed again when dropped."""
         slots = _slots(step)
         if not _is_free(step) and all(layout.stored is None for layout, _ in slots):
-            self._kept[step] = nbytes = sum(nbytes for _, nbytes in slots)
-            self._kept_bytes += nbytes
-
-    def _forget_oldest(self) -> None:
-        while self._kept_bytes > _KEPT_BYTES:
-            step, nbytes = self._kept.popitem(last=False)
-            step.values = None
-            self._kept_bytes -= nbytes
+            nbytes = sum(nbytes for _, nbytes in slots)
+            (self._small if nbytes <= _SMALL_BYTES else self._large).add(step, nbytes)
 
     def _macs(self, effect: Effect) -> int:
         return sum(map(self._macs_of, effect.kernels))

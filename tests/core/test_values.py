@@ -151,3 +151,22 @@ def test_an_operator_that_the_cpu_lacks_in_half_precision():
     boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 4], [8, 8, 9, 9]])
     report = fxsum.analyze(nms, boxes, torch.rand(3), 0.5, dtype=torch.float16)
     assert report.outputs[0].shape == (2,)
+
+
+def test_large_values_do_not_push_out_a_small_one(monkeypatch):
+    monkeypatch.setattr("fxsum.tracing.values._KEPT_BYTES", 2**22)
+    runs = []
+
+    @torch.library.custom_op("test_values::first", mutates_args=())
+    def first(x: torch.Tensor) -> torch.Tensor:
+        runs.append(len(x))
+        return x[:1].clone()
+
+    first.register_fake(lambda x: x.new_empty(1))
+
+    def forward(x):
+        small = first(x + 1)
+        return [(small + (x * n).sum()).item() for n in range(6)]
+
+    fxsum.analyze(forward, torch.ones(2**19))
+    assert runs == [2**19]
