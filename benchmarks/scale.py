@@ -4,7 +4,7 @@ python -m benchmarks.scale
 """
 
 import gc
-import resource
+import os
 import subprocess
 import sys
 import time
@@ -58,14 +58,16 @@ def layers(count):
     return seconds(everything), resident_mib("VmHWM") - before
 
 
-def process_seconds(program, runs=5):
-    times = []
+def process_seconds(programs, runs=9):
+    """The least for each program. They take turns, and have bytecode as installed packages do."""
+    times = {label: [] for label in programs}
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     for _ in range(runs):
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        times.append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
-    return min(times)
+        for label, program in programs.items():
+            start, command = time.perf_counter(), [sys.executable, "-c", program]
+            subprocess.run(command, check=True, capture_output=True, env=environment)
+            times[label].append(time.perf_counter() - start)
+    return {label: min(each) for label, each in times.items()}
 
 
 def growth_over_calls():
@@ -101,12 +103,14 @@ def main():
     timed_import = "import torch, time; t = time.time(); import fxsum; print(time.time() - t)"
     taken = float(subprocess.check_output([sys.executable, "-c", timed_import]))
     print(f"import fxsum after torch: {1000 * taken:.0f} ms")
-    print(f"a process that imports torch: {process_seconds('import torch'):.2f} s")
+    programs = {"that imports torch": "import torch"}
     calls = {"fxsum": "(1, 3, 224, 224)", "torchinfo": "(1, 3, 224, 224), device='meta'"}
     for label, program in (("plain PyTorch", RESNET), ("torchvision", TORCHVISION)):
         for library, arguments in calls.items():
-            taken = process_seconds(program.format(library=library, arguments=arguments))
-            print(f"a process with {library} on ResNet-50 from {label}: {taken:.2f} s")
+            text = program.format(library=library, arguments=arguments)
+            programs[f"with {library} on ResNet-50 from {label}"] = text
+    for label, taken in process_seconds(programs).items():
+        print(f"a process {label}: {taken:.2f} s")
 
 
 if __name__ == "__main__":

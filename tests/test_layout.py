@@ -60,7 +60,7 @@ def test_no_module_shadows_a_public_name():
     assert not set(fxsum.__all__) & {path.stem for path in PACKAGE.iterdir()}
 
 
-def test_a_convolutional_net_needs_neither_dynamo_nor_sympy():
+def test_a_convolutional_net_needs_no_slow_import():
     program = """
 import sys, fxsum
 assert "torch" not in sys.modules
@@ -69,6 +69,6 @@ with fxsum.empty_weights():
     layers = nn.Conv2d(3, 512, 7), nn.BatchNorm2d(512), nn.ReLU(), nn.MaxPool2d(2)
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
 fxsum.summary(model, (1, 3, 32, 32))
-assert not {"torch._dynamo", "sympy"} & set(sys.modules)
+assert not {"torch._dynamo", "sympy", "networkx"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

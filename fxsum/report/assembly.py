@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from math import prod
-from typing import Any
 
-import networkx as nx
 from torch import nn
 
 from fxsum.costs.composites import price_of
@@ -26,14 +24,12 @@ from fxsum.records import (
     Weight,
 )
 from fxsum.report.experts import inactive_params
-from fxsum.report.measurements import Measurements
+from fxsum.report.measurements import Edge, Measurements
 from fxsum.report.notes import notes_of
 from fxsum.tracing.fake import Storage
 from fxsum.tracing.inputs import is_cache_path
 from fxsum.tracing.recorder import Operand
 from fxsum.tracing.run import Run
-
-Edge = tuple[int, int, dict[str, TensorInfo]]
 
 
 def _node(
@@ -87,9 +83,9 @@ class _Assembly:
     def link(self, operand: Operand, number: int) -> None:
         tensor, source, writer, _, resident = operand
         if source >= 0:
-            self.edges.append((source, number, {"tensor": tensor}))
+            self.edges.append((source, number, tensor))
         if source < writer < number:  # written through another view of its storage
-            self.edges.append((writer, number, {"tensor": tensor}))
+            self.edges.append((writer, number, tensor))
         if resident is not None:
             self.users.setdefault(resident, []).append(number)
 
@@ -209,7 +205,7 @@ class _Assembly:
             if node is None:
                 tensor = TensorInfo(weight.shape, weight.dtype, weight.nbytes)
                 node = _node("parameter", weight.name.rpartition(".")[2], weight.module, (tensor,))
-                self.edges += [(len(self.nodes), user, {"tensor": tensor}) for user in users]
+                self.edges += [(len(self.nodes), user, tensor) for user in users]
                 self.nodes.append(node)
             node["params"] += weight.numel
             node["trainable_params"] += weight.numel * weight.trainable
@@ -230,17 +226,6 @@ class _Assembly:
             candidates.sort(key=lambda port: not port.path.startswith("decoder_"))
         first = candidates[0].operand.tensor if candidates else None
         return prod(first.shape) if first is not None and len(first.shape) == 2 else None
-
-
-def _graph_of(nodes: list[Node], edges: list[Edge]) -> nx.DiGraph[int]:
-    """It fills networkx's own tables, as `add_nodes_from` would copy every node's attributes."""
-    graph: Any = nx.DiGraph()
-    successors, predecessors = graph._succ, graph._pred
-    for number, node in enumerate(nodes):
-        graph._node[number], successors[number], predecessors[number] = node, {}, {}
-    for source, target, attributes in edges:
-        successors[source][target] = predecessors[target][source] = attributes
-    return graph  # type: ignore[no-any-return]
 
 
 def assemble(
@@ -272,7 +257,8 @@ def assemble(
     return Measurements(
         name=run.subject.name,
         settings=settings,
-        graph=_graph_of(parts.nodes, parts.edges),
+        nodes=parts.nodes,
+        edges=parts.edges,
         modules=modules,
         calls=tuple(parts.calls),
         weights=tuple(parts.weights.values()),

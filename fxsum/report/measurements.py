@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from operator import itemgetter
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from fxsum.records import (
     ModuleCall,
@@ -16,6 +16,7 @@ from fxsum.records import (
     Note,
     Peak,
     Settings,
+    TensorInfo,
     Totals,
     Training,
     Weight,
@@ -24,6 +25,7 @@ from fxsum.records import (
 if TYPE_CHECKING:
     import networkx as nx
 
+Edge = tuple[int, int, TensorInfo]  # its source, its target, and the tensor that it carries
 SUMMED = tuple(field.name for field in fields(Totals))
 _summed_values = itemgetter(*SUMMED)
 
@@ -40,7 +42,8 @@ class Measurements:
 
     name: str  # the model's class, or the function's name
     settings: Settings
-    graph: nx.DiGraph[int]
+    nodes: list[Node]  # each node's attributes, by its number
+    edges: list[Edge]
     modules: dict[str, ModuleInfo]  # parents first, in the order that they were registered
     calls: tuple[ModuleCall, ...]
     weights: tuple[Weight, ...]
@@ -51,9 +54,16 @@ class Measurements:
     training: Training | None = None
 
     @cached_property
-    def nodes(self) -> list[Node]:
-        """Each node's attributes, by its number."""
-        return cast("list[Node]", [attributes for _, attributes in self.graph.nodes(data=True)])
+    def graph(self) -> nx.DiGraph[int]:
+        """Over the very dicts of `nodes`. Made on use: importing networkx outlasts a trace."""
+        import networkx as nx
+
+        graph: Any = nx.DiGraph()
+        graph.node_attr_dict_factory = iter(self.nodes).__next__
+        graph.add_nodes_from(range(len(self.nodes)))
+        del graph.node_attr_dict_factory
+        graph.add_weighted_edges_from(self.edges, weight="tensor")
+        return cast("nx.DiGraph[int]", graph)
 
     @property
     def traced(self) -> bool:

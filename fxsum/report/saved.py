@@ -179,8 +179,6 @@ def _reader(hint: Any, special: dict[Any, _Reader]) -> _Reader:
 
 
 def _from_data(data: Json) -> Measurements:
-    import networkx as nx
-
     tensors = _reader(tuple[TensorInfo, ...], {})(data["tensors"])
 
     def tensor(value: Any) -> Any:
@@ -202,15 +200,15 @@ def _from_data(data: Json) -> Measurements:
     def entry(key: str, hint: Any) -> Any:
         return _reader(hint, special)(data[key])
 
-    graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_nodes_from(enumerate(entry("nodes", tuple[Node, ...])))
+    nodes, edges = list(entry("nodes", tuple[Node, ...])), []
     for source, target, carried in entry("edges", tuple[tuple[int, ...], ...]):
-        _require(source in graph and target in graph, "an edge has lost its node")
-        graph.add_edge(source, target, tensor=tensor(carried))
+        _require(max(source, target) < len(nodes), "an edge has lost its node")
+        edges.append((source, target, tensor(carried)))
     measurements = Measurements(
         name=entry("name", str),
         settings=entry("settings", Settings),
-        graph=graph,
+        nodes=nodes,
+        edges=edges,
         modules={module.name: module for module in entry("modules", tuple[ModuleInfo, ...])},
         calls=entry("calls", tuple[ModuleCall, ...]),
         weights=entry("weights", tuple[Weight, ...]),
@@ -261,6 +259,6 @@ def _check_nodes(measurements: Measurements) -> None:
     _require(kinds == sorted(kinds, key=order.index), "its nodes are out of order")
     for node in measurements.inputs + measurements.outputs:
         _require(node["outputs"], f"the {node['kind']} {node['name']!r} has no tensor")
-    for source, target in measurements.graph.edges:
+    for source, target, _ in measurements.edges:
         is_forward = source < target or kinds[source] == "parameter"
         _require(is_forward and kinds[target] != "parameter", "an edge runs backwards")
