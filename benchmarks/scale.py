@@ -5,6 +5,7 @@ python -m benchmarks.scale
 
 import gc
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -16,7 +17,9 @@ import fxsum
 from benchmarks.speed import in_a_fork, resident_mib
 from tests import zoo
 
+# At exit, dynamo imports tabulate if it is there, which only the speed benchmark needs.
 RESNET = """
+import sys; sys.modules["tabulate"] = None
 import torch, {library}
 from torch import nn
 from benchmarks.resnet import resnet50
@@ -55,7 +58,9 @@ def layers(count):
         return str(report), report.table(), report.diagram().pipe("svg")
 
     before = resident_mib("VmRSS")
-    return seconds(everything), resident_mib("VmHWM") - before
+    # Each size is timed over as long a stretch, or the short one would find the quieter moments.
+    times = [seconds(everything, runs=1) for _ in range(50_000 // max(count, 1000))]
+    return statistics.mean(times), resident_mib("VmHWM") - before
 
 
 def process_seconds(programs, runs=9):
