@@ -52,7 +52,8 @@ class Analysis:
         """Whether the work differs from call to call, as where layers are dropped at random."""
         context = self._options.settings.context or 0
         others = (self._forward(arguments, run.conditions, context) for _ in range(_REPEATS))
-        return any(_work(other) != _work(run) for other in others)
+        work = _work(run)
+        return any(_work(other) != work for other in others)
 
     def _corrected(self, arguments: Arguments) -> Run:
         """A run that ends well, or else the one that got furthest."""

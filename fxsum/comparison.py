@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from fxsum.records import Node, TensorInfo, Totals, Weight, tensors_in
 from fxsum.render.options import measured
 from fxsum.report.measurements import SUMMED, Measurements, total_of
-from fxsum.report.saved import Json, to_data
+from fxsum.report.saved import Json, totals_of
 
 Status = Literal["added", "removed", "changed"]
 STATUSES: tuple[Status, ...] = ("added", "removed", "changed")
@@ -90,7 +90,7 @@ class Side:
 
     @cached_property
     def totals(self) -> dict[str, int | None]:
-        totals: dict[str, int | None] = to_data(self.measurements)["totals"]
+        totals: dict[str, int | None] = totals_of(self.measurements)
         del totals["exact"]
         training = self.measurements.training
         return totals | {f"training.{name}": getattr(training, name, None) for name in _OF_TRAINING}

@@ -13,7 +13,7 @@ from fxsum.analysis import report_of
 from fxsum.errors import FxsumError, TraceError, did_you_mean
 from fxsum.formulas import Formula, Point, fit, value_at
 from fxsum.options import AnalysisOptions, checked
-from fxsum.results import Report
+from fxsum.results import Report, measurements_of, memory_of
 from fxsum.search import largest_within
 from fxsum.spec import Spec
 from fxsum.tracing.copying import Copier
@@ -92,7 +92,7 @@ class Scaling:
             else:
                 self._exact &= report.exact
                 sample = {name: getattr(report, name) for name in _QUANTITIES}
-                self._samples[point] = sample | {"operations": len(report.graph)}
+                self._samples[point] = sample | {"operations": len(measurements_of(report).nodes)}
         return self._samples[point]
 
     def _fit(self, quantity: str, steps: Point) -> Formula | None:
@@ -197,7 +197,7 @@ class Scaling:
                 return None
             if any(note.code == "out-of-range" for note in report.notes):
                 return None
-            return report.peak_bytes if report.training is None else report.training.peak_bytes
+            return memory_of(report)
 
         found = largest_within(peak, budget, dimension)
         if found is None:

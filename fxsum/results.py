@@ -250,3 +250,8 @@ def load(path: str | os.PathLike[str]) -> Report:
 def measurements_of(report: Report) -> Measurements:
     """The data behind a report, for fxsum's own layers."""
     return report._measurements
+
+
+def memory_of(report: Report) -> int | None:
+    """What has to fit: the peak of the training step, if there is one."""
+    return report.peak_bytes if report.training is None else report.training.peak_bytes

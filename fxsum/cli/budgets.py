@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from fxsum.errors import FxsumError
+from fxsum.results import Report, memory_of
 from fxsum.units import format_bytes, format_count, parse_bytes, parse_count
-
-if TYPE_CHECKING:
-    from fxsum.results import Report
 
 
 class Limit(NamedTuple):
@@ -35,11 +33,6 @@ class Budget(NamedTuple):
 class Verdict(NamedTuple):
     passes: bool
     remarks: list[str]
-
-
-def memory_of(report: Report) -> int | None:
-    """What has to fit: the peak of the training step, if there is one."""
-    return report.peak_bytes if report.training is None else report.training.peak_bytes
 
 
 BUDGETS = {

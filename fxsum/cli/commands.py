@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fxsum import comparison_views
 from fxsum.cli import flags
-from fxsum.cli.budgets import BUDGETS, Verdict, judged, memory_of
+from fxsum.cli.budgets import BUDGETS, Verdict, judged
 from fxsum.cli.messages import WHERE_NOTES_ARE, naming_flags
 from fxsum.cli.sources import Sources
 from fxsum.cli.streams import Backstage
@@ -26,7 +26,7 @@ from fxsum.render.grid import Line, Page
 from fxsum.render.options import View, checked
 from fxsum.report.measurements import Measurements
 from fxsum.report.saved import as_path, to_data
-from fxsum.results import Report, measurements_of
+from fxsum.results import Report, measurements_of, memory_of
 from fxsum.units import format_bytes
 
 _DIFF_OPTIONS = {"txt": ("fold", "rounded", "width"), "md": ("fold", "rounded"), "json": ()}

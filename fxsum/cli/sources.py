@@ -13,12 +13,11 @@ from difflib import get_close_matches
 from typing import Any
 
 from fxsum.cli import flags
-from fxsum.cli.budgets import memory_of
 from fxsum.cli.messages import naming_flags
 from fxsum.cli.values import Shaped
 from fxsum.errors import FxsumError, TraceError, did_you_mean
 from fxsum.report.saved import as_path
-from fxsum.results import Report, load, measurements_of
+from fxsum.results import Report, load, measurements_of, memory_of
 from fxsum.search import largest_within
 from fxsum.spec import Spec
 
@@ -145,9 +144,8 @@ def _check_spelling(keys: list[str], model: Any, report: Report) -> None:
     from fxsum.loaders.signatures import named_parameters
 
     measurements, known = measurements_of(report), named_parameters(model)
-    unread = {
-        node["name"] for at, node in enumerate(measurements.inputs) if not measurements.graph[at]
-    }
+    read = {source for source, _, _ in measurements.edges}
+    unread = {node["name"] for at, node in enumerate(measurements.inputs) if at not in read}
     for key in keys:
         near = get_close_matches(key, known, cutoff=_MISSPELT_LIKENESS)
         if near and key in unread and key not in known:

@@ -13,7 +13,7 @@ def forward_peak(run: Run, weights: int, buffers: int, is_cache: Sequence[bool])
     recorder = run.recorder
     if not recorder.operations:
         return Peak("", weights, buffers, recorder.inputs.live, 0, recorder.past.live)
-    totals = [each.high + each.held_inputs + each.held_cache for each in recorder.operations]
+    totals = [each.live for each in recorder.operations]
     index = totals.index(max(totals))
     top, first = recorder.operations[index], len(run.inputs)
     returned = (port.operand for port, flag in zip(run.outputs, is_cache, strict=True) if flag)

@@ -116,9 +116,7 @@ def step_memory(
         own = share("grads", nbytes, parameter.fx_layout.shape)
         grad_bytes += own
         shed[born - run.backward_start] += nbytes - own
-    high = max(
-        (each.high + each.held_inputs + each.held_cache for each in recorder.operations), default=0
-    )
+    high = max((each.live for each in recorder.operations), default=0)
     held, gone = recorder.inputs.live + recorder.past.live, 0
     for number, (_, _, step_high) in enumerate(recorder.backward or ()):
         high = max(high, step_high + held - gone)

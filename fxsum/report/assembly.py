@@ -100,7 +100,7 @@ class _Assembly:
             node["call"] = operation.call
             node["module"] = module = calls[operation.call].module
             node["activation_bytes"] = operation.new_bytes
-            node["live_bytes"] = operation.high + operation.held_inputs + operation.held_cache
+            node["live_bytes"] = operation.live
             for operand in operation.operands:
                 link(operand, number)
                 if operand.resident not in weights:

@@ -55,7 +55,7 @@ def to_data(measurements: Measurements) -> Json:
         "format": FORMAT,
         "version": VERSION,
         "name": measurements.name,
-        "totals": _totals(measurements),
+        "totals": totals_of(measurements),
         "settings": asdict(measurements.settings),
         "inactive_params": measurements.inactive_params,
         "tokens": measurements.tokens,
@@ -71,7 +71,7 @@ def to_data(measurements: Measurements) -> Json:
     }
 
 
-def _totals(measurements: Measurements) -> Json:
+def totals_of(measurements: Measurements) -> Json:
     """`Report`'s own numbers, for other programs to read and for `load` to check."""
     whole, peak = measurements.totals, measurements.peak
     of_call = {
@@ -221,7 +221,7 @@ def _from_data(data: Json) -> Measurements:
     _check_modules(measurements)
     _check_calls(measurements)
     _check_nodes(measurements)
-    _require(data["totals"] == _totals(measurements), "its totals are not the sums of its parts")
+    _require(data["totals"] == totals_of(measurements), "its totals are not the sums of its parts")
     return measurements
 
 

@@ -41,6 +41,10 @@ def _writable(value: Any) -> Any:
     return None if isinstance(value, torch.Generator) else value
 
 
+def _identifier(name: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", name)
+
+
 def _module_stack(run: Run, call: int | None) -> dict[str, tuple[str, type]]:
     stack = []
     while call:
@@ -79,7 +83,7 @@ def graph_module(run: Run) -> fx.GraphModule:
                 twin = nn.Parameter(twin, weight.trainable)
             copy = attribute(twin, name)
         elif node.op == "placeholder":
-            copy = graph.placeholder(re.sub(r"\W|^(?=\d)", "_", node.target))
+            copy = graph.placeholder(_identifier(node.target))
             copy.target = copy.name  # two paths may come out alike
         else:
             args, kwargs = map_aggregate(
@@ -103,8 +107,7 @@ def graph_module(run: Run) -> fx.GraphModule:
             copy = graph.create_node(node.op, target, tuple(args), kwargs, label)
         copy.meta.update(node.meta)
         copies[node] = copy
-    class_name = re.sub(r"\W|^(?=\d)", "_", run.subject.name)
-    return fx.GraphModule(attributes, graph, class_name)
+    return fx.GraphModule(attributes, graph, _identifier(run.subject.name))
 
 
 def _on_meta(node: fx.Node, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:

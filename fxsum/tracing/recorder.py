@@ -63,6 +63,11 @@ class Operation:
     held_cache: int
     fx_node: fx.Node
 
+    @property
+    def live(self) -> int:
+        """The most bytes alive while it ran, weights and buffers aside."""
+        return self.high + self.held_inputs + self.held_cache
+
 
 # A failed call is noted on its exception. Keeping the exception here instead would keep the tensors
 # of its frames alive after `forward` has caught it.

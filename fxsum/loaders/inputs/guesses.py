@@ -13,6 +13,7 @@ from torch import nn
 from fxsum.errors import FxsumError, TraceError
 from fxsum.loaders.request import SET_CONFIG, Request
 from fxsum.loaders.signatures import named_parameters, required_parameters
+from fxsum.results import measurements_of
 from fxsum.units import format_shape
 
 Inputs = dict[str, Any]
@@ -125,8 +126,8 @@ def _guarded(guesses: Iterator[Guess]) -> Iterator[Guess]:
 
 def progress(failure: TraceError | None) -> int:
     """How many operations ran before a failure."""
-    nodes = failure.partial.graph.nodes.values() if failure and failure.partial else ()
-    return sum(node.get("kind") == "operation" for node in nodes)
+    nodes = measurements_of(failure.partial).nodes if failure and failure.partial else ()
+    return sum(node["kind"] == "operation" for node in nodes)
 
 
 def _shown(value: Any) -> str:
