@@ -1,6 +1,8 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 OLDEST_TORCH = 2.13.0
+# A worker that crashes or hangs fails the run at once, and is not tried again.
+PYTEST_FLAGS = -q -n 2 --dist loadfile --max-worker-restart 0
 
 .PHONY: demo test lint test-oldest benchmark clean
 
@@ -8,7 +10,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest -q -n 2 --dist loadfile
+	.venv-test/bin/python -m pytest $(PYTEST_FLAGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
@@ -16,7 +18,7 @@ lint: .venv-test/ready
 	.venv-test/bin/mypy
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest -q -n 2 --dist loadfile tests/core
+	.venv-oldest/bin/python -m pytest $(PYTEST_FLAGS) tests/core
 
 benchmark: .venv-test/ready
 	.venv-test/bin/python -m pip install -q -r benchmarks/requirements.txt
@@ -29,7 +31,7 @@ clean:
 .venv-demo/ready: PACKAGES =
 .venv-test/ready: PACKAGES = -r tests/requirements.txt
 .venv-test/ready: tests/requirements.txt
-.venv-oldest/ready: PACKAGES = torch==$(OLDEST_TORCH) pytest pytest-xdist hypothesis
+.venv-oldest/ready: PACKAGES = torch==$(OLDEST_TORCH) 'pytest>=9' pytest-xdist hypothesis
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

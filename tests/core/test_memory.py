@@ -1,10 +1,6 @@
 """Peaks, training steps, caches and shards, against real CPU runs."""
 
-import json
-import subprocess
-import sys
 from dataclasses import astuple
-from pathlib import Path
 
 import pytest
 import torch
@@ -174,18 +170,6 @@ def test_optimizer_state(optimizer):
     state = [t for each in real.state.values() for t in each.values() if torch.is_tensor(t)]
     assert report.training.optimizer_bytes == sum(t.nbytes for t in state)
     assert report.exact
-
-
-def test_shards_are_those_of_real_fsdp2(tmp_path):
-    from tests.core.fsdp_worker import make_model
-
-    worker = [sys.executable, str(Path(__file__).with_name("fsdp_worker.py")), str(tmp_path)]
-    ranks = [subprocess.Popen([*worker, rank], stdout=subprocess.PIPE) for rank in "01"]
-    printed = [each.communicate(timeout=200)[0] for each in ranks]
-    options = {"mode": "train", "optimizer": "adamw", "devices": 2, "sharding": "fsdp"}
-    ours = fxsum.analyze(make_model(), (3, 10), **options).training
-    real = json.loads(printed[0].splitlines()[-1])
-    assert [ours.param_bytes, ours.grad_bytes, ours.optimizer_bytes] == real
 
 
 def test_each_sharding_splits_more():

@@ -60,16 +60,6 @@ def test_wrappers(name, mode):
         assert report.training.backward_macs == 3 * (32 + 2 * 16)
 
 
-def test_distributed_data_parallel(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        model = nn.parallel.DistributedDataParallel(_net())
-        assert fxsum.analyze(model, (3, 4), mode="train").macs == 3 * 48
-        model(rand(3, 4)).sum().backward()
-    finally:
-        torch.distributed.destroy_process_group()
-
-
 @pytest.mark.parametrize(
     "layer",
     [nn.LSTM(8, 8), nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.GRU(8, 4)],

@@ -1,0 +1,53 @@
+"""Jobs on a real gloo process group. Each rank is a process, and prints its result as json."""
+
+import json
+import os
+import sys
+
+import torch
+from torch import distributed, nn
+
+import fxsum
+
+
+def make_model():
+    return nn.Sequential(nn.Linear(10, 33), nn.LayerNorm(33), nn.Linear(33, 7))
+
+
+def local_bytes(tensors):
+    return sum(getattr(each, "to_local", lambda each=each: each)().nbytes for each in tensors)
+
+
+def ddp(model):
+    """The wrapper's MACs, and whether a real step still reaches every weight afterwards."""
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    macs = fxsum.analyze(wrapped, (3, 10), mode="train").macs
+    wrapped(torch.rand(3, 10)).sum().backward()
+    return macs, all(weight.grad is not None for weight in model.parameters())
+
+
+def fsdp(model):
+    """This rank's bytes of weights, gradients and optimizer state."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.rand(3, 10)).sum().backward()
+    optimizer.step()
+    weights = list(model.parameters())
+    state = [tensor for each in optimizer.state.values() for tensor in each.values()]
+    return [local_bytes(each) for each in (weights, [w.grad for w in weights], state)]
+
+
+if __name__ == "__main__":
+    job, folder, ranks, rank = sys.argv[1:]
+    distributed.init_process_group(
+        "gloo", f"file://{folder}/store", rank=int(rank), world_size=int(ranks)
+    )
+    print(json.dumps({"ddp": ddp, "fsdp": fsdp}[job](make_model())), flush=True)
+    distributed.barrier()
+    # Freeing the group can deadlock: it holds the GIL and joins a thread that wants the GIL.
+    os._exit(0)

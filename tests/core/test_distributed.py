@@ -1,0 +1,34 @@
+"""Distributed wrappers and shards, against real process groups."""
+
+import json
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import fxsum
+from tests.core import gloo_worker
+
+
+def first_ranks_result(job, folder, ranks):
+    command = [sys.executable, gloo_worker.__file__, job, str(folder), str(ranks)]
+    with ExitStack() as stack:
+        workers = []
+        for rank in range(ranks):
+            worker = subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE)
+            workers.append(stack.enter_context(worker))
+            stack.callback(worker.kill)
+        printed = workers[0].communicate(timeout=120)[0]
+    return json.loads(printed.splitlines()[-1])
+
+
+def test_distributed_data_parallel(tmp_path):
+    macs, still_trains = first_ranks_result("ddp", tmp_path, ranks=1)
+    assert macs == 3 * (10 * 33 + 33 * 7)
+    assert still_trains
+
+
+def test_shards_are_those_of_real_fsdp2(tmp_path):
+    options = {"mode": "train", "optimizer": "adamw", "devices": 2, "sharding": "fsdp"}
+    ours = fxsum.analyze(gloo_worker.make_model(), (3, 10), **options).training
+    real = first_ranks_result("fsdp", tmp_path, ranks=2)
+    assert [ours.param_bytes, ours.grad_bytes, ours.optimizer_bytes] == real
