@@ -38,7 +38,10 @@ FLOAT32 = frozenset(
     """.split()
 )
 # torchvision's own: computed in float32, and floating results cast back.
-FLOAT32_INSIDE = frozenset("nms roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d".split())
+FLOAT32_INSIDE = frozenset(
+    f"torchvision::{name}"
+    for name in "nms roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d".split()
+)
 # Computed in float32 unless the call names a dtype.
 FLOAT32_RESULT = frozenset(
     """
@@ -97,7 +100,7 @@ class Autocast:
         cast = self._cast(name, args, kwargs) if is_on else (args, kwargs)
         with _torch.no_autocast():
             result = function(*cast)
-        if is_on and name in FLOAT32_INSIDE and name != "nms":
+        if is_on and name in FLOAT32_INSIDE and name != "torchvision::nms":
             return replaced(result, Tensor, lambda each: each.to(args[0].dtype))
         return result
 

@@ -131,8 +131,11 @@ class Copier:
         return value
 
     def _fill_tensor(self, copy: Tensor) -> None:
-        stores = {name: each for name, each in vars(copy).items() if isinstance(each, _CONTAINERS)}
-        vars(copy).update({name: self._of(each) for name, each in stores.items()})
+        """What a tensor carries, such as a quantised weight's scales, `forward` may change too."""
+        for name, value in list(vars(copy).items()):
+            is_ours = name.startswith("fx_")
+            if not is_ours and (isinstance(value, _CONTAINERS) or is_plain_object(value)):
+                vars(copy)[name] = self._of(value)
 
     def _fill_attributes(self, original: Any, copy: Any) -> None:
         in_dict = own_dict(original)

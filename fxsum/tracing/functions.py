@@ -25,7 +25,7 @@ class Handling(Enum):
 @dataclass(frozen=True, slots=True, eq=False)
 class Function:
     callable: Any
-    name: str  # without namespace, overload or the underscores of a special method
+    name: str  # without overload or a special method's underscores; only ATen's lack a namespace
     label: str  # what a row shows
     handling: Handling
     is_python: bool
@@ -40,7 +40,7 @@ _QUESTIONS = frozenset(
     is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_signed data_ptr
     untyped_storage requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
     _set_grad_enabled _is_view _has_compatible_shallow_copy_type result_type record_stream
-    _record_function_enter_new _record_function_exit
+    profiler::_record_function_enter_new profiler::_record_function_exit
     """.split()
 )
 _TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
@@ -75,7 +75,7 @@ def function_of(func: Any) -> Function:
         return _property(func, raw)
     operator = _torch.operator_name(func)
     is_special = operator is None and raw.startswith("__")
-    name = _plain_name(raw if operator is None else operator.partition("::")[2])
+    name = _plain_name(raw if operator is None else operator.removeprefix("aten::"))
     is_python = isinstance(func, FunctionType)
     is_torchs = (getattr(func, "__module__", None) or "torch").partition(".")[0] == "torch"
     if name in _QUESTIONS:
@@ -88,7 +88,7 @@ def function_of(func: Any) -> Function:
         handling = Handling.OPEN
     else:
         handling = Handling.RECORD
-    label = name.strip("_") or name
+    label = name.rpartition("::")[2].strip("_") or name
     is_method = operator is None and "Tensor" in getattr(func, "__qualname__", "")
     target = ("call_method", raw) if is_method and hasattr(Tensor, raw) else ("call_function", func)
     return Function(func, name, _LABELS.get(label, label), handling, is_python, *target)

@@ -307,10 +307,10 @@ def _meta_result(
     op: _torch.OpOverload, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     namespace, _, short = traits.name.partition("::")
-    if namespace == "quantized" or short.startswith("quantized_"):
+    if traits.name.startswith(("quantized::", "aten::quantized_")):
         result = quantized_outputs(short, args)
         return NotImplemented if result is None else result
-    if short.startswith(("quantize_per_", "dequantize")) and isinstance(args[0], Tensor):
+    if traits.name.startswith(_TO_OR_FROM_QUANTIZED) and isinstance(args[0], Tensor):
         return torch.empty_like(args[0], dtype=torch.float32)
     kwargs = {name: None if name in _HOST_ONLY else value for name, value in kwargs.items()}
     if traits.takes_device:
@@ -327,6 +327,7 @@ def _meta_result(
         raise
 
 
+_TO_OR_FROM_QUANTIZED = ("aten::quantize_per_", "aten::dequantize")
 _HOST_ONLY = ("pin_memory", "generator")
 _NO_META_KERNEL = ("no fake impl", "get_ctx", "data-dependent", "on meta tensors", "meta tensor")
 

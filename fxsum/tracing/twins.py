@@ -25,6 +25,7 @@ from fxsum.tracing.fake import (
     dense_strides,
     make_fake,
 )
+from fxsum.tracing.inputs import tensors_by_path
 from fxsum.tracing.miniatures import order_of
 from fxsum.tracing.packed import Packed
 
@@ -78,6 +79,10 @@ class Twins:
         twin = self.make(tensor, None, cast)
         self._resident[id(tensor)] = tensor, twin
         self.originals.setdefault(twin.fx_storage, tensor)
+        if self.dtype is not None and vars(tensor):
+            # A cast leaves alone what a weight carries, such as a quantised one's scales.
+            for _, carried in tensors_by_path(vars(tensor)):
+                self.resident(carried, cast=isinstance(carried, nn.Parameter))
         return twin
 
     def make(self, tensor: Tensor, ledger: Ledger | None, cast: bool = True) -> Fake:
@@ -92,7 +97,8 @@ class Twins:
         is_wrapper = not is_plain and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
         dtype = self.cast(tensor.dtype) if cast else tensor.dtype
         layout = self._layout(tensor, dtype, is_wrapper)
-        key = self._view_key(tensor, layout) if is_plain and ledger is None else None
+        is_dense = is_plain or (not is_wrapper and layout.stored is None)
+        key = self._view_key(tensor, layout) if is_dense and ledger is None else None
         storage = self._views.get(key) if key else None
         if storage is None:
             has_values = not (tensor.is_meta or is_wrapper)
@@ -102,7 +108,6 @@ class Twins:
             )
             if layout.stored is not None:
                 source.values = [_fetch(tensor, layout)]
-            is_dense = is_plain or (not is_wrapper and layout.stored is None)
             storage = Storage(
                 layout.span if is_dense else stored_bytes(tensor), (source, 0), ledger
             )
