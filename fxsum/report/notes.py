@@ -95,6 +95,12 @@ def notes_of(
     for module in dict.fromkeys(module for module, _ in run.inventory.shapeless):
         message = "its lazy weights have no shape until it is called, and are left out."
         yield Note("lazy", module, message, inexact=True)
+    if run.subject.is_offloaded:
+        message = (
+            "offloading unties tied weights, so one may count twice. For exact figures, build the "
+            "model inside fxsum.empty_weights()."
+        )
+        yield Note("offloaded", "", message, inexact=True)
     if run.lacks_loss:
         yield Note("no-loss", "", "no output has a gradient, so there is no backward pass.")
     for module, message in run.recorder.out_of_range.items():

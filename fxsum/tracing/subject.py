@@ -16,6 +16,7 @@ from fxsum.errors import FxsumError
 from fxsum.records import ModuleInfo
 from fxsum.spec import Spec
 from fxsum.tracing.copying import Copier
+from fxsum.tracing.devices import stop_offloading
 from fxsum.tracing.fake import Fake, FakeParameter
 from fxsum.tracing.twins import Twins
 
@@ -76,6 +77,7 @@ class Subject:
         self.modules: dict[str, nn.Module] = {}
         self._parents: dict[str, str | None] = {}
         self._name_modules()
+        self.is_offloaded = stop_offloading(self.modules.values())
 
     def _holder(self) -> nn.Module:
         """A root for a function, holding the modules and parameters that it refers to."""

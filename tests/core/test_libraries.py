@@ -1,4 +1,4 @@
-"""Other libraries' operators and weight classes, which torch's own rules must leave alone."""
+"""Other libraries' operators, weight classes and hooks."""
 
 import pytest
 import torch
@@ -104,3 +104,20 @@ def test_bitsandbytes(name):
     assert step.training.grad_bytes == 4 * first
     assert snapshot(model) == before
     model(torch.rand(3, 16)).sum().backward()
+
+
+@pytest.mark.parametrize("is_chained", [False, True])
+def test_offloaded_weights_stay_on_disk(tmp_path, is_chained):
+    accelerate = pytest.importorskip("accelerate")
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Linear(8, 2, bias=False))
+    accelerate.disk_offload(model, tmp_path / "weights", "cpu")
+    if is_chained:
+        accelerate.hooks.add_hook_to_module(model[0], accelerate.hooks.ModelHook(), append=True)
+    data = torch.rand(3, 4)
+    expected = model(data)
+    (tmp_path / "weights").rename(tmp_path / "away")
+    report = fxsum.analyze(model, data, mode="train")
+    assert (report.params, report.macs, report.training.grad_bytes) == (48, 3 * 48, 4 * 48)
+    assert ([note.code for note in report.notes], report.exact) == (["offloaded"], False)
+    (tmp_path / "away").rename(tmp_path / "weights")
+    assert model(data).equal(expected) and model[0].weight.is_meta
