@@ -202,7 +202,10 @@ class Recorder(TorchFunctionMode):
             return alias_of(self.twins.adopt(args[0]))
         if self.backward is not None:
             return self._run_backward_operator(op, args, kwargs)
-        return self._record(function_of(op), args, kwargs, self._run_operator)
+        function = function_of(op)
+        if function.handling is _PASS:
+            return self.kernels.run(op, args, kwargs)
+        return self._record(function, args, kwargs, self._run_operator)
 
     def _run_operator(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         return self.kernels.run(function.callable, args, kwargs)

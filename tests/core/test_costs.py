@@ -120,3 +120,16 @@ def test_a_faulty_rule_is_named():
     fxsum.register_cost(mix)(lambda call: 7)
     with pytest.raises(fxsum.FxsumError, match=r"mix_faulty returned 7"):
         fxsum.analyze(lambda x, w: mix(x, w), (3, 4), (4, 5))
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_a_profilers_marks_leave_no_row(mode):
+    layer = nn.Linear(4, 5)
+
+    def marked(x):
+        with torch.profiler.record_function("step"):
+            return layer(x)
+
+    report = fxsum.analyze(marked, (3, 4), mode=mode)
+    assert [name for _, name in report.graph.nodes(data="name")] == ["x", "linear", "output"]
+    assert (report.macs, report.exact) == (60, True)
