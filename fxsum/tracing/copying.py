@@ -24,6 +24,7 @@ from torch.utils.hooks import RemovableHandle
 from fxsum import _torch
 from fxsum.spec import Spec
 from fxsum.tracing.effects import ATOMS, rebuilt, replaced
+from fxsum.tracing.fake import carried_by
 from fxsum.tracing.objects import attributes_of, blank_like, is_plain_object, is_sentinel, own_dict
 
 _CONTAINERS = (list, dict, set, deque)
@@ -131,10 +132,9 @@ class Copier:
         return value
 
     def _fill_tensor(self, copy: Tensor) -> None:
-        """What a tensor carries, such as a quantised weight's scales, `forward` may change too."""
-        for name, value in list(vars(copy).items()):
-            is_ours = name.startswith("fx_")
-            if not is_ours and (isinstance(value, _CONTAINERS) or is_plain_object(value)):
+        """`forward` may change what a tensor carries, too."""
+        for name, value in carried_by(copy).items():
+            if isinstance(value, _CONTAINERS) or is_plain_object(value):
                 vars(copy)[name] = self._of(value)
 
     def _fill_attributes(self, original: Any, copy: Any) -> None:

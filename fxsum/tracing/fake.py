@@ -220,3 +220,8 @@ def alias_of(fake: Fake) -> Fake:
     alias = make_fake(fake.fx_layout, fake.fx_storage)
     alias.fx_node, alias.fx_source = fake.fx_node, fake.fx_source
     return alias
+
+
+def carried_by(tensor: Tensor) -> dict[str, Any]:
+    """The attributes that its owner put on it, such as a quantised weight's scales."""
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("fx_")}

@@ -22,6 +22,7 @@ from fxsum.tracing.fake import (
     Layouts,
     Ledger,
     Storage,
+    carried_by,
     dense_strides,
     make_fake,
 )
@@ -80,8 +81,8 @@ class Twins:
         self._resident[id(tensor)] = tensor, twin
         self.originals.setdefault(twin.fx_storage, tensor)
         if self.dtype is not None and vars(tensor):
-            # A cast leaves alone what a weight carries, such as a quantised one's scales.
-            for _, carried in tensors_by_path(vars(tensor)):
+            # A cast leaves alone what a weight carries.
+            for _, carried in tensors_by_path(carried_by(tensor)):
                 self.resident(carried, cast=isinstance(carried, nn.Parameter))
         return twin
 
@@ -118,9 +119,8 @@ class Twins:
             is_own_class = not is_plain and not is_wrapper and kind is not nn.Parameter
             twin_kind = _twin_class(kind) if is_own_class else FakeParameter
         twin = make_fake(layout, storage, twin_kind, tensor.requires_grad)
-        for name, value in vars(tensor).items():
-            if not name.startswith("fx_"):
-                vars(twin)[name] = value
+        if vars(tensor):
+            vars(twin).update(carried_by(tensor))
         return twin
 
     def _layout(self, tensor: Tensor, dtype: torch.dtype, is_wrapper: bool) -> Layout:
