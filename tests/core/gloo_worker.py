@@ -18,20 +18,22 @@ def local_bytes(tensors):
     return sum(getattr(each, "to_local", lambda each=each: each)().nbytes for each in tensors)
 
 
-def ddp(model):
+def ddp():
     """The wrapper's MACs, and whether a real step still reaches every weight afterwards."""
+    # With buffers, which the wrapper broadcasts in its forward.
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2)).eval()
     wrapped = nn.parallel.DistributedDataParallel(model)
-    macs = fxsum.analyze(wrapped, (3, 10), mode="train").macs
-    wrapped(torch.rand(3, 10)).sum().backward()
+    macs = fxsum.analyze(wrapped, (3, 4), mode="train").macs
+    wrapped(torch.rand(3, 4)).sum().backward()
     return macs, all(weight.grad is not None for weight in model.parameters())
 
 
-def fsdp(model):
+def fsdp():
     """This rank's bytes of weights, gradients and optimizer state."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
+    mesh, model = init_device_mesh("cpu", (distributed.get_world_size(),)), make_model()
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -47,7 +49,7 @@ if __name__ == "__main__":
     distributed.init_process_group(
         "gloo", f"file://{folder}/store", rank=int(rank), world_size=int(ranks)
     )
-    print(json.dumps({"ddp": ddp, "fsdp": fsdp}[job](make_model())), flush=True)
+    print(json.dumps({"ddp": ddp, "fsdp": fsdp}[job]()), flush=True)
     distributed.barrier()
     # Freeing the group can deadlock: it holds the GIL and joins a thread that wants the GIL.
     os._exit(0)

@@ -23,7 +23,7 @@ def first_ranks_result(job, folder, ranks):
 
 def test_distributed_data_parallel(tmp_path):
     macs, still_trains = first_ranks_result("ddp", tmp_path, ranks=1)
-    assert macs == 3 * (10 * 33 + 33 * 7)
+    assert macs == 3 * 48
     assert still_trains
 
 
