@@ -89,18 +89,21 @@ class Step:
 
 
 class Source(Step):
-    """Where a trail starts: a weight, an input or a constant. `fetch` is None without values."""
+    """Where a trail starts: a weight, an input or a constant.
 
-    __slots__ = ("fetch", "is_free", "layout")
+    `fetch` makes its values in new memory, and is None if it has none. A source with an `original`
+    is instead copied from that tensor of the user's, a part at a time, as each kernel needs it.
+    """
+
+    __slots__ = ("fetch", "layout", "original")
 
     def __init__(
-        self, layout: Layout, fetch: Callable[[], Tensor] | None, is_free: bool = False
+        self, layout: Layout, fetch: Callable[[], Tensor] | None, original: Tensor | None = None
     ) -> None:
         self.effect, self.reads, self.known = None, [], fetch is not None
         self.values = self.seed = None
         self.drawn = self.is_cut = False
-        self.layout, self.fetch = layout, fetch
-        self.is_free = is_free  # fetching it copies nothing
+        self.layout, self.fetch, self.original = layout, fetch, original
 
 
 # A storage's values at one moment: a step, and which of its outputs, then of its writes.

@@ -199,7 +199,7 @@ class Kernels:
         call = Call(traits.name, op, described[0], described[1], ())
         try:
             found = [self.values.of(operand) for operand in operands]
-            # It may write to any operand, and the values may be the user's own.
+            # It may write to any operand, and a later replay needs the values as they were.
             reals = [value.clone() if traits.written else value for value, _ in found]
             with torch.no_grad(), torch.random.fork_rng([], enabled=traits.is_random):
                 result = run_for_real(call, reals, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -40,6 +41,10 @@ class Packed:
                 layout = layouts.dense(tuple(tensor.shape), tensor.dtype)
                 nbytes = tensor.untyped_storage().nbytes()
                 self.parts.append((layout, Storage(nbytes, (Source(layout, None), 0))))
+
+    def copied(self) -> Any:
+        """The object for a real kernel. One with no weights is a copy already, if it can be."""
+        return deepcopy(self.handle) if self.parts else self.handle
 
     @property
     def matrices(self) -> list[Layout]:

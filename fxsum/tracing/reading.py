@@ -96,7 +96,7 @@ def read(
         if answer is not None:
             return answer
     with _torch.no_modes():
-        # An array shares its tensor's memory, which may be the user's.
+        # An array shares its tensor's memory, which a later replay reads.
         own = value.clone() if name in ("numpy", "array") else value
         result = function.callable(own, *arguments[0], **arguments[1])
     if drawn and name not in _AS_TEXT:

@@ -53,9 +53,25 @@ def _twin_class(kind: type[nn.Parameter]) -> type[Fake]:
 
 
 def _fetch(tensor: Tensor, layout: Layout) -> Tensor:
+    """Copy a tensor's values to new memory on the CPU."""
     if layout.stored is not None or layout.dtype in QUANTIZED:
-        return tensor.detach().cpu()
-    return tensor.detach().to("cpu", layout.dtype).resolve_conj()
+        return tensor.detach().cpu().clone()
+    return tensor.detach().to("cpu", layout.dtype, copy=True).resolve_conj()
+
+
+def _source_of(tensor: Tensor, layout: Layout, is_dense: bool) -> Source:
+    """The start of a trail at a tensor that has values."""
+    is_as_laid_out = (
+        is_dense
+        and tensor.is_cpu
+        and tensor.dtype is layout.dtype
+        and tensor.stride() == layout.strides
+        and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+    source = Source(layout, partial(_fetch, tensor, layout), tensor if is_as_laid_out else None)
+    if layout.stored is not None:
+        source.values = [_fetch(tensor, layout)]
+    return source
 
 
 class Twins:
@@ -103,12 +119,7 @@ class Twins:
         storage = self._views.get(key) if key else None
         if storage is None:
             has_values = not (tensor.is_meta or is_wrapper)
-            is_free = has_values and tensor.is_cpu and dtype is tensor.dtype
-            source = Source(
-                layout, partial(_fetch, tensor, layout) if has_values else None, is_free
-            )
-            if layout.stored is not None:
-                source.values = [_fetch(tensor, layout)]
+            source = _source_of(tensor, layout, is_dense) if has_values else Source(layout, None)
             storage = Storage(
                 layout.span if is_dense else stored_bytes(tensor), (source, 0), ledger
             )

@@ -1,4 +1,8 @@
-"""Values on demand: replay, on the CPU and under a cap, only the steps that lead to a tensor."""
+"""Values on demand: replay, on the CPU and under a cap, only the steps that lead to a tensor.
+
+A kernel may write to an operand that its schema calls read-only, as batch norm does. So kernels get
+copies of the user's tensors. The originals are only ever copied from.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,8 @@ _SMALL_BYTES = 2**20
 _CHEAP_STEPS = 12
 _HALVES = (torch.float16, torch.bfloat16)
 _SMALL_WEIGHT_BYTES = 2**20  # a larger one is not drawn: what is computed from it is
+# These do nothing but copy some rows, which spares a copy of the whole table.
+_ROW_COPIES = frozenset({"aten::embedding", "aten::index", "aten::index_select"})
 
 
 class TooLarge(FxsumError):
@@ -54,6 +60,25 @@ def _view(value: Tensor, layout: Layout) -> Tensor:
         return value.as_strided(layout.shape, layout.strides, offset)
     empty = torch.empty(0, dtype=layout.dtype)
     return empty.set_(value.untyped_storage(), offset, layout.shape, layout.strides)
+
+
+def _unexpanded(value: Tensor) -> Tensor:
+    """The view of a tensor without the repeats that `expand` added."""
+    return value[tuple(slice(None if stride else 1) for stride in value.stride())]
+
+
+def _original(step: Step) -> Tensor | None:
+    """The user's tensor that a step stands for, if kernels get copies straight from it."""
+    return step.original if isinstance(step, Source) else None
+
+
+def _copied(original: Tensor, layout: Layout) -> Tensor:
+    """Copy the elements of a user's tensor that `layout` covers."""
+    return _unexpanded(_view(original.detach(), layout)).clone().expand(layout.shape)
+
+
+def _is_ready(step: Step) -> bool:
+    return step.values is not None or _original(step) is not None
 
 
 def _blank(layout: Layout, nbytes: int) -> Tensor:
@@ -112,11 +137,13 @@ def _size(step: Step, slot: int) -> int:
 
 
 def run_for_real(call: Call, operands: Sequence[Tensor], generator: torch.Generator | None) -> Any:
+    if "c10d" in call.name.partition("::")[0]:
+        raise NotImplementedError("a collective would wait for the other ranks")
     remaining = iter(operands)
     args, kwargs = replaced(
         (call.args, call.kwargs),
         (Layout, Packed),
-        lambda each: each.handle if isinstance(each, Packed) else next(remaining),
+        lambda each: each.copied() if isinstance(each, Packed) else next(remaining),
     )
     operator = call.op
     if generator is not None:
@@ -176,10 +203,12 @@ class Values:
         self._seeds = 0
 
     def of(self, fake: Fake) -> tuple[Tensor, bool]:
-        """A real tensor, not to be written to, and whether drawn values went into it."""
+        """A real tensor, never the user's own, and whether drawn values went into it."""
         layout, (step, slot) = fake.fx_layout, fake.fx_storage.contents
         with _torch.no_modes(), torch.no_grad():
-            if step.values is None and not _is_free(step) and fake.fx_storage.nbytes > CAP_BYTES:
+            if (original := _original(step)) is not None:
+                return _copied(original, layout), False
+            if step.values is None and fake.fx_storage.nbytes > CAP_BYTES:
                 if layout.info.nbytes > CAP_BYTES:
                     raise TooLarge(layout)
                 generator = torch.Generator().manual_seed(layout.offset)
@@ -204,13 +233,12 @@ class Values:
             return None
         value, drawn = self.of(fake)
         with _torch.no_modes():
-            unexpanded = value[tuple(slice(None if stride else 1) for stride in value.stride())]
-            return None if drawn else int(unexpanded.max())
+            return None if drawn else int(_unexpanded(value).max())
 
     def keep(self, step: Step) -> None:
         """Count a step's values against the bound. They can be computed again when dropped."""
         slots = _slots(step)
-        if not _is_free(step) and all(layout.stored is None for layout, _ in slots):
+        if all(layout.stored is None for layout, _ in slots):
             nbytes = sum(nbytes for _, nbytes in slots)
             (self._small if nbytes <= _SMALL_BYTES else self._large).add(step, nbytes)
 
@@ -227,7 +255,7 @@ class Values:
             if step.effect is None or step.is_cut:
                 continue
             own_macs = self._macs(step.effect)
-            missing = {each: None for each, _ in step.reads if each.values is None}
+            missing = {each: None for each, _ in step.reads if not _is_ready(each)}
             more = sum(_cost(each) for each in missing if each not in seen)
             is_over = nbytes + more > CAP_BYTES or macs + own_macs > CAP_MACS
             # Drawing a product's output spares both its weight and the whole trail behind it.
@@ -249,7 +277,7 @@ class Values:
         pending = [target]
         while pending:
             step = pending[-1]
-            waiting = [] if step.is_cut else [each for each, _ in step.reads if each.values is None]
+            waiting = [] if step.is_cut else [each for each, _ in step.reads if not _is_ready(each)]
             if waiting and step.values is None:
                 pending.extend(waiting)
                 continue
@@ -269,8 +297,8 @@ class Values:
         if step.effect is not None and not step.is_cut:
             try:
                 return self._run(step, step.effect)
-            except (RuntimeError, IndexError, TypeError, ValueError):
-                # No CPU kernel for this dtype, or drawn operands that it refuses.
+            except (RuntimeError, IndexError, TypeError, ValueError, TooLarge):
+                # No CPU kernel for this dtype, drawn operands that it refuses, or one too large.
                 step.is_cut = True
         generator = self._generator(step)
         # A weight may be a variance or a scale, which must not be negative.
@@ -286,8 +314,13 @@ class Values:
         for index, layout in enumerate(operands_of(effect.call)):
             if index in held:
                 earlier, slot = held[index]
-                assert earlier.values is not None
-                value = earlier.values[slot]
+                value = _original(earlier)
+                if value is not None and index not in effect.writes:
+                    operands.append(_operand_from(value, layout, effect))
+                    continue
+                if value is None:
+                    assert earlier.values is not None
+                    value = earlier.values[slot]
                 step.drawn |= earlier.drawn
                 if index in effect.writes:
                     count = _size(earlier, slot) // value.element_size()
@@ -320,12 +353,18 @@ class Values:
         return values + [written[index] for index in effect.writes]
 
 
-def _is_free(step: Step) -> bool:
-    return isinstance(step, Source) and step.is_free
+def _operand_from(original: Tensor, layout: Layout, effect: Effect) -> Tensor:
+    """What a replayed call gets for a tensor of the user's."""
+    if effect.kernels and all(kernel.name in _ROW_COPIES for kernel in effect.kernels):
+        return _view(original.detach(), layout)
+    if min(layout.info.nbytes, layout.span) > CAP_BYTES:
+        raise TooLarge(layout)
+    return _copied(original, layout)
 
 
 def _cost(step: Step) -> int:
-    return 0 if _is_free(step) else sum(nbytes for _, nbytes in _slots(step))
+    """The bytes that a step's values hold. A copy of the user's tensor lasts for one kernel."""
+    return 0 if _original(step) is not None else sum(nbytes for _, nbytes in _slots(step))
 
 
 def _is_large_unknown(step: Step) -> bool:
