@@ -62,8 +62,11 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'fxsum' has no attribute {name!r}")
-        with _import_module("fxsum.process").collector_paused():
-            found = globals()[name] = getattr(_import_module(f"fxsum.{_HOMES[name]}"), name)
+        from fxsum.process import collector_paused
+        from fxsum.undo import run_with
+
+        home = run_with([collector_paused], lambda: _import_module(f"fxsum.{_HOMES[name]}"))
+        found = globals()[name] = getattr(home, name)
         return found
 
     def __dir__() -> list[str]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from operator import itemgetter
 from types import FunctionType
 from typing import Any
@@ -13,8 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fxsum.undo import Undo
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
 
@@ -25,6 +29,8 @@ _C: Any = torch._C
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 make_subclass: Callable[..., Any] = Tensor._make_subclass
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+# Native code that asks for the tensor's memory then raises an error, and gets no null pointer.
+refuse_data_access: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
 pack_padded: Callable[..., tuple[Tensor, Tensor]] = torch._pack_padded_sequence
 pad_packed: Callable[..., tuple[Tensor, Tensor]] = torch._pad_packed_sequence
 
@@ -57,8 +63,10 @@ def reshape_in_place(
     meta = _C.DispatchKeySet(_C.DispatchKey.Meta)
     with no_modes(), _C._AutoDispatchBelowADInplaceOrView(), _C._PreserveDispatchKeyGuard():
         _C._dispatch_tls_set_dispatch_key_included(meta.highestPriorityTypeId(), True)
-        room = make_wrapper(type(wrapper), (max(nbytes, 1),), dtype=torch.uint8).untyped_storage()
-        torch.ops.aten.set_.source_Storage_storage_offset(wrapper, room, offset, shape, strides)
+        room = make_wrapper(type(wrapper), (max(nbytes, 1),), dtype=torch.uint8)
+        storage = Tensor.untyped_storage(room)
+        torch.ops.aten.set_.source_Storage_storage_offset(wrapper, storage, offset, shape, strides)
+        refuse_data_access(wrapper)
 
 
 # Modes
@@ -82,6 +90,18 @@ class no_modes:
             guard.__exit__(None, None, None)
 
 
+class FunctionMode(TorchFunctionMode):
+    """A function mode that can be left even if Ctrl-C struck while torch had it off the stack."""
+
+    def __enter__(self) -> FunctionMode:
+        _C._push_on_torch_function_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if _C._len_torch_function_stack():
+            _C._pop_torch_function_stack()
+
+
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode that neither imports dynamo nor sets flags that all threads share."""
 
@@ -102,23 +122,77 @@ class DispatchMode(TorchDispatchMode):
         _C._pop_torch_dispatch_stack(None)
 
 
-@contextmanager
-def callers_modes_set_aside() -> Iterator[None]:
-    """A default device or a FakeTensorMode around the call must not reach the trace."""
-    aside = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
-    try:
-        with _disable_current_modes() if _C._len_torch_dispatch_stack() else nullcontext():
-            yield
-    finally:
-        # An interrupt between a push and its `with` block can leave a mode of ours behind.
-        while _C._len_torch_function_stack():
-            _C._pop_torch_function_stack()
-        for mode in reversed(aside):
-            _C._push_on_torch_function_stack(mode)
+inference_mode: Callable[[bool], AbstractContextManager[None]] = _C._InferenceMode
+
+
+def _mode_stacks() -> tuple[list[Any], list[Any]]:
+    functions = [_C._get_function_stack_at(n) for n in range(_C._len_torch_function_stack())]
+    return functions, [_C._get_dispatch_stack_at(n) for n in range(_C._len_torch_dispatch_stack())]
+
+
+def _set_mode_stacks(function_modes: list[Any], dispatch_modes: list[Any]) -> None:
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    while _C._len_torch_dispatch_stack():
+        _C._pop_torch_dispatch_stack(None)
+    for mode in function_modes:
+        _C._push_on_torch_function_stack(mode)
+    for mode in dispatch_modes:
+        _C._push_on_torch_dispatch_stack(mode)
+
+
+def _hold(undo: Undo, guard: Any) -> None:
+    undo.append(partial(guard.__exit__, None, None, None))
+    guard.__enter__()
+
+
+def switches_kept(undo: Undo) -> None:
+    """Afterwards, put back the dispatch keys and the switch of torch functions."""
+    _hold(undo, _C._PreserveDispatchKeyGuard())
+    _hold(undo, _C._EnableTorchFunction())
+
+
+def modes_kept(undo: Undo) -> None:
+    """Afterwards, put this thread's stacks of function modes and dispatch modes back."""
+    undo.append(partial(_set_mode_stacks, *_mode_stacks()))
+
+
+def thread_state_set_aside(undo: Undo) -> None:
+    """Give this thread torch's default state, and afterwards put back all that it had.
+
+    A default device or a FakeTensorMode around a call must not reach the trace. And an interrupt
+    can cut off any `with` block inside, so nothing is left to those.
+    """
+    _hold(undo, _C._InferenceMode(False))  # which also restores the grad mode
+    switches_kept(undo)
+    _hold(undo, no_autocast())
+    modes_kept(undo)
+    _set_mode_stacks([], [])
+    undo.append(partial(_C._set_graph_executor_optimize, _C._get_graph_executor_optimize()))
+    _C._set_graph_executor_optimize(False)
+    top_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, True)
+    hooks, caches_casts = top_hooks(), torch.is_autocast_cache_enabled()
+    dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
+
+    def restore() -> None:
+        while top_hooks() not in (hooks, None):
+            _C._autograd._pop_saved_tensors_default_hooks()
+        torch.set_autocast_cache_enabled(caches_casts)
+        for device, dtype in dtypes.items():
+            torch.set_autocast_dtype(device, dtype)
+
+    undo.append(restore)
 
 
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def eager_stance() -> tuple[object, str, object]:
+    """The module, the attribute and the value that `set_stance("force_eager")` sets."""
+    from torch._dynamo import eval_frame
+
+    return eval_frame, "_stance", eval_frame.DynamoStance("force_eager")
 
 
 # Operators
@@ -200,6 +274,11 @@ CALL_OVERRIDE = "_compiled_call_impl"
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
 
 
+def registration_hooks(what: str) -> dict[Any, Any]:
+    """The global hooks that run when any module is given a "module" or a "parameter"."""
+    return getattr(nn.modules.module, f"_global_{what}_registration_hooks")  # type: ignore[no-any-return]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call runs more than `forward`."""
     return any(_own_hooks(vars(module))) or any(_GLOBAL_HOOKS)
@@ -215,6 +294,13 @@ def wrapped_module_name(module: nn.Module) -> str | None:
     if isinstance(module, _PARALLEL):
         return "module"
     return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def is_sharding_hook(hook: object) -> bool:
+    """Whether it is one of FSDP2's, which gather and free weights over a process group."""
+    owner = getattr(hook, "__self__", hook)
+    home = getattr(getattr(owner, "func", owner), "__module__", None) or ""
+    return home.startswith("torch.distributed.fsdp.")
 
 
 def silence_graph_module(module: fx.GraphModule) -> None:

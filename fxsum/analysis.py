@@ -9,14 +9,15 @@ from typing import Any
 
 from fxsum.costs.registry import Prices
 from fxsum.errors import FxsumError, TraceError
+from fxsum.limits import LimitReached, too_deep
 from fxsum.options import Options
+from fxsum.process import host_random_state
 from fxsum.report.assembly import assemble
 from fxsum.results import Report
 from fxsum.tracing import failures
 from fxsum.tracing.decoding import decode
 from fxsum.tracing.inputs import Arguments, signature_of
-from fxsum.tracing.isolation import host_random_state, isolated
-from fxsum.tracing.recorder import LimitReached
+from fxsum.tracing.isolation import isolated
 from fxsum.tracing.run import Conditions, Run
 from fxsum.tracing.subject import runnable
 
@@ -25,7 +26,7 @@ _REPEATS = 12  # of a call that drew from Python's or NumPy's generator
 
 
 class Analysis:
-    """Use inside `isolated()`."""
+    """Use inside a function that is `isolated`."""
 
     def __init__(self, model: object, options: Options) -> None:
         self._model: Callable[..., Any] = runnable(model)
@@ -128,6 +129,9 @@ def _progress(run: Run) -> tuple[int, bool]:
     return len(run.recorder.operations), run.failed_call is not None
 
 
+@isolated
 def report_of(model: object, arguments: Arguments | None, options: Options) -> Report:
-    with isolated():
+    try:
         return Analysis(model, options).report(arguments)
+    except RecursionError:  # in a walk over the inputs; one in `forward` is a TraceError
+        raise too_deep() from None

@@ -93,5 +93,4 @@ def trace(
     if arguments is None:
         raise FxsumError("trace needs an input. Pass one, such as the shape (1, 3, 224, 224).")
     options = checked({"mode": mode, "dtype": dtype})
-    with isolated():
-        return graph_module(Analysis(model, options).forward(arguments))
+    return isolated(lambda: graph_module(Analysis(model, options).forward(arguments)))()

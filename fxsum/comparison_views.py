@@ -11,9 +11,9 @@ from math import prod
 from typing import NamedTuple
 
 from fxsum.comparison import STATUSES, Change, Comparison, Module, ModuleChange
-from fxsum.errors import FxsumError
+from fxsum.errors import FxsumError, printable
 from fxsum.render import facts
-from fxsum.render.cells import HEADINGS, ZERO, format_figure, printable
+from fxsum.render.cells import HEADINGS, ZERO, format_figure
 from fxsum.render.exports import markdown_text
 from fxsum.render.grid import Column, Line, Page, plain, total_width
 from fxsum.render.options import View

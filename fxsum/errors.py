@@ -10,8 +10,19 @@ if TYPE_CHECKING:
     from fxsum.results import Report
 
 
+def printable(text: str) -> str:
+    """A user's text on one line, with control characters spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
+
+
 class FxsumError(Exception):
     """The base of every error of fxsum's. The message says what to pass instead."""
+
+    def __str__(self) -> str:
+        # Messages quote names, in which an escape sequence could take over the terminal.
+        return "\n".join(map(printable, Exception.__str__(self).split("\n")))
 
 
 class TraceError(FxsumError):

@@ -7,9 +7,9 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+from fxsum.errors import printable
 from fxsum.records import Note, Peak, Totals, Training
 from fxsum.render import terminal, text
-from fxsum.render.cells import printable
 from fxsum.render.grid import plain
 from fxsum.render.options import (
     DiagramOptions,

@@ -1,6 +1,9 @@
 """Second opinions from real CPU runs, which share no code with fxsum."""
 
 import copy
+import subprocess
+import sys
+import textwrap
 import weakref
 from contextlib import contextmanager, nullcontext
 
@@ -160,3 +163,25 @@ def small_llama(**config):
         "num_key_value_heads": 2,
     }
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | config))
+
+
+def in_a_process(code, seconds=240):
+    """What a program prints, for one that may kill or hang the process that runs it."""
+    program = "import torch, fxsum\nfrom torch import nn\n" + textwrap.dedent(code)
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=seconds
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+@contextmanager
+def pretend_ranks(count=4):
+    """A device mesh on torch's fake process group, which opens no socket."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
+    try:
+        yield torch.distributed.device_mesh.init_device_mesh("cpu", (count,))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -12,7 +12,7 @@ import fxsum
 
 PACKAGE = Path(fxsum.__file__).parent
 LAYERS = [
-    "records spec errors units formulas search process _torch",
+    "records spec errors units formulas search process undo limits _torch",
     "tracing",
     "costs memory",
     "report",

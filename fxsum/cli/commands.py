@@ -19,9 +19,8 @@ from fxsum.cli.messages import WHERE_NOTES_ARE, naming_flags
 from fxsum.cli.sources import Sources
 from fxsum.cli.streams import Backstage
 from fxsum.comparison import Comparison, Side
-from fxsum.errors import FxsumError
+from fxsum.errors import FxsumError, printable
 from fxsum.render import facts, files, terminal, text
-from fxsum.render.cells import printable
 from fxsum.render.grid import Line, Page
 from fxsum.render.options import View, checked
 from fxsum.report.measurements import Measurements

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn, TextIO, cast
 
-from fxsum.render.cells import printable
+from fxsum.errors import printable
 from fxsum.render.grid import Page, width_of
 
 _STDOUT, _STDERR = 1, 2

@@ -30,11 +30,7 @@ def _joined(bases: tuple[type, ...]) -> Kind:
     def reduce(error: Exception) -> tuple[Any, ...]:
         return _made, (bases, *error.args), vars(error)
 
-    members = {
-        "__module__": bases[0].__module__,
-        "__reduce__": reduce,
-        "__str__": Exception.__str__,
-    }
+    members = {"__module__": bases[0].__module__, "__reduce__": reduce}
     return type(bases[0].__name__, bases, members)
 
 

@@ -16,9 +16,8 @@ from fxsum import _torch
 from fxsum.api import analyze
 from fxsum.compat._errors import Kind, failure, refusal
 from fxsum.compat._inputs import check_model
-from fxsum.errors import TraceError
+from fxsum.errors import TraceError, printable
 from fxsum.records import ModuleCall, Weight
-from fxsum.render.cells import printable
 from fxsum.report.measurements import Measurements
 from fxsum.results import Report, measurements_of
 from fxsum.spec import Spec

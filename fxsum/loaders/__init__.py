@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from fxsum.errors import FxsumError
 from fxsum.loaders.inputs import choose_inputs
-from fxsum.loaders.libraries import quiet
+from fxsum.loaders.libraries import check_layer_counts, quiet
 from fxsum.loaders.names import model_named
 from fxsum.loaders.request import Request
+from fxsum.process import random_state_kept
+from fxsum.undo import applied
 
 __all__ = ["Built", "build"]
 
@@ -68,7 +68,8 @@ def build(
         trust_remote_code=trust_remote_code,
         unpickle=unpickle,
     )
-    with quiet(), torch.random.fork_rng(devices=[]):
+    check_layer_counts(request.config, "config=")
+    with quiet(), applied(random_state_kept):
         model = model_named(request)
         built = Built(model, *choose_inputs(model, request))
     for caution in request.cautions:

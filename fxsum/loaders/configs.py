@@ -6,6 +6,7 @@ from typing import Any
 
 from fxsum.errors import FxsumError
 from fxsum.loaders.diffusers_models import diffusers_model
+from fxsum.loaders.libraries import check_layer_counts
 from fxsum.loaders.repository import Repository, read_json
 from fxsum.loaders.request import Request
 from fxsum.loaders.transformers_models import transformers_model_from
@@ -30,6 +31,7 @@ def model_from_config(
     config: dict[str, Any], label: str, repository: Repository, request: Request
 ) -> Any:
     """`label` names the file in messages."""
+    check_layer_counts(config, label)
     if "quantization_config" in config:
         request.cautions.append(
             f"{label} describes a quantised checkpoint. The model is built unquantised, so its "

@@ -5,19 +5,27 @@ from __future__ import annotations
 import importlib
 import io
 import logging
+import re
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fxsum import limits
 from fxsum.errors import FxsumError, did_you_mean
+from fxsum.limits import LimitReached
+from fxsum.process import registration_watched
+from fxsum.undo import Undo, applied
 
 T = TypeVar("T")
 
 _LONGEST_CAUSE = 400
+_LAYERS = re.compile(r"(^|\.)((n|num)_(hidden_|encoder_|decoder_)?|(en|de)coder_)layers?$")
 
 
 @contextmanager
@@ -88,10 +96,43 @@ def unprinted() -> Iterator[None]:
 
 def construct(make: Callable[[], T], name: str, advice: str = "") -> T:
     """Call a model's constructor without allocating its weights."""
+    with failing_as(f"{name} cannot be built", advice), building(name):
+        return make()
+
+
+@contextmanager
+def building(name: str) -> Iterator[None]:
+    """`empty_weights`, with a limit on the modules and parameters that are made inside."""
     from fxsum.tracing.weightless import empty_weights
 
-    with failing_as(f"{name} cannot be built", advice), empty_weights():
-        return make()
+    def limited(undo: Undo) -> None:
+        for what in "module", "parameter":
+            registration_watched(undo, what, partial(_count_one, what, count(1)))
+
+    try:
+        with applied(limited), empty_weights():
+            yield
+    except LimitReached as reached:
+        raise FxsumError(f"{name} {reached}. Check its number of layers.") from None
+
+
+def _count_one(what: str, counter: Iterator[int], *registration: object) -> None:
+    if next(counter) > limits.BUILT_MODULES:
+        raise LimitReached(f"has more than the limit of {limits.BUILT_MODULES:,} {what}s")
+
+
+def check_layer_counts(config: Mapping[str, Any], label: str) -> None:
+    """Refuse at once a number of layers that would take minutes to reach the limit on modules."""
+    tables = [config]
+    for table in tables:
+        for key, value in table.items():
+            if isinstance(value, Mapping):
+                tables.append(value)
+            elif type(value) is int and value > limits.CONFIG_LAYERS and _LAYERS.search(str(key)):
+                raise FxsumError(
+                    f"{label} sets {key} to {value:,}, past the limit of "
+                    f"{limits.CONFIG_LAYERS:,} layers."
+                )
 
 
 def check_keys(given: Iterable[str], known: Collection[str], owner: str) -> None:

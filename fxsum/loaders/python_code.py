@@ -17,7 +17,7 @@ from typing import Any
 from torch import nn
 
 from fxsum.errors import FxsumError, did_you_mean
-from fxsum.loaders.libraries import check_keys, construct, failing_as
+from fxsum.loaders.libraries import building, check_keys, construct, failing_as
 from fxsum.loaders.request import SET_CONFIG, Request
 from fxsum.loaders.signatures import named_parameters, required_parameters, takes_any_keyword
 
@@ -78,13 +78,11 @@ def _searching(*folders: str) -> Iterator[None]:
 
 @contextmanager
 def _importing(label: str) -> Iterator[None]:
-    from fxsum.tracing.weightless import empty_weights
-
     # A script that parses its arguments on import must not see fxsum's.
     argv, sys.argv = sys.argv, [label]
     bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        with failing_as(f"{label} failed on import"), empty_weights():
+        with failing_as(f"{label} failed on import"), building(label):
             yield
     finally:
         sys.argv, sys.dont_write_bytecode = argv, bytecode

@@ -58,7 +58,7 @@ def _optimizer_state(run: Run, optimizer: str | OptimizerFactory) -> list[tuple[
     if not parameters:
         return []
     try:
-        with run.modes(), run.recorder.scopes.muted():
+        with run.recorder.operators, run.recorder, run.recorder.scopes.muted():
             instance: Any = optimizer(parameters)  # type: ignore[arg-type]
             if not isinstance(instance, torch.optim.Optimizer):
                 raise TypeError(f"it returned a {type(instance).__name__}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
+from fxsum.errors import printable
 from fxsum.records import TensorInfo
 from fxsum.render.options import View, measured
 from fxsum.render.outline import Outline
@@ -28,13 +29,6 @@ HEADINGS = {
     "saved_bytes": "Saved",
 }
 ZERO = "·"
-
-
-def printable(text: str) -> str:
-    """A user's text on one line, with control characters spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 @lru_cache(maxsize=1024)  # a tree repeats a few figures many times

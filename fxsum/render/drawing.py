@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from html import escape
 from itertools import pairwise
 
+from fxsum.errors import printable
 from fxsum.process import collector_paused
 from fxsum.render import facts
 from fxsum.render.boxes import ARITHMETIC, Box, Frame, Link, targets_of
-from fxsum.render.cells import HEADINGS, counted_type, format_figure, format_shapes, printable
+from fxsum.render.cells import HEADINGS, counted_type, format_figure, format_shapes
 from fxsum.render.engine import Diagram
 from fxsum.render.flow import Flow
 from fxsum.render.options import View
@@ -21,6 +22,7 @@ from fxsum.render.parts import AT, MACS, PARAMS, Figures, Part, listed
 from fxsum.render.runs import is_parallel
 from fxsum.render.wiring import signal_nodes
 from fxsum.report.measurements import Measurements
+from fxsum.undo import under
 from fxsum.units import format_count, format_shape
 
 _FONT = "Helvetica,Arial,sans-serif"
@@ -38,7 +40,7 @@ _ARROWS = {
 }
 
 
-@collector_paused()
+@under(collector_paused)
 def diagram_of(measurements: Measurements, view: View) -> Diagram:
     outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
     boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
@@ -81,6 +83,8 @@ class Drawing:
         self._set_defaults(boxes)
         self._add_boxes(boxes)
         self._add_arrows(boxes)
+        self.diagram.arrows = sum(map(len, self._targets.values()))
+        self.diagram.arrow_levels = _arrow_levels(self._targets)
 
     def _set_defaults(self, boxes: Sequence[Box]) -> None:
         self.diagram.graph_attr.update(
@@ -318,6 +322,18 @@ class Drawing:
         if self._is_down and link.role == "main" and is_clear:
             looks["labelfloat"] = "true"
         return looks
+
+
+def _arrow_levels(targets: dict[Box, list[Box]]) -> int:
+    """Estimate the levels that all arrows cross, which is what Graphviz's time grows with."""
+    levels = dict.fromkeys(targets, 0)
+    for box, later in targets.items():
+        for target in later:
+            levels[target] = max(levels[target], levels[box] + 1)
+    for box, later in reversed(targets.items()):
+        if later and len(later) >= len(box.sources):  # Graphviz moves it down to its targets
+            levels[box] = min(levels[target] for target in later) - 1
+    return sum(abs(levels[target] - levels[box]) for box in targets for target in targets[box])
 
 
 def _evident_shapes(box: Box) -> set[tuple[int, ...]]:

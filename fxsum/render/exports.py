@@ -8,20 +8,22 @@ import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from fxsum.errors import printable
 from fxsum.process import collector_paused
 from fxsum.render import facts
-from fxsum.render.cells import Cells, legend, printable, table_name
+from fxsum.render.cells import Cells, legend, table_name
 from fxsum.render.options import COLUMNS, View, measured
 from fxsum.render.outline import Outline
 from fxsum.render.parts import AT
 from fxsum.render.rows import opened_for, table_rows, tree_rows
 from fxsum.report.measurements import Measurements
+from fxsum.undo import under
 
 Record: TypeAlias = dict[str, str | int | float]
 
 _PAGE_ROWS = 40
 _NAMES = ("module", "type", "operation")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_STARTS = ("=", "+", "-", "@")
 _MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
@@ -46,7 +48,7 @@ def _record_columns(measurements: Measurements, view: View) -> Sequence[str]:
     return measured(measurements, COLUMNS) if view.columns is None else view.columns
 
 
-@collector_paused()
+@under(collector_paused)
 def records(measurements: Measurements, view: View) -> list[Record]:
     """The table's rows, with figures as numbers."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
@@ -71,12 +73,15 @@ def as_csv(measurements: Measurements, view: View) -> str:
     writer = csv.writer(out)
     writer.writerow([*_NAMES, "count", *dict.fromkeys(_record_columns(measurements, view))])
     for record in records(measurements, view):
-        # An apostrophe keeps a spreadsheet from running a name as a formula.
-        writer.writerow(
-            f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-            for value in record.values()
-        )
+        writer.writerow(map(csv_cell, record.values()))
     return out.getvalue()
+
+
+def csv_cell(value: object) -> object:
+    """A user's text, safe in a spreadsheet. An apostrophe keeps it from running as a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.startswith(_FORMULA_STARTS) + printable(value)
 
 
 class _Sheet:

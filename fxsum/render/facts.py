@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from fxsum.errors import printable
 from fxsum.records import Note
-from fxsum.render.cells import format_figure, printable
+from fxsum.render.cells import format_figure
 from fxsum.report.measurements import Measurements
 
 _INPUTS_LISTED = 6

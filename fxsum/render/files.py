@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -18,6 +20,8 @@ from fxsum.report.measurements import Measurements
 from fxsum.report.saved import as_path, to_json
 
 _PNG_DPI = 144
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH  # root may write anything, and should not
+_NO_WAIT = getattr(os, "O_NONBLOCK", 0)
 
 
 class Format(NamedTuple):
@@ -37,12 +41,12 @@ def _as_page(measurements: Measurements, view: View) -> str:
 
 def _as_picture(format: str, measurements: Measurements, view: View) -> str | bytes:
     from fxsum.render.drawing import diagram_of
-    from fxsum.render.engine import drawn
+    from fxsum.render.engine import pictures
 
     diagram = diagram_of(measurements, view)
     if format == "png":
         diagram.graph_attr["dpi"] = str(_PNG_DPI)
-    return str(diagram.source) if format == "dot" else drawn(diagram, format)
+    return str(diagram.source) if format == "dot" else pictures([diagram], format)[0]
 
 
 _SHEET_OPTIONS = [name for name in TreeOptions.__annotations__ if name != "width"]
@@ -82,26 +86,52 @@ def save(
 
 
 def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Replace a file in one step, so that a failure leaves the old one as it was."""
-    target = Path(os.path.realpath(as_path(path)))
-    draft = target.with_name(f".fxsum-{uuid.uuid4().hex}")
+    """Write a file, and keep what it is: a pipe stays a pipe, and an owner the owner."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    target = as_path(path)
     try:
-        try:
-            with draft.open("xb") as file:
-                file.write(
-                    content.encode(errors="backslashreplace")
-                    if isinstance(content, str)
-                    else content
-                )
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+        old = target.stat() if target.exists() else None
+        if old and not (os.access(target, os.W_OK) and old.st_mode & _WRITABLE):
+            raise PermissionError("it is read-only")
+        is_replaceable = old is None or (stat.S_ISREG(old.st_mode) and old.st_nlink == 1)
+        if not (is_replaceable and _replaced(Path(os.path.realpath(target)), old, data)):
+            _write_into(target, data)
     except OSError as error:
+        reason = "nothing is reading it" if error.errno == errno.ENXIO else error.strerror or error
         raise FxsumError(
-            f"Cannot write {os.fspath(path)}: {error.strerror or error}. "
+            f"Cannot write {os.fspath(path)}: {reason}. "
             "Pass a file's path in a folder that exists and can be written to."
         ) from error
+
+
+def _replaced(target: Path, old: os.stat_result | None, data: bytes) -> bool:
+    """Replace a file in one step, so that a failure leaves the old one as it was.
+
+    Returns False, with nothing changed, if a new file could not have the old one's owner.
+    """
+    draft = target.with_name(f".fxsum-{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            new = draft.stat()
+            if old and (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
+                try:
+                    os.chown(draft, old.st_uid, old.st_gid)
+                except PermissionError:
+                    return False
+            if old:
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+    return True
+
+
+def _write_into(target: Path, data: bytes) -> None:
+    # Opening a pipe that has no reader would wait for ever.
+    with open(target, "wb", opener=lambda name, flags: os.open(name, flags | _NO_WAIT)) as file:
+        if _NO_WAIT:
+            os.set_blocking(file.fileno(), True)
+        file.write(data)

@@ -7,8 +7,8 @@ from functools import cache
 from html import escape
 from importlib.resources import files
 
+from fxsum.errors import printable
 from fxsum.render import facts
-from fxsum.render.cells import printable
 from fxsum.render.options import View
 from fxsum.report.measurements import Measurements
 

@@ -14,6 +14,7 @@ from fxsum.render.parts import AT
 from fxsum.render.rows import Row, opened_with_more, tree_rows
 from fxsum.render.text import summary_lines
 from fxsum.report.measurements import Measurements
+from fxsum.undo import under
 
 _MOST_ROWS = 600  # a notebook file holds them all, shown or not
 
@@ -29,7 +30,7 @@ def display(measurements: Measurements, view: View) -> None:
     IPython.display.display(forms, raw=True)
 
 
-@collector_paused()
+@under(collector_paused)
 def notebook_html(measurements: Measurements, view: View) -> str:
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
     cells = Cells(outline, view)

@@ -9,10 +9,11 @@ from html import escape
 from string import Template
 from typing import Any
 
+from fxsum.errors import printable
 from fxsum.process import collector_paused
-from fxsum.render.cells import HEADINGS, Cells, format_figure, legend, printable
+from fxsum.render.cells import HEADINGS, Cells, format_figure, legend
 from fxsum.render.drawing import Drawing
-from fxsum.render.engine import drawn
+from fxsum.render.engine import pictures
 from fxsum.render.flow import Flow, family_of
 from fxsum.render.markup import asset, facts_html, heading_html, notes_html
 from fxsum.render.options import View, measured
@@ -22,6 +23,7 @@ from fxsum.render.parts import AT, Part
 from fxsum.render.rows import Row, is_worth_opening, opened_with_more, tree_rows
 from fxsum.render.wiring import signal_nodes
 from fxsum.report.measurements import SUMMED, Measurements
+from fxsum.undo import under
 from fxsum.units import format_bytes
 
 _MOST_ROWS = 20_000
@@ -30,7 +32,7 @@ _MOST_POINTS = 1200
 _SVG_CLUTTER = re.compile(r'<!--.*?-->|<title>.*?</title>| xmlns(?::\w+)?="[^"]*"(?=[^<>]*>)', re.S)
 
 
-@collector_paused()
+@under(collector_paused)
 def page_of(measurements: Measurements, view: View) -> str:
     outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
     cells = Cells(outline, view)
@@ -102,16 +104,19 @@ def _diagrams(
     signal = signal_nodes(outline.measurements)
     inner = [row for row in rows[1:] if is_worth_opening(outline, row.part)]
     inner.sort(key=lambda row: -outline.importance(row.in_all))
-    templates = []
+    drawings = {}
     for row in [rows[0], *inner[:_MOST_DIAGRAMS]]:
         focused = outline if row is rows[0] else outline.focused_on(row.part)
         own = view if row is rows[0] else View(direction=view.direction, heat=view.heat)
-        drawing = Drawing(focused, Flow(focused, signal).for_view(own), own)
-        svg = drawn(drawing.diagram, "svg").decode()
+        drawings[row.part] = Drawing(focused, Flow(focused, signal).for_view(own), own)
+    templates = []
+    drawn = pictures([drawing.diagram for drawing in drawings.values()], "svg")
+    for (shown, drawing), picture in zip(drawings.items(), drawn, strict=True):
+        svg = picture.decode()
         svg = _SVG_CLUTTER.sub("", svg[svg.index("<svg") :])
         links = {name: places[part] for name, part in drawing.parts.items() if part in places}
         templates.append(
-            f'<template id="diagram-{places[row.part]}" data-rows="{escape(json.dumps(links))}">'
+            f'<template id="diagram-{places[shown]}" data-rows="{escape(json.dumps(links))}">'
             f"{svg}</template>"
         )
     return templates

@@ -5,15 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from fxsum.errors import printable
 from fxsum.process import collector_paused
 from fxsum.render import facts
-from fxsum.render.cells import Cells, legend, printable
+from fxsum.render.cells import Cells, legend
 from fxsum.render.grid import GAP, Column, Line, Page, bar, total_width
 from fxsum.render.options import View
 from fxsum.render.outline import Outline
 from fxsum.render.parts import AT
 from fxsum.render.rows import Row, opened_for, table_rows, tree_rows
 from fxsum.report.measurements import Measurements
+from fxsum.undo import under
 
 SCREEN_LINES = 60
 SCREEN_WIDTH = 120
@@ -33,7 +35,7 @@ def _tree_page(view: View, encoding: str | None) -> Page:
     return Page(view.width or (SCREEN_WIDTH if is_usual else None), encoding)
 
 
-@collector_paused()
+@under(collector_paused)
 def summary_lines(
     measurements: Measurements, view: View, encoding: str | None = None
 ) -> list[Line]:
@@ -44,7 +46,7 @@ def summary_lines(
     return [*above, *_tree(page, measurements, view, len(above) + len(below)), *below]
 
 
-@collector_paused()
+@under(collector_paused)
 def tree_lines(measurements: Measurements, view: View) -> list[Line]:
     """The tree as the summary has it."""
     page = _tree_page(view, None)
@@ -53,7 +55,7 @@ def tree_lines(measurements: Measurements, view: View) -> list[Line]:
     return _tree(page, measurements, view, taken) + _warning(page, measurements)
 
 
-@collector_paused()
+@under(collector_paused)
 def table_lines(measurements: Measurements, view: View) -> list[Line]:
     """The operations in the order they ran."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus)

@@ -101,6 +101,12 @@ def notes_of(
             "model inside fxsum.empty_weights()."
         )
         yield Note("offloaded", "", message, inexact=True)
+    if run.subject.copier.is_sharded:
+        message = (
+            "FSDP's gathering of weights is left out, so the peak lacks the blocks that are whole "
+            "at once."
+        )
+        yield Note("sharded", "", message, inexact=True)
     if run.lacks_loss:
         yield Note("no-loss", "", "no output has a gradient, so there is no backward pass.")
     for module, message in run.recorder.out_of_range.items():

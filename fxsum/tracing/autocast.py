@@ -6,8 +6,8 @@ or `sum`. A test holds these tables to torch's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fxsum import _torch
 from fxsum.tracing.effects import replaced
+from fxsum.undo import Undo
 
 LOWER = frozenset(
     """
@@ -67,21 +68,15 @@ class Autocast:
         self._dtype = dtype
         self._weights: dict[int, tuple[Tensor, Tensor]] = {}
 
-    @contextmanager
-    def flags_set(self, device: str) -> Iterator[None]:
-        before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-        try:
-            torch.set_autocast_enabled(device, True)
-            torch.set_autocast_dtype(device, self._dtype)
-            yield
-        finally:
-            torch.set_autocast_enabled(device, before[0])
-            torch.set_autocast_dtype(device, before[1])
-            self.forget_weights()
-
-    def forget_weights(self) -> None:
-        """Autocast keeps each trainable weight's cast until its region ends."""
-        self._weights.clear()
+    def turn_on(self, device: str, undo: Undo) -> None:
+        """Set a device's flags, as entering `torch.autocast` does."""
+        undo += [
+            self._weights.clear,  # autocast keeps each trainable weight's cast until it is left
+            partial(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)),
+            partial(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device)),
+        ]
+        torch.set_autocast_enabled(device, True)
+        torch.set_autocast_dtype(device, self._dtype)
 
     def _lowered(self, tensor: Tensor) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu")

@@ -5,15 +5,14 @@
 
 from __future__ import annotations
 
-import itertools
-import random
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
+from enum import Enum
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy
@@ -22,14 +21,39 @@ from torch import Tensor, fx, nn
 from torch.utils.hooks import RemovableHandle
 
 from fxsum import _torch
+from fxsum.process import is_global_generator
 from fxsum.spec import Spec
 from fxsum.tracing.effects import ATOMS, rebuilt, replaced
 from fxsum.tracing.fake import carried_by
-from fxsum.tracing.objects import attributes_of, blank_like, is_plain_object, is_sentinel, own_dict
+from fxsum.tracing.objects import (
+    attributes_of,
+    blank_like,
+    is_machinery,
+    is_plain_object,
+    is_sentinel,
+    own_dict,
+    pickled_copy,
+    slots_of,
+)
+from fxsum.tracing.packed import holds_packed_weights
 
 _CONTAINERS = (list, dict, set, deque)
 _LEAVES = (Tensor, Spec)
 _CALLABLES = (FunctionType, MethodType, partial)
+_CONSTANTS = (
+    type,
+    ModuleType,
+    Enum,
+    int,
+    float,
+    str,
+    bytes,
+    frozenset,
+    range,
+    numpy.generic,
+    numpy.dtype,
+)
+_WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _MEMBERS = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
 _LARGEST_ARRAY_COPIED = 2**26
 
@@ -41,13 +65,18 @@ def _global_names(code: CodeType) -> Iterable[str]:
             yield from _global_names(constant)
 
 
-def _is_stream(value: object) -> bool:
-    """A source of numbers, which each use advances. `isolated` looks after the global ones."""
-    kind = type(value)
-    if kind is random.Random or (kind.__module__ or "").startswith("numpy.random."):
-        draws: tuple[Any, ...] = random.seed, numpy.random.rand
-        return all(value is not draw.__self__ for draw in draws)
-    return kind is itertools.count
+def _array_copy(array: numpy.ndarray[Any, Any]) -> numpy.ndarray[Any, Any]:
+    """A copy, or for a large array a view that refuses writes."""
+    if array.nbytes <= _LARGEST_ARRAY_COPIED:
+        return array.copy()
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _is_unique(member: object) -> bool:
+    """Whether it hashes by its identity, so that an unfilled copy can be a key."""
+    return type(member).__hash__ in (object.__hash__, Tensor.__hash__)
 
 
 def _holds_weights(value: Any) -> bool:
@@ -64,7 +93,7 @@ class Copier:
 
     def __init__(self, leaf: Callable[[Any], Any], outer: Copier | None = None) -> None:
         self.found: list[tuple[str, Any]] = []  # modules and parameters, and their names
-        self.has_script_objects = False
+        self.has_script_objects = self.is_sharded = False
         self._unused_table: OrderedDict[int, Any] = OrderedDict()
         self._leaf, self._outer = leaf, outer
         self._files: set[str] = set()  # those that define the modules
@@ -100,7 +129,7 @@ class Copier:
             if kind is Spec:
                 return copy
             if copy is not value and vars(value):
-                self._unfilled.append(partial(self._fill_tensor, copy))
+                self._unfilled.append(partial(self._fill_tensor, value, copy))
             return self._remember(value, copy)
         if isinstance(value, tuple):
             if ATOMS.issuperset(map(type, value)):
@@ -116,25 +145,55 @@ class Copier:
             target = value()
             is_copied = isinstance(target, Tensor | nn.Module | dict)
             return weakref.ref(self._of(target)) if is_copied else value
-        if kind is torch.ScriptObject:
-            self.has_script_objects = True
-        if kind is torch.Generator:
-            return self._remember(value, value.clone_state())
-        if kind is numpy.ndarray and value.nbytes <= _LARGEST_ARRAY_COPIED:
-            return self._remember(value, value.copy())
-        if _is_stream(value):
-            with suppress(TypeError):  # from Python 3.14 on, itertools' objects refuse
-                return self._remember(value, deepcopy(value))
-        if is_plain_object(value) and not is_sentinel(value, self._files):
+        if is_plain_object(value) and kind not in _WEAK_CONTAINERS:
+            if is_sentinel(value, self._files):
+                return value
             copy = blank_like(value)
             self._unfilled.append(partial(self._fill_attributes, value, copy))
             return self._remember(value, copy)
-        return value
+        return self._remember(value, self._native(value))
 
-    def _fill_tensor(self, copy: Tensor) -> None:
+    def _native(self, value: Any) -> Any:
+        """Copy an object that is more than its attributes, if a run could change it."""
+        kind = type(value)
+        if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+            return _array_copy(value)
+        if kind is BuiltinMethodType:
+            owner = value.__self__
+            return value if owner is None else getattr(self._of(owner), value.__name__, value)
+        if kind in _WEAK_CONTAINERS:
+            items = self._filled(list(value.items() if hasattr(value, "items") else value))
+            return kind(items)
+        if kind is torch.ScriptObject:
+            self.has_script_objects = True
+            with suppress(RuntimeError):  # it has no __getstate__
+                return value if holds_packed_weights(value) else deepcopy(value)
+        if is_global_generator(value):  # `isolated` looks after those
+            return value
+        if kind is torch.Generator:
+            return value.clone_state()
+        if isinstance(value, _CONSTANTS) or kind is object or is_machinery(kind):
+            return value
+        return pickled_copy(value, self._filled, self._is_part)
+
+    def _is_part(self, held: Any) -> bool:
+        """Whether something inside a pickled object is this copier's to copy."""
+        if type(held) is FunctionType:  # one that pickle can name may be the object's constructor
+            return "<" in held.__qualname__
+        is_ours = isinstance(held, (*_LEAVES, *_CALLABLES, nn.Module, type)) or type(held) is object
+        return is_ours or id(held) in self._copies or is_plain_object(held)
+
+    def _filled(self, value: Any) -> Any:
+        """The copy with all that is inside it, for a constructor that looks there."""
+        copy = self._of(value)
+        while self._unfilled:
+            self._unfilled.popleft()()
+        return copy
+
+    def _fill_tensor(self, original: Any, copy: Tensor) -> None:
         """`forward` may change what a tensor carries, too."""
-        for name, value in carried_by(copy).items():
-            if isinstance(value, _CONTAINERS) or is_plain_object(value):
+        for name, value in carried_by(original).items():
+            if name in vars(copy) and not isinstance(value, Tensor):
                 vars(copy)[name] = self._of(value)
 
     def _fill_attributes(self, original: Any, copy: Any) -> None:
@@ -159,14 +218,16 @@ class Copier:
         def fill() -> None:
             if isinstance(original, dict):
                 for key, value in list(base.items(original)):
-                    new_key = self._of(key) if isinstance(key, nn.Module | Tensor) else key
+                    new_key = self._of(key) if _is_unique(key) else key
                     base.__setitem__(
                         copy,
                         new_key,
                         self._of(value, f"{label}_{key}" if type(key) is str else label),
                     )
             elif base is set:
-                set.update(copy, original)
+                set.update(
+                    copy, [self._of(item) if _is_unique(item) else item for item in original]
+                )
             else:
                 base.extend(copy, [self._of(item, label) for item in original])
             if type(original) is not base:
@@ -210,6 +271,8 @@ class Copier:
                 self._last.append(partial(self._fill_hooks, value, hooks))
             else:
                 attributes[name] = of(value)
+        for name, value in slots_of(original).items():
+            object.__setattr__(copy, name, of(value, name))
         wrapped = _torch.wrapped_module_name(original)
         if wrapped is not None:
             attributes["forward"] = attributes[_torch.CHILDREN][wrapped].__call__
@@ -218,6 +281,9 @@ class Copier:
 
     def _fill_hooks(self, original: dict[int, Any], hooks: dict[int, Any]) -> None:
         for key, hook in original.items():
+            if _torch.is_sharding_hook(hook):
+                self.is_sharded = True
+                continue
             is_function = type(hook) in _CALLABLES
             hooks[key] = self._callable(hook, is_hook=True) if is_function else self._of(hook)
 

@@ -131,8 +131,8 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
         }
     )
     result = None
-    with run.failure_caught(), run.calling(), run.recorder.scopes.muted(), torch.no_grad():
-        result = entry(*earlier.args, **earlier.kwargs)
+    with run.failure_caught(), run.recorder.scopes.muted():
+        result = run.call(torch.no_grad()(lambda: entry(*earlier.args, **earlier.kwargs)))
     if run.error is not None:
         return None
     field, cache = _returned_cache(result)

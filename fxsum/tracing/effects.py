@@ -172,11 +172,8 @@ def apply(
 def reshape(fake: Fake, layout: Layout) -> None:
     """Give a tensor another layout in place, growing its storage if that needs it."""
     storage = fake.fx_storage
-    growth = max(layout.span - storage.nbytes, 0)
-    storage.nbytes += growth
-    if storage.ledger is not None:
-        storage.ledger.live += growth
-        storage.ledger.high = max(storage.ledger.high, storage.ledger.live)
+    if layout.span > storage.nbytes:
+        storage.move_to(storage.ledger, layout.span)
     fake.fx_layout = layout
     if layout.stored is None:
         _torch.reshape_in_place(fake, layout.shape, layout.strides, layout.offset, storage.nbytes)

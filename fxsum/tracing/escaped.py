@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,6 +20,7 @@ from fxsum.errors import FxsumError
 from fxsum.tracing.effects import replaced
 from fxsum.tracing.fake import Fake
 from fxsum.tracing.values import TooLarge, Values
+from fxsum.undo import Undo
 
 _REAL = "fx_real"
 _CACHE: Any = type(lru_cache(print))
@@ -37,8 +38,7 @@ def _caches_in(values: Iterable[Any]) -> Iterator[Any]:
                 yield from (each for each in held if type(each) is _CACHE)
 
 
-@contextmanager
-def caches_cleared(entry: Any, modules: Iterable[Any]) -> Iterator[None]:
+def caches_cleared(entry: Any, modules: Iterable[Any], undo: Undo) -> None:
     """Afterwards, clear each `lru_cache` in the model's classes and files that took an entry."""
     classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
     own = [
@@ -50,12 +50,13 @@ def caches_cleared(entry: Any, modules: Iterable[Any]) -> Iterator[None]:
     spaces = [vars(each) for each in (*own, *files) if isinstance(each, type | ModuleType)]
     caches = [cache for space in spaces for cache in _caches_in(list(space.values()))]
     misses = [cache.cache_info().misses for cache in caches]
-    try:
-        yield
-    finally:
+
+    def clear() -> None:
         for cache, before in zip(caches, misses, strict=True):
             if cache.cache_info().misses != before:
                 cache.cache_clear()
+
+    undo.append(clear)
 
 
 def real_value(fake: Fake) -> Tensor:

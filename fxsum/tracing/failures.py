@@ -12,17 +12,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fxsum.errors import FxsumError
+from fxsum.errors import FxsumError, printable
+from fxsum.limits import LimitReached
 from fxsum.spec import Spec, as_dtype
-from fxsum.tracing import standins
 from fxsum.tracing.inputs import Arguments, signature_of
-from fxsum.tracing.recorder import Failure, LimitReached
+from fxsum.tracing.losses import RealLeaf
+from fxsum.tracing.recorder import Failure
 from fxsum.tracing.run import Conditions, Run
 from fxsum.tracing.shapes import Mismatch
 
 _OURS, _TORCHS = Path(__file__).parents[1], Path(torch.__file__).parent
 _WANTS_INTEGERS = re.compile(r"\b(indices|index|Long|long|int64|integer)\b")
 _WANTS_BOOLEANS = re.compile(r"\b[Bb]ool(ean)?\b")
+_WANTS_STAND_INS = re.compile(
+    "no NVIDIA driver|not compiled with CUDA|torch.cuda.* not available|CausalBias"
+)
 _ABOUT_DTYPES = re.compile(r"dtype|[Tt]ype|[Ff]loat|not implemented for|not supported")
 
 
@@ -61,7 +65,7 @@ def _origin(run: Run, node: int) -> str:
         return f"the input {run.inputs[node].path}"
     operation = run.recorder.operations[node - len(run.inputs)]
     module = run.recorder.scopes.calls[operation.call].module
-    return module or operation.function.label
+    return _shortened(module) or operation.function.label
 
 
 def _call_hint(run: Run) -> str | None:
@@ -74,12 +78,18 @@ def _call_hint(run: Run) -> str | None:
     return f"{names}Pass one input for each argument, and named ones in kwargs={{...}}."
 
 
+def _shortened(name: str) -> str:
+    return name if len(name) <= 200 else f"{name[:100]}...{name[-100:]}"
+
+
 def describe(run: Run, hint: str | None) -> str:
     error, call, module = run.error, run.failed_call, run.failed_module
     assert error is not None
-    who = f"{module} ({run.subject.infos()[module].type})" if module else run.subject.name
+    who = (
+        f"{_shortened(module)} ({run.subject.infos()[module].type})" if module else run.subject.name
+    )
     phase = "In the backward pass, " if run.recorder.backward is not None else ""
-    lines = [f"{phase}{who} {_reason(error, call)}"]
+    lines = [f"{phase}{printable(who)} {_reason(error, call)}"]
     places = []
     if call is not None and call.operands:
         shown = ", ".join(str(each.tensor) for each in call.operands[:6])
@@ -89,12 +99,14 @@ def describe(run: Run, hint: str | None) -> str:
             _origin(run, each.source) for each in call.operands[:6] if 0 <= each.source < last
         ]
         if sources:
-            places.append(f"from {' and '.join(dict.fromkeys(sources))}")
+            places.append(printable(f"from {' and '.join(dict.fromkeys(sources))}"))
     line = _source_line(error)
     if line is not None:
         places.append(f"at {line}")
     lines.append(", ".join(places))
     lines.append(hint or _call_hint(run) or getattr(error, "hint", ""))
+    if run.twins.layouts.trace.gave_addresses and "data_ptr" not in lines[0]:
+        lines.append("It called data_ptr() before this, which gives no real address in a trace.")
     if run.recorder.drawn and not isinstance(error, LimitReached):
         lines.append("Values were drawn at random before this, so a real run may not fail here.")
     count = len(run.recorder.operations)
@@ -111,7 +123,7 @@ def corrections(run: Run) -> Iterator[Conditions]:
         yield replace(conditions, arrays_as_tensors=True)
     if "does not require grad" in text:
         yield replace(conditions, needs_autograd=True)
-    if standins.NEEDED.search(text):
+    if _WANTS_STAND_INS.search(text) or isinstance(run.error, RealLeaf):
         yield replace(conditions, needs_stand_ins=True)
     if call is None or not run.guesses:
         return

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import count
 from math import prod
 from operator import mul
 from typing import TYPE_CHECKING, Any
@@ -13,13 +15,17 @@ from torch.fx.passes.shape_prop import TensorMetadata
 from torch.overrides import has_torch_function_unary
 
 from fxsum import _torch
+from fxsum.errors import FxsumError
 from fxsum.records import TensorInfo
 from fxsum.spec import dtype_name
+from fxsum.tracing.addresses import Address
+from fxsum.units import format_shape
 
 if TYPE_CHECKING:
     from fxsum.tracing.effects import Contents
 
 QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+_storage_numbers = count(1)
 
 
 @lru_cache(maxsize=4096)
@@ -36,6 +42,7 @@ class Trace:
     """Tells one trace's placeholders from another's. It is entered while `forward` runs."""
 
     is_running = False
+    gave_addresses = False  # `data_ptr()` was called
     has_strays = False  # another thread worked on its placeholders, out of the modes' sight
 
     def __enter__(self) -> None:
@@ -74,6 +81,8 @@ class Layout:
     ) -> None:
         self.shape, self.strides, self.offset, self.dtype = shape, strides, offset, dtype
         self.numel = prod(shape)
+        if self.numel >= 2**63:
+            raise FxsumError(f"A tensor of {format_shape(shape)} is too large for torch.")
         self.trace: Trace | None = None
         self.stored = stored  # the elements that a sparse tensor holds; None for a dense one
         self.info = TensorInfo(shape, dtype_name(dtype), self.numel * dtype.itemsize)
@@ -120,10 +129,22 @@ class Layouts(dict[tuple[Any, ...], Layout]):
 class Ledger:
     """The bytes alive now, and the most that were since `high` was last set."""
 
-    __slots__ = ("high", "live")
+    __slots__ = ("_live", "freed", "high")
 
     def __init__(self) -> None:
-        self.live = self.high = 0
+        self._live = self.high = 0
+        self.freed: list[int] = []
+
+    @property
+    def live(self) -> int:
+        while self.freed:
+            self._live -= self.freed.pop()
+        return self._live
+
+    def add(self, nbytes: int) -> None:
+        self._live = live = self.live + nbytes
+        if live > self.high:
+            self.high = live
 
 
 class Storage:
@@ -132,26 +153,31 @@ class Storage:
     One with no ledger is resident: a weight or a constant, alive before and after the call.
     """
 
-    __slots__ = ("born", "contents", "ledger", "nbytes", "writer")
+    # `__del__` is a slot that holds a builtin: Python code there would swallow a Ctrl-C.
+    __slots__ = ("__del__", "born", "contents", "handle", "ledger", "nbytes", "start", "writer")
 
     def __init__(
         self, nbytes: int, contents: Contents, ledger: Ledger | None = None, born: int = -1
     ) -> None:
+        self.__del__: Callable[[], object] = int
         self.nbytes, self.contents, self.ledger = nbytes, contents, ledger
         self.born = self.writer = born  # the nodes that made it and that last wrote to it
+        self.start: tuple[int, int] | None = None  # its `Address`, once it has one
+        self.handle: torch.UntypedStorage | None = None
         if ledger is not None:
-            ledger.live += nbytes
-            if ledger.live > ledger.high:
-                ledger.high = ledger.live
+            ledger.add(nbytes)
+            self.__del__ = partial(ledger.freed.append, nbytes)
 
-    def move_to(self, ledger: Ledger) -> None:
+    def move_to(self, ledger: Ledger | None, nbytes: int) -> None:
         self.__del__()
-        self.ledger = ledger
-        ledger.live += self.nbytes
+        self.ledger, self.nbytes = ledger, nbytes
+        if ledger is not None:
+            ledger.add(nbytes)
+            self.__del__ = partial(ledger.freed.append, nbytes)
 
-    def __del__(self) -> None:
-        if self.ledger is not None:
-            self.ledger.live -= self.nbytes
+    def address(self) -> Address:
+        self.start = self.start or (-next(_storage_numbers), 0)
+        return Address(*self.start)
 
 
 class Fake(Tensor):
@@ -173,6 +199,27 @@ class Fake(Tensor):
 
     def tolist(self) -> Any:
         return super().tolist() if has_torch_function_unary(self) else self.clone().tolist()
+
+    def data_ptr(self) -> Any:
+        layout = self.fx_layout
+        if layout.trace is not None:
+            layout.trace.gave_addresses = True
+        return layout.numel and self.fx_storage.address() + layout.offset * layout.dtype.itemsize
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> Any:
+        """A meta storage, the same one for a tensor and its views."""
+        storage = self.fx_storage
+        if storage.handle is None:
+            with _torch.no_modes():
+                storage.handle = torch.UntypedStorage(storage.nbytes, device="meta")
+            vars(storage.handle)["data_ptr"] = partial(Address, storage.address().storage, 0)
+        return storage.handle
+
+    def is_set_to(self, tensor: Tensor) -> bool:
+        is_alike = self.shape == tensor.shape and self.stride() == tensor.stride()
+        return is_alike and bool(self.data_ptr() == tensor.data_ptr())
 
     def as_subclass(self, cls: Any) -> Any:
         """It stays a placeholder. Torch's own would step past the modes."""
@@ -202,6 +249,7 @@ def make_fake(
         fake = _torch.make_wrapper(
             kind, layout.shape, layout.strides, layout.offset, None, layout.dtype
         )
+        _torch.refuse_data_access(fake)
     else:
         # C++ reads a sparse tensor's structure directly, so it has to be a real one.
         step, slot = storage.contents

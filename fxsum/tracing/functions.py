@@ -15,7 +15,8 @@ from fxsum import _torch
 
 class Handling(Enum):
     RECORD = auto()  # it becomes a node
-    PASS = auto()  # it only asks or sets a tensor's properties
+    PASS = auto()  # it only asks for a tensor's properties
+    REDIRECT = auto()  # it sets them or hands out its memory, so a real tensor's fake stands in
     OPEN = auto()  # each torch call inside it becomes a node
     READ = auto()  # it hands a tensor's values to Python
     CONTROL = auto()  # it calls functions that it is given
@@ -37,14 +38,21 @@ class Function:
 _QUESTIONS = frozenset(
     """
     size dim ndimension numel nelement stride storage_offset element_size len hash get_device
-    is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_signed data_ptr
-    untyped_storage requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
+    dlpack_device is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_signed
     _set_grad_enabled _is_view _has_compatible_shallow_copy_type result_type record_stream
     profiler::_record_function_enter_new profiler::_record_function_exit
     """.split()
 )
+_REDIRECTED = frozenset(
+    """
+    data_ptr const_data_ptr untyped_storage requires_grad_ retain_grad register_hook
+    register_post_accumulate_grad_hook
+    """.split()
+)
 _TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
-_READS = frozenset("item bool int float index complex tolist numpy array format repr".split())
+_READS = frozenset(
+    "item bool int float index complex tolist numpy array dlpack format repr".split()
+)
 _OPENED = frozenset({"multi_head_attention_forward", "backward", "grad"})
 _CONTROL = frozenset(
     {"cond", "while_loop", "map_impl", "scan", "associative_scan", "invoke_subgraph"}
@@ -80,6 +88,8 @@ def function_of(func: Any) -> Function:
     is_torchs = (getattr(func, "__module__", None) or "torch").partition(".")[0] == "torch"
     if name in _QUESTIONS:
         handling = Handling.PASS
+    elif name in _REDIRECTED:
+        handling = Handling.REDIRECT
     elif name in _READS and (is_special or name in ("item", "tolist", "numpy")):
         handling = Handling.READ
     elif isinstance(func, _torch.HigherOrderOperator) and name in _CONTROL:
@@ -102,4 +112,6 @@ def _property(func: Any, access: str) -> Function:
         handling = Handling.RECORD
     elif access == "__set__" and name == "data":
         handling = Handling.SET_DATA
+    elif access != "__get__":
+        handling = Handling.REDIRECT
     return Function(func, name, name, handling, False, "call_function", getattr, name)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fxsum.tracing.fake import Layout
 from fxsum.tracing.shapes import Mismatch, New, broadcast, like, shape_rule
+from fxsum.units import format_shape
 
 _library = torch.library.Library("fxsum", "FRAGMENT")
 for _schema in (
@@ -30,6 +31,11 @@ for _schema in (
 
 @shape_rule("fxsum::attention")
 def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: Any) -> Any:
+    if (
+        min(len(part.shape) for part in (query, key, value)) < 2
+        or not query.dtype.is_floating_point
+    ):
+        raise Mismatch(f"cannot attend with query {query}, key {key} and value {value}")
     fits = query.shape[-1] == key.shape[-1] and key.shape[-2] == value.shape[-2]
     if not fits or len({query.dtype, key.dtype, value.dtype}) > 1:
         raise Mismatch(f"cannot attend with query {query}, key {key} and value {value}")
@@ -37,8 +43,11 @@ def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: A
     if batch and others[0] and batch[-1] % others[0][-1] == 0:
         others = [each[:-1] + (1,) * bool(each) for each in others]  # grouped queries
     rows = (*broadcast(batch, *others), query.shape[-2])
-    if mask is not None:
-        broadcast(mask.shape, (*rows, key.shape[-2]))
+    scores = (*rows, key.shape[-2])
+    if mask is not None and broadcast(mask.shape, scores) != scores:
+        raise Mismatch(f"cannot add a mask of {mask} to scores of {format_shape(scores)}")
+    if mask is not None and mask.dtype not in (query.dtype, torch.float32):
+        raise Mismatch(f"needs a mask of bool or {query.info.dtype}, and got {mask}")
     # The fused kernels lay the output out as the query is.
     order = like(query).order if len(rows) == len(query.shape) - 1 else None
     log_sums = New(rows, torch.promote_types(query.dtype, torch.float32))
@@ -80,6 +89,8 @@ def attention(
     heads = [each.shape[-3] if each.dim() > 2 else 1 for each in (query, key)]
     if not enable_gqa and 1 not in heads and heads[0] != heads[1]:
         raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
+    if not 0 <= dropout_p <= 1:
+        raise Mismatch(f"needs a dropout_p from 0 to 1, and has {dropout_p}")
     if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias, which is a flag and no tensor
         attn_mask = None
     if attn_mask is not None and attn_mask.dtype is torch.bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from fxsum import _torch
 from fxsum.errors import FxsumError
+from fxsum.process import own_torch_generator
 from fxsum.tracing import shapes, views  # noqa: F401  (views adds to the rules)
 from fxsum.tracing.effects import (
     Call,
@@ -53,6 +56,7 @@ class Kernels:
             "aten::lift_fresh": self._lift,
             "aten::set_": self._set,
             "aten::_local_scalar_dense": self._scalar,
+            "aten::_sparse_mm_reduce_impl_backward": self._sparse_reduction_backward,
         }
 
     def begin(self) -> None:
@@ -119,7 +123,11 @@ class Kernels:
                 return self._effect(op, traits, described, operands, *self._ruled(result, layouts))
         with _torch.no_modes():
             metas = [operand.fx_layout.meta(operand.fx_storage.nbytes) for operand in operands]
+            modules = len(sys.modules)
             result = _meta_result(op, traits, *substituted(described, Layout, metas))
+            if len(sys.modules) > modules:
+                # An import leaves cycles that hold the stack's frames, and so their tensors.
+                gc.collect(0)
             if result is NotImplemented:
                 return None
             observed = self._observed(result, metas, quantized)
@@ -201,8 +209,8 @@ class Kernels:
             found = [self.values.of(operand) for operand in operands]
             # It may write to any operand, and a later replay needs the values as they were.
             reals = [value.clone() if traits.written else value for value, _ in found]
-            with torch.no_grad(), torch.random.fork_rng([], enabled=traits.is_random):
-                result = run_for_real(call, reals, None)
+            with torch.no_grad():
+                result = run_for_real(call, reals, _generator_for(traits))
         except (TooLarge, NotImplementedError) as error:
             reason = str(error) if isinstance(error, TooLarge) else "has no CPU kernel either."
             raise FxsumError(
@@ -256,6 +264,16 @@ class Kernels:
         )
         return self.run(torch.ops.aten.index.Tensor, (tensor, [mask]), {})
 
+    def _sparse_reduction_backward(
+        self, op: _torch.OpOverload, sparse: Tensor, grad: Tensor, dense: Tensor, *rest: Any
+    ) -> Any:
+        """Its kernel reads indices that the forward one leaves out when autograd is off."""
+        self.ran.append(Call(traits_of(op).name, op, (), {}, ()))
+        return tuple(
+            self.run(torch.ops.aten.clone.default, (tensor,), {}) if is_wanted else None
+            for tensor, is_wanted in zip((sparse, dense), rest[-1], strict=True)
+        )
+
     def _lift(self, op: _torch.OpOverload, tensor: Tensor) -> Fake:
         """A tensor that `torch.tensor` or `torch.from_numpy` has just made from Python's data."""
         if isinstance(tensor, Fake):
@@ -292,6 +310,10 @@ def take_over(tensor: Fake, source: Fake) -> None:
     tensor.fx_storage = source.fx_storage
     tensor.fx_node, tensor.fx_source = source.fx_node, source.fx_source
     reshape(tensor, source.fx_layout)
+
+
+def _generator_for(traits: Traits) -> torch.Generator | None:
+    return own_torch_generator() if traits.is_random else None
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -355,8 +377,7 @@ def _shape_follows_values(
     ]
     again: list[Tensor] = []
     try:
-        with torch.random.fork_rng([], enabled=traits.is_random):
-            result = run_for_real(call, others, None)
+        result = run_for_real(call, others, _generator_for(traits))
     except (RuntimeError, ValueError, IndexError):
         return True
     template = template_of(result, again)

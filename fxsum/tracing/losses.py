@@ -9,7 +9,14 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from fxsum import _torch
+from fxsum.errors import FxsumError
+from fxsum.tracing.fake import Fake
 from fxsum.tracing.inputs import tensors_by_path
+from fxsum.tracing.twins import Twins
+
+
+class RealLeaf(FxsumError):
+    """A real tensor has got into the autograd graph of a trace."""
 
 
 def _candidates(result: Any) -> Iterator[Tensor]:
@@ -25,3 +32,23 @@ def _candidates(result: Any) -> Iterator[Tensor]:
 def loss_of(result: Any) -> Tensor | None:
     """The model's own `loss`, or else its first output that has a gradient."""
     return next((each for each in _candidates(result) if each.requires_grad), None)
+
+
+def refuse_real_leaves(outputs: Any, twins: Twins) -> None:
+    """Fail if a backward pass from the outputs would give one of the user's tensors a gradient.
+
+    No mode sees a custom autograd function take a tensor, so a real one can get into the graph.
+    """
+    if not twins.adopted_trainable:
+        return
+    pending, seen = [tensor.grad_fn for tensor in _candidates(outputs)], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable") and not isinstance(node.variable, Fake):
+                raise RealLeaf(
+                    "a custom autograd function takes a trainable tensor from outside the model, "
+                    "whose gradient must stay as it is. Register it as a parameter."
+                )

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
-# The rest of torch's classes are machinery, such as graphs, operators and process groups.
-_TORCH_STATE = (
-    "torch.nn.", "torch.distributions.", "torch.utils.hooks", "torch.ao.", "torch.amp.",
-    "torch.optim.",
+# Graphs, operators, streams and process groups, which a run uses and does not change.
+_TORCH_MACHINERY = (
+    "torch._", "torch.utils._", "torch.fx.", "torch.jit.", "torch.export.", "torch.library.",
+    "torch.autograd.", "torch.backends.", "torch.cuda.", "torch.storage.", "torch.nested.",
+    "torch.distributed.device_mesh.", "torch.distributed.distributed_c10d.",
+    "torch.distributed.tensor._", "torch.distributed.tensor.placement_types.",
 )  # fmt: skip
 NAMESPACES = (SimpleNamespace, threading.local)
 
@@ -23,6 +27,10 @@ def is_plain_object(value: object) -> bool:
     """Whether it is nothing but its attributes."""
     kind: Any = type(value)
     return _is_plain_class(kind)
+
+
+def is_machinery(kind: type) -> bool:
+    return kind.__module__ == "torch" or f"{kind.__module__}.".startswith(_TORCH_MACHINERY)
 
 
 @lru_cache(maxsize=256)
@@ -35,7 +43,7 @@ def _is_plain_class(kind: type) -> bool:
         return False
     if package in sys.stdlib_module_names and package not in ("collections", "abc", "types"):
         return False
-    if package == "torch" and not home.startswith(_TORCH_STATE):
+    if is_machinery(kind):
         return False
     try:
         _blank(kind)
@@ -52,16 +60,55 @@ def own_dict(instance: object) -> dict[str, Any]:
         return {}
 
 
+def slots_of(instance: object) -> dict[str, Any]:
+    found = {}
+    for name, member in _slot_members(type(instance)):  # type: ignore[arg-type]
+        with suppress(AttributeError):
+            found[name] = member.__get__(instance)
+    return found
+
+
+@lru_cache(maxsize=256)
+def _slot_members(kind: type) -> list[tuple[str, MemberDescriptorType]]:
+    members = (
+        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return [(name, member) for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
 def attributes_of(instance: object) -> dict[str, Any]:
     """Those in its `__dict__` and in its slots."""
-    found = dict(own_dict(instance))
-    for kind in type(instance).__mro__:
-        if "__slots__" in vars(kind):
-            for name, member in vars(kind).items():
-                if isinstance(member, MemberDescriptorType):
-                    with suppress(AttributeError):
-                        found[name] = member.__get__(instance)
-    return found
+    return own_dict(instance) | slots_of(instance)
+
+
+def pickled_copy(
+    value: Any, copy_part: Callable[[Any], Any], is_part: Callable[[Any], bool]
+) -> Any:
+    """Copy an object that keeps its state in C, as an iterator or a random generator does.
+
+    `copy_part` copies what it holds where `is_part` says so. One that cannot be pickled, such as a
+    file, a lock or a queue, is a channel to the outside, and is returned as it is.
+    """
+    parts: list[Any] = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, held: Any) -> int | None:
+            if held is value or not is_part(held):
+                return None
+            parts.append(held)
+            return len(parts) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return copy_part(parts[number])
+
+    stream = io.BytesIO()
+    try:
+        Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        stream.seek(0)
+        return Unpickler(stream).load()
+    except Exception:  # each class refuses in its own way
+        return value
 
 
 def is_sentinel(instance: object, files: Iterable[str]) -> bool:
@@ -87,5 +134,5 @@ def _blank(kind: type) -> object:
 @lru_cache(maxsize=256)
 def _without_finalizer(kind: type) -> type:
     """A copy's finalizer would close the files that it shares with the original."""
-    members = {"__del__": lambda self: None, "__slots__": (), "__module__": kind.__module__}
+    members = {"__del__": int, "__slots__": (), "__module__": kind.__module__}
     return type(kind.__name__, (kind,), members)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import torch
 
 from fxsum import _torch
+from fxsum.process import own_torch_generator
 
 # They take only a shape and a dtype from their first operand.
 _SHAPE_ONLY = (
@@ -84,3 +87,28 @@ def traits_of(op: _torch.OpOverload) -> Traits:
         ignores_first=name.startswith("aten::") and name.endswith(_SHAPE_ONLY),
         overwrites_first=name in _OVERWRITING,
     )
+
+
+def drawing_from(
+    generator: torch.Generator, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[_torch.OpOverload, tuple[Any, ...], dict[str, Any]]:
+    """The overload and arguments with which a random operator leaves the global generator alone."""
+    wanted = {argument.name for argument in _torch.schema_of(op).arguments} | {"generator"}
+    for name in op.overloadpacket.overloads():
+        overload: _torch.OpOverload = getattr(op.overloadpacket, name)
+        if {argument.name for argument in _torch.schema_of(overload).arguments} == wanted:
+            return overload, args, kwargs | {"generator": generator}
+    raise NotImplementedError(f"{op} takes no generator")
+
+
+def run_with_own_draws(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator for real. If this thread has a generator of its own, draw from that."""
+    generator = own_torch_generator() if traits_of(op).is_random else None
+    if generator is not None and torch.Generator not in map(type, (*args, *kwargs.values())):
+        places = [leaf.device for leaf in args if isinstance(leaf, torch.Tensor)]
+        if all(
+            place.type == "cpu" for place in (*places, kwargs.get("device") or generator.device)
+        ):
+            with suppress(NotImplementedError):
+                op, args, kwargs = drawing_from(generator, op, args, kwargs)
+    return op(*args, **kwargs)

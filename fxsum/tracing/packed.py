@@ -30,6 +30,10 @@ def _unpacked(handle: Any) -> Iterator[Tensor]:
             yield from _unpacked(layers or loose)
 
 
+def holds_packed_weights(handle: torch.ScriptObject) -> bool:
+    return any(word in _torch.script_class_name(handle) for word in ("Packed", "CellParams"))
+
+
 class Packed:
     """The logical tensors in a packed object: weights and biases. Other objects have none."""
 

@@ -56,7 +56,7 @@ class Propagator(ShapeProp):
         self.kernels = level_below
         self.attributes: dict[fx.Node, Storage] = {}  # what each get_attr node stands for
         self._memo: dict[tuple[Any, ...], Effect] = {}
-        self._count = 0
+        self.count = 0
 
     def run_call(
         self,
@@ -148,8 +148,8 @@ class Propagator(ShapeProp):
         return effect
 
     def _append(self, op: str, target: Any, args: tuple[Any, ...], kwargs: Any) -> fx.Node:
-        self._count += 1
-        return _torch.append_node(self.graph, f"n{self._count}", op, target, args, kwargs)
+        self.count += 1
+        return _torch.append_node(self.graph, f"n{self.count}", op, target, args, kwargs)
 
     def add_input(self, name: str, fake: Fake) -> None:
         self.annotate(self._append("placeholder", name, (), {}), fake)

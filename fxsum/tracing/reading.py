@@ -97,7 +97,7 @@ def read(
             return answer
     with _torch.no_modes():
         # An array shares its tensor's memory, which a later replay reads.
-        own = value.clone() if name in ("numpy", "array") else value
+        own = value.clone() if name in ("numpy", "array", "dlpack") else value
         result = function.callable(own, *arguments[0], **arguments[1])
     if drawn and name not in _AS_TEXT:
         asked = {
@@ -105,6 +105,7 @@ def read(
             "tolist": "a list",
             "numpy": "an array",
             "array": "an array",
+            "dlpack": "an array",
         }
         on_drawn(asked.get(name, "a number"), result)
     return result

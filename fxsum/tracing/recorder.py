@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import TorchFunctionMode
+from torch.nn.parameter import is_lazy
 
-from fxsum import _torch
+from fxsum import _torch, limits
 from fxsum.errors import FxsumError
+from fxsum.limits import LimitReached
 from fxsum.records import TensorInfo
 from fxsum.tracing import substitutes
 from fxsum.tracing.autocast import Autocast
@@ -22,6 +23,7 @@ from fxsum.tracing.effects import Call, replaced
 from fxsum.tracing.fake import Fake, Ledger, Storage, alias_of
 from fxsum.tracing.functions import Function, Handling, function_of
 from fxsum.tracing.kernels import Kernels, take_over
+from fxsum.tracing.losses import refuse_real_leaves
 from fxsum.tracing.operators import traits_of
 from fxsum.tracing.propagation import Propagator, Runner
 from fxsum.tracing.reading import read
@@ -32,14 +34,7 @@ from fxsum.tracing.values import Values
 _PASS, _RECORD = Handling.PASS, Handling.RECORD
 _DETACH = torch.ops.aten.detach.default
 
-MAX_OPERATIONS = 2_000_000
-MAX_DRAWN_READS = 10_000  # in one call of one module
-_DRAWN_READS_AN_IMAGE = 1_000  # more, as a detector filters each image's boxes class by class
 _INDICES_BYTES, _LARGE_INDICES_BYTES = 2**20, 2**26  # the most that are checked against a table
-
-
-class LimitReached(BaseException):
-    """No Exception, so that a model's own `except` cannot keep an endless loop going."""
 
 
 class Operand(NamedTuple):
@@ -113,7 +108,7 @@ class _Operators(_torch.DispatchMode):
             return self._handle(op, args, kwargs or {})
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(_torch.FunctionMode):
     """Sees torch's Python API; its `operators` mode sees the ATen calls underneath."""
 
     def __init__(
@@ -132,7 +127,7 @@ class Recorder(TorchFunctionMode):
         self.out_of_range: dict[str, str] = {}  # a message for each module
         self.read_by_python: set[int] = set()  # nodes
         self.tracks_autograd = self.checks_large_indices = False
-        self.images = 0
+        self.images = self._other_calls = 0
         # In the backward pass: the forward node that is charged, its operators, and the high mark.
         self.backward: list[tuple[int, tuple[Call, ...], int]] | None = None
         self._sequence_numbers: list[int] = []
@@ -167,12 +162,25 @@ class Recorder(TorchFunctionMode):
             self.kernels.is_repeatable = False
             self.read_by_python.add(fake.fx_source)
             return read(function, fake, (args[1:], kwargs), self.values, self._note_drawn)
+        if handling is Handling.REDIRECT:
+            return self._redirect(function, args, kwargs)
         if handling is Handling.SET_DATA:
             return take_over(self.twins.adopt(args[0]), self.twins.adopt(args[1]))
+        if function.name == "backward":
+            refuse_real_leaves(args[0], self.twins)
         with self:
             if handling is Handling.OPEN:
                 return _torch.enter_function(function.callable, types, args, kwargs)
             return substitutes.run_control_flow(function.name, args, kwargs)
+
+    def _redirect(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+        tensor, *rest = args
+        if is_lazy(tensor) or _torch.under_functorch():
+            return function.callable(*args, **kwargs)
+        fake = self.twins.adopt(tensor)
+        if function.fx_attribute is None and function.name in vars(Fake):
+            return getattr(fake, function.name)()
+        return function.callable(fake, *replaced(rest, Tensor, self.twins.adopt), **kwargs)
 
     def _run_function(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         args, kwargs = on_the_cpu(function.name, args, kwargs)
@@ -219,7 +227,7 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, function: Function, args: tuple[Any, ...], kwargs: Any, run: Runner) -> Any:
         if torch.is_inference_mode_enabled():  # whose tensors could not be views of the others
-            with torch.inference_mode(False), torch.no_grad():
+            with _torch.inference_mode(False), torch.no_grad():
                 return self._record(function, args, kwargs, run)
         tensors: list[Fake] = []
         odd: list[Any] = []
@@ -244,11 +252,13 @@ class Recorder(TorchFunctionMode):
             self._inside = None
         if self.backward is not None:
             self._charge_backward(ran)
-        if self.backward is not None or self.scopes.is_muted:
-            return result
-        if not ran and all(
+        has_no_effect = not ran and all(
             fake.fx_node is not None or fake.fx_storage.ledger is None for fake in made
-        ):
+        )
+        if has_no_effect or self.backward is not None or self.scopes.is_muted:
+            self._other_calls += 1
+            if self._other_calls > limits.OTHER_CALLS:
+                raise LimitReached(f"did not end within the limit of {limits.OTHER_CALLS:,} calls")
             return result
         fx_node = self.propagator.add_call(function, args, kwargs, result, len(tensors))
         if not made:  # an assignment such as `x[0] = y`
@@ -275,8 +285,9 @@ class Recorder(TorchFunctionMode):
         if self.tracks_autograd:
             self._mark_sequence(node)
         kernels.node = node + 1
-        if node >= MAX_OPERATIONS:
-            raise LimitReached(f"did not end within the limit of {MAX_OPERATIONS:,} operations")
+        limit = limits.OPERATIONS // 2 if self.tracks_autograd else limits.OPERATIONS
+        if self.propagator.count > limit:
+            raise LimitReached(f"did not end within the limit of {limit:,} operations")
         return result
 
     def _check_indices(self, indices: Fake, table: Fake) -> None:
@@ -330,7 +341,7 @@ class Recorder(TorchFunctionMode):
         if self.scopes.is_muted:
             return
         call = self.scopes.current
-        limit = MAX_DRAWN_READS + _DRAWN_READS_AN_IMAGE * max(self.images - 1, 0)
+        limit = limits.DRAWN_READS + limits.DRAWN_READS_AN_IMAGE * max(self.images - 1, 0)
         self.drawn.append(Drawn(self.scopes.module, what, answer))
         self._drawn_reads[call] = self._drawn_reads.get(call, 0) + 1
         if self._drawn_reads[call] > limit:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from fxsum import _torch
+from fxsum import _torch, process
 from fxsum.errors import FxsumError
+from fxsum.limits import LimitReached
 from fxsum.spec import Spec
 from fxsum.tracing.copying import Copier
 from fxsum.tracing.effects import Call, replaced
@@ -28,12 +30,12 @@ from fxsum.tracing.inputs import (
     tensors_by_path,
 )
 from fxsum.tracing.inventory import Inventory
-from fxsum.tracing.losses import loss_of
-from fxsum.tracing.recorder import FAILED_CALL, Failure, LimitReached, Operand, Recorder, operand_of
+from fxsum.tracing.losses import loss_of, refuse_real_leaves
+from fxsum.tracing.recorder import FAILED_CALL, Failure, Operand, Recorder, operand_of
 from fxsum.tracing.scopes import FAILED_MODULE, Scopes
-from fxsum.tracing.standins import standing_in
 from fxsum.tracing.subject import Subject
 from fxsum.tracing.twins import Twins
+from fxsum.undo import Change, run_with
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Port(NamedTuple):
 
 
 class Run:
-    """Use inside `isolated()`. After a failure, `error` is set and the rest is as far as it got."""
+    """After a failure, `error` is set and the rest is as far as it got."""
 
     def __init__(self, model: Callable[..., Any], conditions: Conditions) -> None:
         self.conditions = conditions
@@ -97,10 +99,9 @@ class Run:
         for holder in (recorder.kernels, recorder, self.subject, self):
             vars(holder).clear()
 
-    @contextmanager
-    def modes(self) -> Iterator[None]:
+    def with_modes(self, work: Callable[[], Any]) -> Any:
         with self.recorder.operators, self.recorder:
-            yield
+            return work()
 
     def prepare(self, arguments: Arguments) -> Arguments:
         """The arguments with placeholders for tensors, and the model ready to be called."""
@@ -128,8 +129,8 @@ class Run:
                 )
             )
         self._guessed, self._names = [weakref.ref(each) for each in guessed], names
-        with self.modes(), recorder.scopes.muted(), torch.no_grad():
-            subject.set_training(self.conditions.train)
+        with recorder.scopes.muted(), torch.no_grad():
+            self.with_modes(partial(subject.set_training, self.conditions.train))
         for name, module in subject.modules.items():
             recorder.scopes.watch(name, module)
         keywords = dict(zip(arguments.kwargs, copies[len(names) :], strict=True))
@@ -170,7 +171,9 @@ class Run:
                 fake, node = self.twins.adopt(tensor), len(self.inputs)
                 storage = fake.fx_storage
                 if storage.ledger is not None:
-                    storage.move_to(recorder.past if is_cache_path(name) else recorder.inputs)
+                    storage.move_to(
+                        recorder.past if is_cache_path(name) else recorder.inputs, storage.nbytes
+                    )
                     storage.born = storage.writer = node
                 fake.fx_source = node
                 recorder.propagator.add_input(path, fake)
@@ -190,23 +193,23 @@ class Run:
             self.failed_call = vars(error).pop(FAILED_CALL, None)
             self.failed_module = vars(error).pop(FAILED_MODULE, "")
 
-    @contextmanager
-    def calling(self) -> Iterator[None]:
-        """The state that `forward` runs in."""
+    def call(self, work: Callable[[], Any]) -> Any:
+        """Call `work` in the state that `forward` runs in."""
         autocast, conditions = self.recorder.autocast, self.conditions
-        with ExitStack() as stack:
-            stack.enter_context(
-                torch.set_grad_enabled(conditions.train or conditions.needs_autograd)
-            )
-            if conditions.needs_stand_ins:
-                stack.enter_context(standing_in())
-            stack.enter_context(caches_cleared(self.subject.entry, self.subject.modules.values()))
-            if autocast is not None:
-                stack.enter_context(autocast.flags_set("cuda"))
-                stack.enter_context(autocast.flags_set("cpu"))
-            stack.enter_context(self.modes())
-            stack.enter_context(self.twins.layouts.trace)
-            yield
+        changes: list[Change] = [
+            partial(caches_cleared, self.subject.entry, self.subject.modules.values())
+        ]
+        if conditions.needs_stand_ins:
+            changes.append(process.stand_ins)
+        if autocast is not None:
+            changes += [partial(autocast.turn_on, device) for device in ("cuda", "cpu")]
+        needs_grad = conditions.train or conditions.needs_autograd
+
+        def traced() -> Any:
+            with torch.set_grad_enabled(needs_grad), self.twins.layouts.trace:
+                return self.with_modes(work)
+
+        return run_with(changes, traced)
 
     def forward(self, arguments: Arguments) -> None:
         """Call the model with arguments from `prepare`."""
@@ -217,13 +220,14 @@ class Run:
         with self.failure_caught(), ExitStack() as stack:
             if self.conditions.train:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _same))
-            with self.calling():
-                if subject.entry is subject.root:
-                    self.result = subject.entry(*arguments.args, **arguments.kwargs)
-                else:
-                    self.result = recorder.scopes.run(
-                        "", subject.entry, arguments.args, arguments.kwargs
-                    )
+            work = partial(subject.entry, *arguments.args, **arguments.kwargs)
+            if subject.entry is not subject.root:
+                work = partial(
+                    recorder.scopes.run, "", subject.entry, arguments.args, arguments.kwargs
+                )
+            self.result = self.call(work)
+            if self.conditions.train:
+                refuse_real_leaves(self.result, self.twins)
             seen: set[int] = set()
             for path, tensor in tensors_by_path(self.result):
                 operand = operand_of(self.twins.adopt(tensor))
@@ -250,26 +254,31 @@ class Run:
                 counted.add(alias.fx_storage)
                 self.saved.append((node, alias.fx_storage.nbytes))
 
+    def _differentiate(self, loss: Tensor) -> None:
+        backward = self.recorder.backward
+        assert backward is not None
+        with torch.enable_grad():
+            if loss.is_complex():
+                loss = torch.view_as_real(loss.resolve_conj())
+            if loss.dim():
+                loss = loss.sum()
+                node, _, high = backward.pop()
+                backward.append((node, (), high))  # the sum is not the model's
+            torch.autograd.backward(loss)
+
     def backward(self) -> None:
         recorder = self.recorder
         self._count_saved()
         recorder.backward = []
         self.backward_start = recorder.kernels.node
         recorder.scopes.begin_backward()
-        with self.failure_caught(), ExitStack() as stack:
-            if recorder.autocast is not None:  # checkpointing turns the CPU's flag on again itself
-                stack.enter_context(recorder.autocast.flags_set("cuda"))
+        with self.failure_caught():
+            # Checkpointing turns the CPU's flag on again itself.
+            changes = [partial(recorder.autocast.turn_on, "cuda")] if recorder.autocast else []
             loss = loss_of(self.result)
             self.lacks_loss = loss is None
             if loss is not None and recorder.operations:
-                with torch.enable_grad(), self.modes():
-                    if loss.is_complex():
-                        loss = torch.view_as_real(loss.resolve_conj())
-                    if loss.dim():
-                        loss = loss.sum()
-                        node, _, high = recorder.backward.pop()
-                        recorder.backward.append((node, (), high))  # the sum is not the model's
-                    torch.autograd.backward(loss)
+                run_with(changes, partial(self.with_modes, partial(self._differentiate, loss)))
         recorder.scopes.end_backward()
         for parameter in self.inventory.parameters:
             if isinstance(parameter.grad, Fake):

@@ -12,7 +12,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from fxsum import _torch
+from fxsum import _torch, limits
+from fxsum.limits import LimitReached
 from fxsum.records import ModuleCall, Nested
 from fxsum.tracing.effects import ATOMS, SEQUENCES
 from fxsum.tracing.fake import Fake
@@ -41,6 +42,7 @@ class Scopes:
         self.current = -1
         self.module = ""
         self.is_muted = False
+        self._depth = 0
         self._kernels = kernels
         self._last_nodes: dict[str, int] | None = None  # by module, once the forward pass is over
 
@@ -77,11 +79,16 @@ class Scopes:
                 return function(*args, **kwargs)
             finally:
                 self.module = outer
-        number = self.current = len(self.calls)
-        self.calls.append(None)  # type: ignore[arg-type]
         start, result = self._kernels.node, None
         given = tuple([_nested(each) for each in args]), _nested(kwargs) if kwargs else ()
+        number = self.current = len(self.calls)
+        self.calls.append(None)  # type: ignore[arg-type]
+        self._depth += 1
         try:
+            if self._depth > limits.NESTING + 1:
+                raise LimitReached(f"is nested past the limit of {limits.NESTING:,} module calls")
+            if number > limits.OPERATIONS:
+                raise LimitReached(f"did not end within the limit of {number - 1:,} module calls")
             result = function(*args, **kwargs)
             return result
         except BaseException as error:
@@ -89,6 +96,7 @@ class Scopes:
             raise
         finally:
             self.current, self.module = parent, outer
+            self._depth -= 1
             self.calls[number] = ModuleCall(
                 name, None if parent < 0 else parent, start, self._kernels.node, *given,  # type: ignore[arg-type]
                 _nested(result), False, type(result) is not Fake and isinstance(result, Mapping),

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 
-from fxsum import _torch
+from fxsum import _torch, limits
+from fxsum.limits import LimitReached
 from fxsum.tracing.fake import Layout, dense_strides
 from fxsum.tracing.miniatures import order_of, trial
 from fxsum.units import format_shape
@@ -127,9 +128,19 @@ def _copy(op: _torch.OpOverload, tensor: Layout, **kwargs: Any) -> Any:
     return NotImplemented if found is None else New(tensor.shape, *found)
 
 
+@shape_rule("aten::unbind", "aten::split", "aten::unsafe_split")
+def _pieces(op: _torch.OpOverload, tensor: Layout, *args: Any) -> Any:
+    """Refuse to make more tensors than a run may have operations, and leave the rest to torch."""
+    size, dim = ((1, *args, 0) if "unbind" in op.__name__ else (*args, 0))[:2]
+    fits = type(size) is int and size > 0 and -len(tensor.shape) <= dim < len(tensor.shape)
+    if fits and tensor.shape[dim] // size > limits.OPERATIONS:
+        raise LimitReached(f"splits {tensor} past the limit of {limits.OPERATIONS:,} operations")
+    return NotImplemented
+
+
 @shape_rule("aten::roll")
 def _roll(op: _torch.OpOverload, tensor: Layout, shifts: Any, dims: Any = ()) -> Any:
-    is_plain = tensor.strides == dense_strides(tensor.shape) and len(shifts) == len(dims)
+    is_plain = tensor.strides == dense_strides(tensor.shape) and 0 < len(shifts) == len(dims)
     fits = all(-len(tensor.shape) <= dim < len(tensor.shape) for dim in dims)
     return New(tensor.shape, tensor.dtype) if is_plain and fits else NotImplemented
 
@@ -174,6 +185,8 @@ def _product(op: _torch.OpOverload, *operands: Any, **kwargs: Any) -> Any:
     if left.shape[-1] != right.shape[-2] or left.shape[:-2] != right.shape[:-2]:
         raise Mismatch(f"cannot multiply {left} by {right}")
     _check_dtypes(left, right, *bias)
+    if left.dtype is torch.bool:
+        raise Mismatch(f"cannot multiply {left} by {right}")
     shape = (*left.shape[:-1], right.shape[-1])
     if bias and bias[0].shape != shape[-1:] and broadcast(bias[0].shape, shape) != shape:
         return NotImplemented
@@ -217,8 +230,11 @@ def _check_channels(image: Layout, channels: int) -> None:
         raise Mismatch(f"expects {channels} channels and got {image}", hint)
 
 
-def _each(values: list[int], rank: int) -> list[int]:
-    return values * rank if len(values) == 1 else values
+def _per_axis(option: str, values: Sequence[int], rank: int, least: int) -> list[int]:
+    """An option's value for each axis, where one value stands for all."""
+    if len(values) not in (1, rank) or min(values) < least:
+        raise Mismatch(f"needs a {option} of {least} or more on {rank} axes, and has {values}")
+    return list(values) * (rank // len(values))
 
 
 @shape_rule("aten::convolution")
@@ -228,14 +244,32 @@ def _convolution(
     stride, padding, dilation, transposed, extra, groups = options
     if len(image.shape) != len(weight.shape):
         raise Mismatch(f"expects {len(weight.shape)} dimensions and got {image}")
+    if groups < 1 or weight.shape[0] < groups or weight.shape[0] % groups:
+        raise Mismatch(f"cannot split a weight of {weight} into {groups} groups")
     _check_channels(image, weight.shape[0] if transposed else weight.shape[1] * groups)
     _check_dtypes(image, weight, bias)
     shape = [image.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
-    by_axis = [_each(each, len(weight.shape) - 2) for each in (stride, padding, dilation, extra)]
+    if bias is not None and bias.shape != (shape[1],):
+        raise Mismatch(f"has {shape[1]} output channels and a bias of {bias}")
+    if (
+        image.dtype is torch.bool
+        or 0 in weight.shape[2:]
+        or (0 in image.shape[2:] and 0 not in image.shape[:2])
+    ):
+        raise Mismatch(f"cannot convolve {image} with a weight of {weight}")
+    rank = len(weight.shape) - 2
+    by_axis = [
+        _per_axis("stride", stride, rank, least=1),
+        _per_axis("padding", padding, rank, least=0),
+        _per_axis("dilation", dilation, rank, least=1),
+        _per_axis("output_padding", extra, rank, least=0),
+    ]
     for size, kernel, step, pad, gap, more in zip(
-        image.shape[2:], weight.shape[2:], *by_axis, strict=False
+        image.shape[2:], weight.shape[2:], *by_axis, strict=True
     ):
         reach = gap * (kernel - 1) + 1
+        if transposed and more >= max(step, gap):
+            raise Mismatch(f"needs an output_padding below its stride or dilation, and has {more}")
         if transposed:
             shape.append((size - 1) * step - 2 * pad + reach + more)
         else:
@@ -259,9 +293,15 @@ def _convolution_backward(
     return tuple(each if wanted else None for each, wanted in zip(grads, options[-1], strict=True))
 
 
-def _normalised(tensor: Layout, order: list[int] | None, statistic: New) -> Any:
+def _normalised(
+    tensor: Layout, weights: Sequence[Layout | None], order: list[int] | None, statistic: New
+) -> Any:
     if not tensor.dtype.is_floating_point:
         raise Mismatch(f"expects a floating dtype and got {tensor}")
+    present = [weight for weight in weights if weight is not None]
+    # Half precision may go with weights in float32.
+    is_mixed = present and tensor.dtype.itemsize == 2 and present[0].dtype is torch.float32
+    _check_dtypes(*present if is_mixed else (tensor, *present))
     return New(tensor.shape, tensor.dtype, order), statistic, statistic
 
 
@@ -269,22 +309,26 @@ def _normalised(tensor: Layout, order: list[int] | None, statistic: New) -> Any:
 def _batch_norm(op: _torch.OpOverload, image: Layout, *args: Any) -> Any:
     weight, _, mean, _, training, *_ = args
     statistic = New([image.shape[1] if training else 0], (weight or mean or image).dtype)
-    return _normalised(image, _image_order(image), statistic)
+    return _normalised(image, args[:4], _image_order(image), statistic)
 
 
 @shape_rule("aten::native_layer_norm")
 def _layer_norm(
-    op: _torch.OpOverload, tensor: Layout, sizes: list[int], weight: Layout | None, *_: Any
+    op: _torch.OpOverload, tensor: Layout, sizes: list[int], weight: Any, bias: Any, *_: Any
 ) -> Any:
     if list(tensor.shape[-len(sizes) :]) != sizes:
         raise Mismatch(f"expects {format_shape(sizes)} features and got {tensor}")
+    for part in filter(None, (weight, bias)):
+        if list(part.shape) != sizes:
+            raise Mismatch(f"normalises {format_shape(sizes)} features with a weight of {part}")
     rows = [*tensor.shape[: -len(sizes)], *[1] * len(sizes)]
-    return _normalised(tensor, None, New(rows, (weight or tensor).dtype))
+    return _normalised(tensor, (weight, bias), None, New(rows, (weight or tensor).dtype))
 
 
 @shape_rule("aten::native_group_norm")
 def _group_norm(op: _torch.OpOverload, image: Layout, *args: Any) -> Any:
-    return _normalised(image, _image_order(image), New([args[2], args[5]], image.dtype))
+    statistic = New([args[2], args[5]], image.dtype)
+    return _normalised(image, args[:2], _image_order(image), statistic)
 
 
 @shape_rule("aten::embedding")
@@ -294,6 +338,8 @@ def _embedding(op: _torch.OpOverload, table: Layout, indices: Layout, *_: Any) -
             f"expects integer indices and got {indices}",
             "Pass a shape, or fxsum.Spec(shape, torch.long).",
         )
+    if len(table.shape) != 2 or (indices.numel and not table.shape[0]):
+        raise Mismatch(f"cannot look up rows in a table of {table}")
     return New([*indices.shape, *table.shape[1:]], table.dtype)
 
 
@@ -314,9 +360,12 @@ def _max_pool(
     padding: Sequence[int] = (0,),
     *unusual: Any,
 ) -> Any:
-    if unusual or len(image.shape) != 4:
+    if unusual or len(image.shape) != 4 or 0 in image.shape or image.dtype is torch.bool:
         return NotImplemented
-    by_axis = (_each(list(values), 2) for values in (kernel, stride or kernel, padding))
+    windows, pads = _per_axis("kernel", kernel, 2, 1), _per_axis("padding", padding, 2, 0)
+    by_axis = windows, _per_axis("stride", stride or kernel, 2, 1), pads
+    if any(2 * pad > window for window, pad in zip(windows, pads, strict=True)):
+        raise Mismatch(f"needs a padding of at most half its kernel {windows}, and has {pads}")
     sizes = [
         (size + 2 * pad - window) // step + 1
         for size, window, step, pad in zip(image.shape[2:], *by_axis, strict=True)

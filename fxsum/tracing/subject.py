@@ -11,14 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
-from fxsum import _torch
+from fxsum import _torch, limits
 from fxsum.errors import FxsumError
 from fxsum.records import ModuleInfo
 from fxsum.spec import Spec
 from fxsum.tracing.copying import Copier
 from fxsum.tracing.devices import stop_offloading
 from fxsum.tracing.fake import Fake, FakeParameter
+from fxsum.tracing.inputs import signature_of
 from fxsum.tracing.twins import Twins
+
+_MODE_NAMES = ("mode", "training", "train", "flag", "is_training", "is_train")
 
 
 def runnable(model: object) -> Callable[..., Any]:
@@ -53,6 +56,26 @@ def _type_name(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return str(module.original_name)
     return type(module).__name__
+
+
+def _sets_its_own_mode(kind: type[nn.Module]) -> bool:
+    return kind.train is not nn.Module.train or kind.eval is not nn.Module.eval
+
+
+def _only_sets_the_mode(name: str, method: Callable[..., Any]) -> bool:
+    """Whether a `train` or `eval` takes what torch's does. Others start a job of that name."""
+    signature = signature_of(method)
+    if signature is None:
+        return False
+    try:
+        bound = signature.bind(*[True] * (name == "train"))
+    except TypeError:
+        return False
+    taken = [signature.parameters[key] for key in bound.arguments]
+    return all(
+        flag.name in _MODE_NAMES or type(flag.default) is bool or flag.kind is flag.VAR_POSITIONAL
+        for flag in taken
+    )
 
 
 class Subject:
@@ -100,16 +123,18 @@ class Subject:
     def _name_modules(self) -> None:
         """As `named_modules` does, without recursion."""
         seen: set[int] = set()
-        pending: list[tuple[str, nn.Module, str | None]] = [("", self.root, None)]
+        pending: list[tuple[str, nn.Module, str | None, int]] = [("", self.root, None, 0)]
         while pending:
-            name, module, parent = pending.pop()
+            name, module, parent, depth = pending.pop()
+            if depth > limits.NESTING:
+                raise limits.too_deep()
             if id(module) in seen:
                 continue
             seen.add(id(module))
             self.modules[name], self._parents[name] = module, parent
             for key, each in reversed(vars(module)[_torch.CHILDREN].items()):
                 if each is not None:
-                    pending.append((f"{name}.{key}" if name else key, each, name))
+                    pending.append((f"{name}.{key}" if name else key, each, name, depth + 1))
 
     def infos(self) -> dict[str, ModuleInfo]:
         infos = {
@@ -121,7 +146,7 @@ class Subject:
         return infos
 
     def set_training(self, training: bool) -> None:
-        """Through `train()` where a module has its own, such as one that keeps a norm frozen."""
+        """Set the mode, through a module's own `train` or `eval`, which may keep a norm frozen."""
         modules = self.modules.values()
         for module in modules:
             if isinstance(module, torch.jit.ScriptModule):
@@ -129,9 +154,15 @@ class Subject:
             else:
                 vars(module)["training"] = training
         # An exported program's module refuses `train()`, and has its mode built in anyway.
-        own = [each for each in modules if type(each).train is not nn.Module.train]
-        if own and not any("train" in vars(each) for each in modules):
-            self.root.train(training)
+        if any("train" in vars(module) for module in modules):
+            return
+        own = [module for module in modules if _sets_its_own_mode(type(module))]
+        for module in own:
+            for name in "train", "eval":
+                if not _only_sets_the_mode(name, getattr(module, name)):
+                    vars(module)[name] = MethodType(getattr(nn.Module, name), module)
+        if own:
+            self.root.train(True) if training else self.root.eval()
 
     def _twin(self, tensor: Tensor | Spec) -> Any:
         if type(tensor) is nn.Parameter or type(tensor) is Tensor:

@@ -81,6 +81,7 @@ class Twins:
         self.dtype = dtype
         self.layouts = Layouts()
         self.originals: dict[Storage, Tensor] = {}  # of the resident twins
+        self.adopted_trainable = False  # forward reached a real tensor that requires a gradient
         self._resident: dict[int, tuple[Tensor, Fake]] = {}
         self._views: dict[tuple[Any, ...], Storage] = {}
         self._packed: dict[int, Packed] = {}
@@ -125,6 +126,9 @@ class Twins:
             )
             if key:
                 self._views[key] = storage
+            if is_dense:
+                offset = tensor.storage_offset() * dtype.itemsize
+                storage.start = _torch.storage_identity(tensor), int(offset)
         twin_kind: type[Fake] = Fake
         if kind is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter)):
             is_own_class = not is_plain and not is_wrapper and kind is not nn.Parameter
@@ -177,6 +181,7 @@ class Twins:
         if isinstance(tensor, Fake) and tensor.fx_layout.trace is self.layouts.trace:
             return tensor
         with _torch.no_modes():
+            self.adopted_trainable |= tensor.requires_grad
             return self.resident(tensor, cast=isinstance(tensor, nn.Parameter))
 
     def signature(self, values: Any, operands: list[Any], odd: list[Any]) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ from fxsum import _torch
 from fxsum.errors import FxsumError
 from fxsum.tracing.effects import Call, Contents, Effect, Source, Step, replaced, template_of
 from fxsum.tracing.fake import QUANTIZED, Fake, Layout
+from fxsum.tracing.operators import drawing_from
 from fxsum.tracing.packed import Packed
 from fxsum.units import format_bytes
 
@@ -147,8 +148,7 @@ def run_for_real(call: Call, operands: Sequence[Tensor], generator: torch.Genera
     )
     operator = call.op
     if generator is not None:
-        operator = _taking_generator(operator)
-        kwargs["generator"] = generator
+        operator, args, kwargs = drawing_from(generator, operator, args, kwargs)
     try:
         return operator(*args, **kwargs)
     except RuntimeError as error:
@@ -163,16 +163,6 @@ def run_for_real(call: Call, operands: Sequence[Tensor], generator: torch.Genera
 
 def _recast(old: torch.dtype | None, new: torch.dtype | None, tensor: Tensor) -> Tensor:
     return tensor.to(new) if tensor.dtype is old else tensor
-
-
-def _taking_generator(operator: _torch.OpOverload) -> _torch.OpOverload:
-    """The overload that leaves the global generator alone."""
-    wanted = {each.name for each in _torch.schema_of(operator).arguments} | {"generator"}
-    for name in operator.overloadpacket.overloads():
-        overload: _torch.OpOverload = getattr(operator.overloadpacket, name)
-        if {each.name for each in _torch.schema_of(overload).arguments} == wanted:
-            return overload
-    raise NotImplementedError(f"{operator} takes no generator")
 
 
 class _Kept:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
 
 from fxsum import _torch
+from fxsum.process import random_state_kept, registration_watched
 from fxsum.tracing.devices import MOVES, on_the_cpu
-from fxsum.tracing.operators import traits_of
+from fxsum.tracing.operators import run_with_own_draws, traits_of
+from fxsum.undo import Undo, applied
 
 # A tensor that may be a table, a mask or a list of rates keeps its values up to this size.
 _LARGEST_KEPT = 2**22
@@ -46,8 +44,9 @@ class _SmallTensorsOnly(_torch.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._kept_bytes = 0
+        # Entries go with their storages. The callbacks are builtins, which cannot swallow a Ctrl-C.
+        self.made: dict[weakref.ref[torch.UntypedStorage], dict[Any, Tensor]] = {}
+        self._large: dict[weakref.ref[torch.UntypedStorage], int] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_function_modes():
@@ -65,7 +64,7 @@ class _SmallTensorsOnly(_torch.DispatchMode):
             return self._on_meta(op, args, kwargs)
         if not (op.is_view or traits.written or traits.needs_values):
             is_weight = traits.is_random or "empty" in traits.name
-            is_full = self._kept_bytes > _ALL_KEPT_BYTES
+            is_full = sum(self._large.values()) > _ALL_KEPT_BYTES
             limit = _LARGEST_KEPT_RANDOM if is_weight or is_full else _LARGEST_KEPT
             if _size_bound(leaves) > limit:
                 try:
@@ -77,7 +76,7 @@ class _SmallTensorsOnly(_torch.DispatchMode):
                     for each in _torch.tree_leaves(result)
                 ):
                     return result
-        result = op(*args, **kwargs)
+        result = run_with_own_draws(op, args, kwargs)
         if not traits.written and (not op.is_view or traits.name == "aten::lift_fresh"):
             _torch.tree_map_only(Tensor, self._track, result)
         return result
@@ -92,16 +91,12 @@ class _SmallTensorsOnly(_torch.DispatchMode):
     def _track(self, tensor: Tensor) -> None:
         if tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
-            self.made.add(storage)
+            self.made.setdefault(weakref.ref(storage, self.made.pop), {})
             if tensor.numel() > _LARGEST_KEPT_RANDOM:
-                self._count(storage.nbytes())
-                weakref.finalize(storage, self._count, -storage.nbytes())
-
-    def _count(self, nbytes: int) -> None:
-        self._kept_bytes += nbytes
+                self._large[weakref.ref(storage, self._large.pop)] = storage.nbytes()
 
 
-class _NoAccelerator(TorchFunctionMode):
+class _NoAccelerator(_torch.FunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in MOVES:
@@ -116,28 +111,20 @@ class _NoAccelerator(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-@contextmanager
-def empty_weights() -> Iterator[None]:
-    """Inside, new parameters are made on the meta device and take no memory.
-
-    Unlike `torch.device("meta")`, small tensors that are not parameters keep their values, since
-    constructors and `forward` read them. Other threads are not affected.
-    """
-    thread, tensors = threading.get_ident(), _SmallTensorsOnly()
-    emptied: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Any, Tensor]]
-    emptied = weakref.WeakKeyDictionary()  # so that parameters over one tensor stay tied
+def _weights_dropped(undo: Undo) -> None:
+    tensors = _SmallTensorsOnly()
 
     def drop_values(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if threading.get_ident() != thread or nn.parameter.is_lazy(parameter):
+        if nn.parameter.is_lazy(parameter):
             return None
         with _torch.no_modes():
             if parameter.layout is not torch.strided or parameter.is_meta:
                 return None
-            if parameter.untyped_storage() not in tensors.made:
+            views = tensors.made.get(weakref.ref(parameter.untyped_storage()))
+            if views is None:
                 return None  # it was there before, and is not ours to empty
-            views = emptied.setdefault(parameter.untyped_storage(), {})
             view = parameter.storage_offset(), parameter.shape, parameter.stride(), parameter.dtype
-            meta = views.setdefault(view, _to_meta(parameter))
+            meta = views.setdefault(view, _to_meta(parameter))  # so that tied ones stay tied
             empty = _torch.make_subclass(type(parameter), meta, parameter.requires_grad)
             vars(empty).update(vars(parameter))
             try:
@@ -146,10 +133,17 @@ def empty_weights() -> Iterator[None]:
                 return empty
         return None
 
-    with (
-        register_module_parameter_registration_hook(drop_values),
-        torch.random.fork_rng([]),
-        _NoAccelerator(),
-        tensors,
-    ):
-        yield
+    registration_watched(undo, "parameter", drop_values)
+    _torch.switches_kept(undo)
+    _torch.modes_kept(undo)
+    _NoAccelerator().__enter__()
+    tensors.__enter__()
+
+
+def empty_weights() -> AbstractContextManager[None]:
+    """Inside, new parameters are made on the meta device and take no memory.
+
+    Unlike `torch.device("meta")`, small tensors that are not parameters keep their values, since
+    constructors and `forward` read them. Other threads are not affected.
+    """
+    return applied(random_state_kept, _weights_dropped)

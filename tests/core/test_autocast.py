@@ -1,5 +1,7 @@
 """Our tables of CUDA's autocast rules, against torch's own on fake CUDA tensors."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 import fxsum
 from fxsum.tracing import autocast
+from fxsum.undo import applied
 from tests.reference import Fn
 
 FUNCTIONS = {
@@ -40,7 +43,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_dtypes_are_cudas(name, dtype):
     function = FUNCTIONS[name]
-    with FakeTensorMode(), autocast.Autocast(torch.bfloat16).flags_set("cuda"):
+    with FakeTensorMode(), applied(partial(autocast.Autocast(torch.bfloat16).turn_on, "cuda")):
         x, y = (torch.empty(4, 4, dtype=each, device="cuda") for each in (dtype, torch.float32))
         expected = function(x, y).dtype
     report = fxsum.analyze(function, fxsum.Spec((4, 4), dtype), (4, 4), autocast=torch.bfloat16)

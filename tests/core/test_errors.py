@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import fxsum
-from fxsum import FxsumError, Spec, TraceError
-from fxsum.tracing import recorder
+from fxsum import FxsumError, Spec, TraceError, limits
 from tests.reference import Fn
 
 LAYER = nn.Linear(4, 2)
@@ -119,7 +118,7 @@ def test_a_missing_argument():
 
 
 def test_a_loop_that_never_ends_on_drawn_values(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_DRAWN_READS", 50)
+    monkeypatch.setattr(limits, "DRAWN_READS", 50)
 
     def forward(self, x):
         while x.abs().sum() > 0:
@@ -130,7 +129,7 @@ def test_a_loop_that_never_ends_on_drawn_values(monkeypatch):
 
 
 def test_a_loop_that_never_ends_at_all(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_OPERATIONS", 1000)
+    monkeypatch.setattr(limits, "OPERATIONS", 1000)
 
     def forward(x):
         while True:

@@ -1,13 +1,16 @@
 """Whatever happens, the model, the inputs and the process stay as they were."""
 
+import array
 import functools
 import gc
+import io
 import itertools
 import random
 import sys
 import threading
 import tracemalloc
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy
@@ -16,7 +19,7 @@ import torch
 from torch import nn
 
 import fxsum
-from tests.reference import Fn, small_llama, snapshot
+from tests.reference import Fn, pretend_ranks, small_llama, snapshot
 
 COLLECTED = {}
 
@@ -250,3 +253,72 @@ def test_objects_that_the_model_holds():
     assert (model.closing.seen, Closing.closed, model.weight.log) == ([], 0, [])
     assert next(model.steps) == 0
     assert [each.random() for each in model.generators] == [each.random() for each in generators()]
+
+
+def test_objects_that_keep_their_state_in_c():
+    class Holder(nn.Linear):
+        __slots__ = ("slot",)
+
+        def forward(self, x):
+            self.bytes[0] = self.array[0] = self.masked[0] = 1
+            self.text.write("x"), self.log(x), self.slot.append(x), self.weak.clear()
+            next(iter(self.members)).last = x
+            return super().forward(x) * next(self.rates) * next(self.cycle)
+
+    model, member = Holder(2, 2), Store()
+    model.bytes, model.array, model.text = bytearray(1), array.array("i", [0]), io.StringIO()
+    model.masked, model.history, model.slot = numpy.ma.zeros(1), [], []
+    model.log, model.members = model.history.append, {member}
+    model.weak = weakref.WeakKeyDictionary({member: 1})
+    model.rates, model.cycle = iter([1, 2]), itertools.cycle([torch.ones(2), None])
+    fxsum.analyze(model, (1, 2))
+    assert (model.bytes[0], model.array[0], model.masked[0], model.text.getvalue()) == (0, 0, 0, "")
+    assert (model.history, model.slot, vars(member), len(model.weak)) == ([], [], {}, 1)
+    assert next(model.rates) == 1 and next(model.cycle) is not None
+
+
+def test_an_array_too_large_to_copy_cannot_be_written():
+    model = Fn(lambda self, x: self.table.fill(1), table=numpy.zeros(2**27, numpy.uint8))
+    with pytest.raises(fxsum.TraceError, match="read-only"):
+        fxsum.analyze(model, (1,))
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_a_model_under_fsdp_takes_its_next_step(mode):
+    from torch.distributed.fsdp import fully_shard
+
+    with pretend_ranks() as mesh:
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+        for unit in *model, model:
+            fully_shard(unit, mesh=mesh)
+        for _ in range(2):
+            report = fxsum.analyze(model, (4, 64), mode=mode)
+            model(torch.randn(4, 64)).sum().backward()
+    assert (report.macs, report.exact) == (2 * 4 * 64 * 64, False)
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+class Detector(nn.Linear):
+    def train(self, trainer=None, **options):
+        raise AssertionError("a training job starts here")
+
+
+class Evaluator(nn.Linear):
+    def eval(self, loader):
+        raise AssertionError("an evaluation starts here")
+
+
+class Exporting(nn.Linear):
+    def eval(self):
+        self.rows = 1
+        return self
+
+    def forward(self, x):
+        return super().forward(x[: getattr(self, "rows", None)])
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_a_train_or_eval_method_that_starts_a_job_is_not_called(mode):
+    for model in Detector(8, 8), Evaluator(8, 8), nn.Sequential(Detector(8, 8)):
+        assert fxsum.analyze(model, (2, 8), mode=mode).macs == 2 * 8 * 8
+    assert fxsum.analyze(Exporting(8, 8), (2, 8), mode=mode).macs == (1 + (mode == "train")) * 64

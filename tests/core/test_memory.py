@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fxsum
 from tests.reference import (
     Fn,
+    in_a_process,
     real_backward_macs,
     real_peak,
     real_training_peak,
@@ -215,3 +216,13 @@ def test_an_optimizer_over_the_users_own_parameters_is_refused():
     ):
         with pytest.raises(fxsum.FxsumError, match="lambda parameters"):
             fxsum.analyze(model, (1, 4), mode="train", optimizer=optimizer)
+
+
+def test_the_first_peak_of_a_process_is_as_the_later_ones():
+    """The first backward pass of a batch norm imports dynamo, while tensors are on the stack."""
+    printed = in_a_process("""
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
+        print(*(fxsum.analyze(model, (2, 4), mode="train").training.peak_bytes for _ in "ab"))
+    """)
+    first, second = printed.split()
+    assert first == second

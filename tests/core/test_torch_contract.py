@@ -9,6 +9,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from fxsum import _torch
+from fxsum.undo import applied, set_attribute
 
 aten = torch.ops.aten
 
@@ -60,7 +61,7 @@ def test_modes_can_be_set_aside():
     with Operators() as mode, Refusing():
         with _torch.no_modes():
             torch.ones(1)
-        with _torch.callers_modes_set_aside():
+        with applied(_torch.thread_state_set_aside):
             torch.ones(1)
         with _torch.no_function_modes():
             torch.zeros(1)
@@ -141,3 +142,28 @@ def test_script_modules_and_objects():
     assert not zeroed(torch.ones(2)).any() and script(torch.ones(2)).any()
     [(_, handle)] = _torch.script_objects(packed)
     assert _torch.script_class_name(handle) == "LinearPackedParamsBase"
+
+
+def test_native_code_can_be_refused_a_tensors_data():
+    tensor = _torch.make_wrapper(Wrapper, (4,))
+    _torch.refuse_data_access(tensor)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.Tensor.data_ptr(tensor)
+
+
+def test_the_eager_stance_stops_compiling():
+    graphs = []
+    compiled = torch.compile(
+        lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    with applied(lambda undo: set_attribute(undo, *_torch.eager_stance())):
+        compiled(torch.ones(1))
+    assert not graphs
+    compiled(torch.ones(1))
+    assert graphs
+
+
+def test_registration_hooks():
+    for what in "module", "parameter":
+        with getattr(nn.modules.module, f"register_module_{what}_registration_hook")(print):
+            assert print in _torch.registration_hooks(what).values()

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import fxsum
-from fxsum.render.engine import _font_warnings_dropped
 from fxsum.render.palette import SKIP, swatch_of
 from tests.views.models import Block, block_params, boxes, laid_out, stack
 from tests.views.test_sums import check_sums
@@ -179,10 +178,3 @@ def test_the_bundled_graphviz_draws_quietly(tmp_path):
         check=True,
     )
     assert run.stderr == b""
-
-
-def test_only_font_warnings_are_dropped(capfd):
-    with _font_warnings_dropped():
-        os.write(2, b"Fontconfig warning: unknown element\nError: real\n")
-    os.write(2, b"after\n")
-    assert capfd.readouterr().err == "Error: real\nafter\n"

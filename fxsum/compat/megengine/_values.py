@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fxsum import _torch
 from fxsum.tracing.copying import Copier
 from fxsum.tracing.effects import rebuilt
 from fxsum.tracing.inputs import tensors_by_path
 from fxsum.tracing.isolation import isolated
+from fxsum.tracing.operators import run_with_own_draws
 
 Moments = dict[str, str]
 UNKNOWN: Moments = {"mean": "", "std": ""}
@@ -51,6 +53,13 @@ class _NoValues(Exception):
     """The model or an input has a shape and nothing more."""
 
 
+class _OwnDraws(_torch.DispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(op, _torch.OpOverload):
+            return op(*args, **kwargs or {})
+        return run_with_own_draws(op, args, kwargs or {})
+
+
 def _clone(tensor: Any, device: torch.device | None = None) -> Any:
     if not isinstance(tensor, Tensor) or tensor.is_meta:
         raise _NoValues
@@ -59,6 +68,7 @@ def _clone(tensor: Any, device: torch.device | None = None) -> Any:
     return tensor.detach().to(device, copy=True)
 
 
+@isolated
 def activation_moments(
     model: nn.Module, inputs: Sequence[Any], names: Iterable[str]
 ) -> dict[str, list[Moments]]:
@@ -77,7 +87,10 @@ def activation_moments(
 
     accelerator = "cuda" if device.type == "cpu" else device.type
     devices = {tensor.device.index or 0 for tensor in held if tensor.device.type == accelerator}
-    with isolated(), torch.random.fork_rng(list(devices), device_type=accelerator), torch.no_grad():
+    with (
+        torch.random.fork_rng(list(devices), bool(devices), device_type=accelerator),
+        torch.no_grad(),
+    ):
         try:
             copier = Copier(_clone)
             twin = copier.copy(model).eval()
@@ -86,5 +99,6 @@ def activation_moments(
             return {}
         for name in found:
             twin.get_submodule(name).register_forward_hook(partial(record, name))
-        twin(*arguments)
+        with _OwnDraws():
+            twin(*arguments)
     return found

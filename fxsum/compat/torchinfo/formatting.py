@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fxsum.compat.torchinfo.enums import ColumnSettings, RowSettings, Units, Verbosity
 from fxsum.compat.torchinfo.layer_info import BLANK, LayerInfo
-from fxsum.render.cells import printable
+from fxsum.errors import printable
 
 Cells = Mapping[ColumnSettings, str]
 
