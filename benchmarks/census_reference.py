@@ -37,7 +37,7 @@ class QuickInitialisation(TorchDispatchMode):
 
 def real_model(name: str, **options: Any) -> Any:
     """The library's own constructor, with storage and none of fxsum's machinery around it."""
-    with mock.patch("fxsum.tracing.weightless.empty_weights", QuickInitialisation):
+    with mock.patch("fxsum.fake.weightless.empty_weights", QuickInitialisation):
         return fxsum.build(name, infer_inputs=False, **options).model
 
 

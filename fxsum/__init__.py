@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from fxsum.api import analyze, summary, trace
     from fxsum.costs import Call, Cost, register_cost
-    from fxsum.diffs import Diff, diff
     from fxsum.errors import FxsumError, TraceError
-    from fxsum.growth import Scaling, scaling
+    from fxsum.fake.weightless import empty_weights
     from fxsum.loaders import build
-    from fxsum.results import Report, load
+    from fxsum.report import Report, load
     from fxsum.spec import Spec
-    from fxsum.tracing.weightless import empty_weights
+    from fxsum.studies.diffs import Diff, diff
+    from fxsum.studies.growth import Scaling, scaling
 
 __version__ = "0.1.0"
 
@@ -40,19 +40,19 @@ __all__ = [
 _HOMES = {
     "Call": "costs",
     "Cost": "costs",
-    "Diff": "diffs",
+    "Diff": "studies.diffs",
     "FxsumError": "errors",
-    "Report": "results",
-    "Scaling": "growth",
+    "Report": "report",
+    "Scaling": "studies.growth",
     "Spec": "spec",
     "TraceError": "errors",
     "analyze": "api",
     "build": "loaders",
-    "diff": "diffs",
-    "empty_weights": "tracing.weightless",
-    "load": "results",
+    "diff": "studies.diffs",
+    "empty_weights": "fake.weightless",
+    "load": "report",
     "register_cost": "costs",
-    "scaling": "growth",
+    "scaling": "studies.growth",
     "summary": "api",
     "trace": "api",
 }
@@ -62,8 +62,8 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'fxsum' has no attribute {name!r}")
-        from fxsum.process import collector_paused
-        from fxsum.undo import run_with
+        from fxsum._utils.process import collector_paused
+        from fxsum._utils.undo import run_with
 
         home = run_with([collector_paused], lambda: _import_module(f"fxsum.{_HOMES[name]}"))
         found = globals()[name] = getattr(home, name)

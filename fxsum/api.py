@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import torch
 from torch import fx
 
-from fxsum.analysis import Analysis, report_of
+from fxsum._utils.isolation import isolated
 from fxsum.errors import FxsumError
+from fxsum.model.inputs import arguments_of
 from fxsum.options import AnalysisOptions, checked, refuse_unknown
-from fxsum.render.options import TreeOptions
-from fxsum.results import Report
+from fxsum.pipeline import Analysis, report_of
+from fxsum.report import Report
 from fxsum.tracing.export import graph_module
-from fxsum.tracing.inputs import arguments_of
-from fxsum.tracing.isolation import isolated
+from fxsum.views.options import TreeOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fxsum.results import Report
+    from fxsum.report import Report
 
 
 def printable(text: str) -> str:

@@ -9,9 +9,9 @@ from typing import Any, Literal, TypedDict
 
 import torch
 
+from fxsum.dag.records import Settings
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.memory.training import OPTIMIZERS, SHARDED, OptimizerFactory
-from fxsum.records import Settings
 from fxsum.spec import as_dtype, dtype_name
 
 

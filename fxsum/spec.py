@@ -13,7 +13,7 @@ from fxsum.errors import FxsumError, did_you_mean
 if TYPE_CHECKING:
     import torch
 
-    from fxsum.records import TensorInfo
+    from fxsum.dag.records import TensorInfo
 
 _SHORT_DTYPE_NAMES = {
     "bf16": "bfloat16",

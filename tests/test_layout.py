@@ -12,12 +12,11 @@ import fxsum
 
 PACKAGE = Path(fxsum.__file__).parent
 LAYERS = [
-    "records spec errors units formulas search process undo limits _torch",
-    "tracing",
+    "_utils _torch errors spec dag fake model shape_prop tracing",
     "costs memory",
-    "report",
-    "render comparison comparison_views",
-    "api analysis options results diffs growth loaders",
+    "assembly",
+    "views",
+    "api pipeline options report studies loaders",
     "cli compat __main__ __init__",
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
@@ -43,7 +42,7 @@ def test_imports_go_downward(path):
     top = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
     for name in imports(ast.parse(path.read_text("utf-8"))):
         package, *rest = name.split(".")
-        assert not (top == "render" and package == "torch")
+        assert not (top == "views" and package == "torch")
         if package == "fxsum" and rest[:1] != ["__version__"]:
             assert LAYER_OF[rest[0] if rest else "__init__"] <= LAYER_OF[top], name
 

@@ -13,8 +13,10 @@ from pathlib import Path
 import fxsum
 import fxsum.cli
 import fxsum.compat
-from fxsum import api, comparison, formulas, loaders, options, records
-from fxsum.render import options as view_options
+from fxsum import api, loaders, options
+from fxsum.dag import records
+from fxsum.studies import comparison, formulas
+from fxsum.views import options as view_options
 
 RETURNED = [
     comparison.Change,

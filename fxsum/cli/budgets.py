@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from fxsum._utils.units import format_bytes, format_count, parse_bytes, parse_count
 from fxsum.errors import FxsumError
-from fxsum.results import Report, memory_of
-from fxsum.units import format_bytes, format_count, parse_bytes, parse_count
+from fxsum.report import Report, memory_of
 
 
 class Limit(NamedTuple):

@@ -12,21 +12,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from fxsum import comparison_views
+from fxsum._utils.units import format_bytes
 from fxsum.cli import flags
 from fxsum.cli.budgets import BUDGETS, Verdict, judged
 from fxsum.cli.messages import WHERE_NOTES_ARE, naming_flags
 from fxsum.cli.sources import Sources
 from fxsum.cli.streams import Backstage
-from fxsum.comparison import Comparison, Side
+from fxsum.dag.measurements import Measurements
+from fxsum.dag.saved import as_path, to_data
 from fxsum.errors import FxsumError, printable
-from fxsum.render import facts, files, terminal, text
-from fxsum.render.grid import Line, Page
-from fxsum.render.options import View, checked
-from fxsum.report.measurements import Measurements
-from fxsum.report.saved import as_path, to_data
-from fxsum.results import Report, measurements_of, memory_of
-from fxsum.units import format_bytes
+from fxsum.report import Report, measurements_of, memory_of
+from fxsum.studies import comparison_views
+from fxsum.studies.comparison import Comparison, Side
+from fxsum.views import files
+from fxsum.views.options import View, checked
+from fxsum.views.outline import facts
+from fxsum.views.text import tables, terminal
+from fxsum.views.text.grid import Line, Page
 
 _DIFF_OPTIONS = {"txt": ("fold", "rounded", "width"), "md": ("fold", "rounded"), "json": ()}
 
@@ -154,7 +156,7 @@ def _show_report(
         _print_document(f"{document!s}" + (f"\n**{answer}**\n" if answer else ""))
     else:
         view = _on_screen(view)
-        lines = (_table_lines if given.table else text.summary_lines)(measurements, view)
+        lines = (_table_lines if given.table else tables.summary_lines)(measurements, view)
         lines = [
             [(words.replace(*WHERE_NOTES_ARE), style) for words, style in line] for line in lines
         ]
@@ -166,4 +168,4 @@ def _table_lines(measurements: Measurements, view: View) -> list[Line]:
     setting = ", ".join(facts.setting_phrases(measurements))
     words = [f"{printable(measurements.name)}  ", *setting.split()]
     heading: list[Line] = [[(line, "")] for line in Page(view.width).wrapped(words, 0, most=3)]
-    return [*heading, [], *text.table_lines(measurements, view)]
+    return [*heading, [], *tables.table_lines(measurements, view)]

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, NoReturn
 
 from fxsum import __version__
+from fxsum._utils.units import parse_bytes
 from fxsum.cli.budgets import BUDGETS, Limit
 from fxsum.cli.values import input_from, setting_from, whole_number_from
+from fxsum.dag.measurements import SUMMED
 from fxsum.errors import FxsumError, did_you_mean
-from fxsum.render.options import COLUMNS, DIRECTIONS, MIN_WIDTH
-from fxsum.report.measurements import SUMMED
-from fxsum.units import parse_bytes
+from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH
 
 # A flag that was not given is None, and stands under the name of the option that it sets.
 BUILD_OPTIONS = ("batch", "seq", "infer_inputs", "config")

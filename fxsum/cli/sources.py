@@ -15,11 +15,11 @@ from typing import Any
 from fxsum.cli import flags
 from fxsum.cli.messages import naming_flags
 from fxsum.cli.values import Shaped
+from fxsum.dag.saved import as_path
 from fxsum.errors import FxsumError, TraceError, did_you_mean
-from fxsum.report.saved import as_path
-from fxsum.results import Report, load, measurements_of, memory_of
-from fxsum.search import largest_within
+from fxsum.report import Report, load, measurements_of, memory_of
 from fxsum.spec import Spec
+from fxsum.studies.search import largest_within
 
 _OUR_FORMAT = re.compile(r'"format"\s*:\s*"fxsum-')
 _OPENING_BYTES = 256
@@ -141,7 +141,7 @@ class Sources:
 
 def _check_spelling(keys: list[str], model: Any, report: Report) -> None:
     """`**kwargs` swallows a misspelt input, and the report is then of the one that fxsum chose."""
-    from fxsum.loaders.signatures import named_parameters
+    from fxsum._utils.signatures import named_parameters
 
     measurements, known = measurements_of(report), named_parameters(model)
     read = {source for source, _, _ in measurements.edges}

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn, TextIO, cast
 
 from fxsum.errors import printable
-from fxsum.render.grid import Page, width_of
+from fxsum.views.text.grid import Page, width_of
 
 _STDOUT, _STDERR = 1, 2
 _SECONDS_UNSEEN = 1.0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import nn
 
 from fxsum.compat._study import Study, count, size
-from fxsum.records import ModuleCall, Nested, TensorInfo, tensors_in
+from fxsum.dag.records import ModuleCall, Nested, TensorInfo, tensors_in
 
 MB = 1024**2
 

@@ -16,10 +16,10 @@ from fxsum import _torch
 from fxsum.api import analyze
 from fxsum.compat._errors import Kind, failure, refusal
 from fxsum.compat._inputs import check_model
+from fxsum.dag.measurements import Measurements
+from fxsum.dag.records import ModuleCall, Weight
 from fxsum.errors import TraceError, printable
-from fxsum.records import ModuleCall, Weight
-from fxsum.report.measurements import Measurements
-from fxsum.results import Report, measurements_of
+from fxsum.report import Report, measurements_of
 from fxsum.spec import Spec
 
 Mode = Literal["eval", "train"]

@@ -10,7 +10,7 @@ from torch import nn
 from fxsum.compat._inputs import batched, check_device, whole_number
 from fxsum.compat._layers import footer, is_container, layers_of, shapes_in
 from fxsum.compat._study import current_mode, study
-from fxsum.records import TensorInfo
+from fxsum.dag.records import TensorInfo
 
 __all__ = ["summary"]
 

@@ -6,9 +6,9 @@ from math import prod
 from typing import Any
 
 from fxsum.costs.registry import Cost, cost
-from fxsum.tracing.effects import Call, replaced
-from fxsum.tracing.fake import Layout
-from fxsum.tracing.packed import Packed
+from fxsum.fake.packed import Packed
+from fxsum.fake.tensor import Layout
+from fxsum.shape_prop.effects import Call, replaced
 
 
 def _products(macs: int, other: int = 0) -> Cost:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from fxsum import _torch
+from fxsum.dag.records import Family
 from fxsum.errors import FxsumError
-from fxsum.records import Family
-from fxsum.tracing.effects import Call
-from fxsum.tracing.operators import traits_of
+from fxsum.fake.operators import traits_of
+from fxsum.shape_prop.effects import Call
 
 
 @dataclass(frozen=True, slots=True, init=False)

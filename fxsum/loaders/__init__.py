@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fxsum._utils.process import random_state_kept
+from fxsum._utils.undo import applied
 from fxsum.errors import FxsumError
 from fxsum.loaders.inputs import choose_inputs
 from fxsum.loaders.libraries import check_layer_counts, quiet
 from fxsum.loaders.names import model_named
 from fxsum.loaders.request import Request
-from fxsum.process import random_state_kept
-from fxsum.undo import applied
 
 __all__ = ["Built", "build"]
 

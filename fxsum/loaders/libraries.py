@@ -16,11 +16,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fxsum import limits
+from fxsum._utils import limits
+from fxsum._utils.limits import LimitReached
+from fxsum._utils.process import registration_watched
+from fxsum._utils.undo import Undo, applied
 from fxsum.errors import FxsumError, did_you_mean
-from fxsum.limits import LimitReached
-from fxsum.process import registration_watched
-from fxsum.undo import Undo, applied
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ def construct(make: Callable[[], T], name: str, advice: str = "") -> T:
 @contextmanager
 def building(name: str) -> Iterator[None]:
     """`empty_weights`, with a limit on the modules and parameters that are made inside."""
-    from fxsum.tracing.weightless import empty_weights
+    from fxsum.fake.weightless import empty_weights
 
     def limited(undo: Undo) -> None:
         for what in "module", "parameter":

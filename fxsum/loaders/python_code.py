@@ -16,10 +16,10 @@ from typing import Any
 
 from torch import nn
 
+from fxsum._utils.signatures import named_parameters, required_parameters, takes_any_keyword
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import building, check_keys, construct, failing_as
 from fxsum.loaders.request import SET_CONFIG, Request
-from fxsum.loaders.signatures import named_parameters, required_parameters, takes_any_keyword
 
 
 def is_importable(module: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from fxsum.costs.registry import Price
-from fxsum.tracing.inputs import is_cache_path
+from fxsum.model.inputs import is_cache_path
 from fxsum.tracing.recorder import Operand, Operation
 from fxsum.tracing.run import Run
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fxsum.records import Peak
+from fxsum.dag.records import Peak
 from fxsum.tracing.run import Run
 
 

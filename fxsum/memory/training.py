@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fxsum.dag.records import Settings, Weight
 from fxsum.errors import FxsumError
-from fxsum.records import Settings, Weight
-from fxsum.tracing.fake import Fake
-from fxsum.tracing.inputs import tensors_by_path
+from fxsum.fake.tensor import Fake
+from fxsum.model.inputs import tensors_by_path
 from fxsum.tracing.run import Run
 
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]

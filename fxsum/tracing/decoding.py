@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxsum._utils.objects import attributes_of, is_plain_object
 from fxsum.errors import FxsumError
-from fxsum.tracing.fake import Fake
-from fxsum.tracing.inputs import (
+from fxsum.fake.tensor import Fake
+from fxsum.model.inputs import (
     Arguments,
     is_cache_path,
     positional_names,
     signature_of,
     tensors_by_path,
 )
-from fxsum.tracing.objects import attributes_of, is_plain_object
 from fxsum.tracing.run import Run
 
 _NO_CACHE = (

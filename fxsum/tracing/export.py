@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate, map_arg
 
-from fxsum.tracing.effects import rebuilt
-from fxsum.tracing.fake import Fake
-from fxsum.tracing.inputs import tensors_by_path
+from fxsum.fake.tensor import Fake
+from fxsum.model.inputs import tensors_by_path
+from fxsum.shape_prop.effects import rebuilt
 from fxsum.tracing.run import Run
 
 _META = torch.device("meta")

@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fxsum._utils.limits import LimitReached
 from fxsum.errors import FxsumError, printable
-from fxsum.limits import LimitReached
+from fxsum.model.inputs import Arguments, signature_of
+from fxsum.shape_prop.shapes import Mismatch
 from fxsum.spec import Spec, as_dtype
-from fxsum.tracing.inputs import Arguments, signature_of
 from fxsum.tracing.losses import RealLeaf
 from fxsum.tracing.recorder import Failure
 from fxsum.tracing.run import Conditions, Run
-from fxsum.tracing.shapes import Mismatch
 
 _OURS, _TORCHS = Path(__file__).parents[1], Path(torch.__file__).parent
 _WANTS_INTEGERS = re.compile(r"\b(indices|index|Long|long|int64|integer)\b")

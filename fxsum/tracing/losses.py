@@ -10,9 +10,9 @@ from torch.distributions import Distribution
 
 from fxsum import _torch
 from fxsum.errors import FxsumError
-from fxsum.tracing.fake import Fake
-from fxsum.tracing.inputs import tensors_by_path
-from fxsum.tracing.twins import Twins
+from fxsum.fake.conversion import Twins
+from fxsum.fake.tensor import Fake
+from fxsum.model.inputs import tensors_by_path
 
 
 class RealLeaf(FxsumError):

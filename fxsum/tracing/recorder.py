@@ -12,24 +12,25 @@ import torch
 from torch import Tensor, fx
 from torch.nn.parameter import is_lazy
 
-from fxsum import _torch, limits
+from fxsum import _torch
+from fxsum._utils import limits
+from fxsum._utils.limits import LimitReached
+from fxsum.dag.records import TensorInfo
 from fxsum.errors import FxsumError
-from fxsum.limits import LimitReached
-from fxsum.records import TensorInfo
-from fxsum.tracing import substitutes
-from fxsum.tracing.autocast import Autocast
-from fxsum.tracing.devices import on_the_cpu
-from fxsum.tracing.effects import Call, replaced
-from fxsum.tracing.fake import Fake, Ledger, Storage, alias_of
-from fxsum.tracing.functions import Function, Handling, function_of
-from fxsum.tracing.kernels import Kernels, take_over
+from fxsum.fake.conversion import Twins
+from fxsum.fake.devices import on_the_cpu
+from fxsum.fake.operators import traits_of
+from fxsum.fake.tensor import Fake, Ledger, Storage, alias_of
+from fxsum.shape_prop.effects import Call, replaced
+from fxsum.shape_prop.functions import Function, Handling, function_of
+from fxsum.shape_prop.kernels import Kernels, take_over
+from fxsum.shape_prop.propagation import Propagator, Runner
+from fxsum.shape_prop.values.reading import read
+from fxsum.shape_prop.values.replay import Values
 from fxsum.tracing.losses import refuse_real_leaves
-from fxsum.tracing.operators import traits_of
-from fxsum.tracing.propagation import Propagator, Runner
-from fxsum.tracing.reading import read
+from fxsum.tracing.overrides import substitutes
+from fxsum.tracing.overrides.autocast import Autocast
 from fxsum.tracing.scopes import Scopes
-from fxsum.tracing.twins import Twins
-from fxsum.tracing.values import Values
 
 _PASS, _RECORD = Handling.PASS, Handling.RECORD
 _DETACH = torch.ops.aten.detach.default

@@ -14,28 +14,29 @@ import numpy
 import torch
 from torch import Tensor
 
-from fxsum import _torch, process
+from fxsum import _torch
+from fxsum._utils import process
+from fxsum._utils.limits import LimitReached
+from fxsum._utils.undo import Change, run_with
 from fxsum.errors import FxsumError
-from fxsum.limits import LimitReached
-from fxsum.spec import Spec
-from fxsum.tracing.copying import Copier
-from fxsum.tracing.effects import Call, replaced
-from fxsum.tracing.escaped import caches_cleared
-from fxsum.tracing.fake import Fake, Storage, alias_of
-from fxsum.tracing.inputs import (
+from fxsum.fake.conversion import Twins
+from fxsum.fake.tensor import Fake, Storage, alias_of
+from fxsum.model.copying import Copier
+from fxsum.model.inputs import (
     Arguments,
     dtype_by_name,
     is_cache_path,
     positional_names,
     tensors_by_path,
 )
-from fxsum.tracing.inventory import Inventory
+from fxsum.model.inventory import Inventory
+from fxsum.model.subject import Subject
+from fxsum.shape_prop.effects import Call, replaced
+from fxsum.shape_prop.values.escaped import caches_cleared
+from fxsum.spec import Spec
 from fxsum.tracing.losses import loss_of, refuse_real_leaves
 from fxsum.tracing.recorder import FAILED_CALL, Failure, Operand, Recorder, operand_of
 from fxsum.tracing.scopes import FAILED_MODULE, Scopes
-from fxsum.tracing.subject import Subject
-from fxsum.tracing.twins import Twins
-from fxsum.undo import Change, run_with
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from fxsum import _torch, limits
-from fxsum.limits import LimitReached
-from fxsum.records import ModuleCall, Nested
-from fxsum.tracing.effects import ATOMS, SEQUENCES
-from fxsum.tracing.fake import Fake
-from fxsum.tracing.kernels import Kernels
+from fxsum import _torch
+from fxsum._utils import limits
+from fxsum._utils.limits import LimitReached
+from fxsum.dag.records import ModuleCall, Nested
+from fxsum.fake.tensor import Fake
+from fxsum.shape_prop.effects import ATOMS, SEQUENCES
+from fxsum.shape_prop.kernels import Kernels
 
 # A list of all layers' caches, passed to each layer, would otherwise make the record quadratic.
 _ITEMS_DESCRIBED = 64

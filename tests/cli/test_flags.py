@@ -14,7 +14,7 @@ import fxsum
 from fxsum.cli import flags
 from fxsum.cli.values import Input, Shaped, input_from, setting_from
 from fxsum.options import AnalysisOptions
-from fxsum.render.options import SaveOptions
+from fxsum.views.options import SaveOptions
 
 NET = "models.py:Net -i 1x3x8x8"
 NET_PARAMS = 27 * 16 + 16 + 16 * 10 + 10

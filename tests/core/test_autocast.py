@@ -9,8 +9,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import fxsum
-from fxsum.tracing import autocast
-from fxsum.undo import applied
+from fxsum._utils.undo import applied
+from fxsum.tracing.overrides import autocast
 from tests.reference import Fn
 
 FUNCTIONS = {

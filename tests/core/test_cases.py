@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fxsum
-from fxsum.tracing import kernels
+from fxsum.shape_prop import kernels
 from tests.cases import CASES
 from tests.reference import snapshot
 

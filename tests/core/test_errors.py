@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import fxsum
-from fxsum import FxsumError, Spec, TraceError, limits
+from fxsum import FxsumError, Spec, TraceError
+from fxsum._utils import limits
 from tests.reference import Fn
 
 LAYER = nn.Linear(4, 2)

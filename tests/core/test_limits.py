@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxsum
-from fxsum import limits
+from fxsum._utils import limits
 from tests.reference import Fn, in_a_process
 
 
@@ -15,7 +15,7 @@ def test_an_endless_loop_meets_the_limit_before_memory_runs_out():
     """At a tenth of the limit, it takes under a tenth of 3.5 GiB."""
     printed = in_a_process("""
         import resource
-        from fxsum import limits
+        from fxsum._utils import limits
 
         def for_ever(x):
             while True:

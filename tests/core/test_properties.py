@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxsum
-from fxsum.units import format_bytes, format_count, parse_bytes, parse_count
+from fxsum._utils.units import format_bytes, format_count, parse_bytes, parse_count
 from tests.reference import real_peak, real_run
 
 small = st.integers(1, 3)

@@ -8,7 +8,7 @@ from torch import nn
 
 import fxsum
 from fxsum import FxsumError, Spec
-from fxsum.search import largest_within
+from fxsum.studies.search import largest_within
 from tests.reference import Fn, small_llama
 
 TOKENS = Spec(("batch", "seq"), torch.long)

@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from fxsum import _torch
-from fxsum.undo import applied, set_attribute
+from fxsum._utils.undo import applied, set_attribute
 
 aten = torch.ops.aten
 

@@ -69,7 +69,7 @@ def test_a_kernel_that_lies_about_its_writes(operator, pick):
 
 
 def test_a_weight_over_the_cap_is_not_copied(monkeypatch):
-    monkeypatch.setattr("fxsum.tracing.values.CAP_BYTES", 2**12)
+    monkeypatch.setattr("fxsum.shape_prop.values.replay.CAP_BYTES", 2**12)
     model = Fn(lambda self, x: bool(self.layer(x).sum()), layer=nn.Linear(64, 64))
     assert not fxsum.analyze(model, torch.ones(64)).exact
     model.layer = nn.Embedding(64, 64)

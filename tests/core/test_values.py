@@ -154,7 +154,7 @@ def test_an_operator_that_the_cpu_lacks_in_half_precision():
 
 
 def test_large_values_do_not_push_out_a_small_one(monkeypatch):
-    monkeypatch.setattr("fxsum.tracing.values._KEPT_BYTES", 2**22)
+    monkeypatch.setattr("fxsum.shape_prop.values.replay._KEPT_BYTES", 2**22)
     runs = []
 
     @torch.library.custom_op("test_values::first", mutates_args=())

@@ -12,7 +12,7 @@ import torch
 from torch.fx.passes.shape_prop import ShapeProp
 
 import fxsum
-from fxsum.tracing import kernels
+from fxsum.shape_prop import kernels
 from tests import zoo
 
 for library in ("torchvision", "timm", "transformers", "diffusers"):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxsum
-from fxsum.render.palette import SKIP
+from fxsum.views.diagram.palette import SKIP
 from tests.views.models import (
     AWKWARD_NAMES,
     Block,

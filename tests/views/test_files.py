@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fxsum
-from fxsum import limits
+from fxsum._utils import limits
 from tests.reference import Fn
 
 

@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 import fxsum
-from fxsum.units import format_bytes
+from fxsum._utils.units import format_bytes
 from tests.views.models import AWKWARD_NAMES, Block, Stack, awkwardly_named, stack
 
 

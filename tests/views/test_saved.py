@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fxsum
-from fxsum.report.saved import VERSION
+from fxsum.dag.saved import VERSION
 from tests.views.models import awkwardly_named, block_params, stack
 
 KEPT = Path(__file__).parent / "saved"

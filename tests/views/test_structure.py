@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fxsum
-from fxsum.render.palette import SKIP, swatch_of
+from fxsum.views.diagram.palette import SKIP, swatch_of
 from tests.views.models import Block, block_params, boxes, laid_out, stack
 from tests.views.test_sums import check_sums
 

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fxsum
-from fxsum.render.flow import Flow
-from fxsum.render.options import View
-from fxsum.render.outline import Outline
-from fxsum.render.parts import AT
-from fxsum.render.repeats import repeats
-from fxsum.render.wiring import signal_nodes
-from fxsum.results import measurements_of
+from fxsum.report import measurements_of
+from fxsum.views.diagram.flow import Flow
+from fxsum.views.diagram.wiring import signal_nodes
+from fxsum.views.options import View
+from fxsum.views.outline.hierarchy import Outline
+from fxsum.views.outline.parts import AT
+from fxsum.views.outline.repeats import repeats
 from tests.cases import CASES
 from tests.views.models import Block, Stack, boxes, failed_halfway, laid_out
 

@@ -16,7 +16,7 @@ from fxsum.compat.megengine import _tables
 from fxsum.compat.megengine._operations import is_counted
 from fxsum.compat.megengine._tables import Row, Table, scaled, text_of
 from fxsum.compat.megengine._values import activation_moments, with_tensors
-from fxsum.records import ModuleCall
+from fxsum.dag.records import ModuleCall
 from fxsum.spec import Spec
 
 __all__ = ["module_stats"]

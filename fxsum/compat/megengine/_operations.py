@@ -9,7 +9,7 @@ from torch import nn
 
 from fxsum.compat._layers import first_tensor
 from fxsum.compat._study import Study
-from fxsum.records import ModuleCall
+from fxsum.dag.records import ModuleCall
 
 
 def _classes(*patterns: str) -> tuple[type[nn.Module], ...]:

@@ -11,8 +11,8 @@ from fxsum.compat._layers import first_tensor
 from fxsum.compat._study import Study
 from fxsum.compat.megengine._operations import flops_of
 from fxsum.compat.megengine._values import UNKNOWN, Moments, moments_of
+from fxsum.dag.records import ModuleCall, Nested, tensors_in
 from fxsum.errors import printable
-from fxsum.records import ModuleCall, Nested, tensors_in
 from fxsum.spec import as_dtype
 
 Row = dict[str, Any]

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fxsum import _torch
-from fxsum.tracing.copying import Copier
-from fxsum.tracing.effects import rebuilt
-from fxsum.tracing.inputs import tensors_by_path
-from fxsum.tracing.isolation import isolated
-from fxsum.tracing.operators import run_with_own_draws
+from fxsum._utils.isolation import isolated
+from fxsum.fake.operators import run_with_own_draws
+from fxsum.model.copying import Copier
+from fxsum.model.inputs import tensors_by_path
+from fxsum.shape_prop.effects import rebuilt
 
 Moments = dict[str, str]
 UNKNOWN: Moments = {"mean": "", "std": ""}

@@ -11,8 +11,8 @@ from torch import nn
 from fxsum.compat._layers import is_childless
 from fxsum.compat._study import Study
 from fxsum.compat.torchinfo.layer_info import LayerInfo
+from fxsum.dag.records import ModuleCall, Nested, TensorInfo
 from fxsum.errors import printable
-from fxsum.records import ModuleCall, Nested, TensorInfo
 
 
 def _kernel_size(module: nn.Module) -> int | list[int] | None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from fxsum.compat._study import count, size
 from fxsum.compat.torchinfo.enums import ColumnSettings
-from fxsum.records import Weight
+from fxsum.dag.records import Weight
 
 BLANK = "--"
 _RECURSIVE = "(recursive)"

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxsum._utils.units import format_shape
 from fxsum.errors import FxsumError
 from fxsum.loaders.files.checkpoint import free_name, module_at
 from fxsum.loaders.files.exported_graph import (
@@ -32,7 +33,6 @@ from fxsum.loaders.files.exported_graph import (
 from fxsum.loaders.libraries import failing_as
 from fxsum.loaders.request import UNPICKLE, Request
 from fxsum.spec import Spec
-from fxsum.units import format_shape
 
 _SCHEMA = 8
 _NAME_FIELDS = {

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from fxsum._utils.signatures import named_parameters
 from fxsum.errors import FxsumError
 from fxsum.loaders.inputs.diffusers_inputs import diffusers_guesses
 from fxsum.loaders.inputs.guesses import Situation, first_that_runs
 from fxsum.loaders.inputs.transformers_inputs import transformers_guesses
 from fxsum.loaders.request import Request
-from fxsum.loaders.signatures import named_parameters
 from fxsum.spec import Spec
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

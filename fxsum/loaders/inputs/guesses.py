@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxsum._utils.signatures import named_parameters, required_parameters
+from fxsum._utils.units import format_shape
 from fxsum.errors import FxsumError, TraceError
 from fxsum.loaders.request import SET_CONFIG, Request
-from fxsum.loaders.signatures import named_parameters, required_parameters
-from fxsum.results import measurements_of
-from fxsum.units import format_shape
+from fxsum.report import measurements_of
 
 Inputs = dict[str, Any]
 

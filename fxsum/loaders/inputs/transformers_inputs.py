@@ -11,13 +11,13 @@ from typing import Any
 
 from torch import nn
 
+from fxsum._utils.signatures import named_parameters
 from fxsum.errors import TraceError
 from fxsum.loaders.inputs.audio import audio_layouts
 from fxsum.loaders.inputs.guesses import Guess, Inputs, Situation
 from fxsum.loaders.inputs.images import image_layouts
 from fxsum.loaders.inputs.settings import Settings
 from fxsum.loaders.inputs.text import Placeholders, companions, text_inputs
-from fxsum.loaders.signatures import named_parameters
 
 _MEDIA: dict[str, Callable[[Situation], Iterator[Inputs]]] = {
     "image": image_layouts,

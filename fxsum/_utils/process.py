@@ -1,0 +1,240 @@
+"""Every change that fxsum makes to the whole process. docs/api.md lists them for users.
+
+Each is a `Change`, and lasts as long as the call that needs it. torch is imported only on use.
+"""
+
+from __future__ import annotations
+
+import copy
+import gc
+import inspect
+import pickle
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from typing import Any, NamedTuple
+
+from fxsum._utils.undo import Undo, set_attribute, shared, unwind
+
+# The tracer adds frames to each module call, so a deep model needs more than it does alone.
+_RECURSION_LIMIT = 8000
+_LEGACY_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
+_TORCH_RANDOM = {
+    "manual_seed": "manual_seed",
+    "seed": "seed",
+    "initial_seed": "initial_seed",
+    "get_rng_state": "get_state",
+    "set_rng_state": "set_state",
+}
+
+
+class Generators(NamedTuple):
+    """A random generator for each library. NumPy's is None until `numpy.random` is imported."""
+
+    python: Any
+    numpy: Any
+    torch: Any
+
+
+class _Thread(threading.local):
+    """What fxsum is doing in the current thread."""
+
+    is_quiet = keeps_random_state = False
+    generators: Generators | None = None  # those that it draws from, if not the global ones
+
+    def match(self, message: str) -> bool:
+        """As the pattern of a warnings filter: match all that a quiet thread says."""
+        return self.is_quiet
+
+
+_thread = _Thread()
+
+
+@shared
+def collector_paused(undo: Undo) -> None:
+    """Pause the garbage collector.
+
+    It slows rendering, and in a trace it would free tensors unpredictably and change the peak.
+    """
+    if gc.isenabled():
+        undo.append(gc.enable)
+        gc.disable()
+
+
+@shared
+def deep_recursion(undo: Undo) -> None:
+    undo.append(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
+
+
+@shared
+def _warnings_filtered(undo: Undo) -> None:
+    filters: Any = warnings.filters
+    entry = ("ignore", _thread, Warning, None, 0)
+    undo.append(lambda: entry in filters and filters.remove(entry))
+    filters.insert(0, entry)
+
+
+def warnings_ignored(undo: Undo) -> None:
+    """Drop this thread's warnings, and no other's."""
+    set_attribute(undo, _thread, "is_quiet", True)
+    _warnings_filtered(undo)
+
+
+@shared
+def compiler_off(undo: Undo) -> None:
+    """Make `torch.compile` run its functions as they are."""
+    from fxsum import _torch
+
+    if _torch.compiler_is_loaded():
+        set_attribute(undo, *_torch.eager_stance())
+
+
+def _global_generators() -> Generators:
+    import torch
+
+    numpy_random = sys.modules.get("numpy.random")
+    numpy_generator = numpy_random and numpy_random.mtrand._rand
+    return Generators(vars(random)["_inst"], numpy_generator, torch.default_generator)
+
+
+def is_global_generator(value: object) -> bool:
+    return any(value is generator for generator in _global_generators())
+
+
+def own_torch_generator() -> Any:
+    """The generator that this thread's random operators must use, or None for the global one."""
+    return _thread.generators and _thread.generators.torch
+
+
+def host_random_state() -> bytes:
+    """A value that changes with each draw of this thread's from Python's or NumPy's generator."""
+    in_use = filter(None, (_global_generators(), _thread.generators))
+    states = [(python.getstate(), numpy and numpy.get_state(False)) for python, numpy, _ in in_use]
+    return pickle.dumps(states)
+
+
+def _rewinder(generators: Generators) -> Callable[[], None]:
+    """Return a function that puts the generators back to where they are now."""
+    python, numpy, torch = generators
+    states = python.getstate(), numpy and numpy.get_state(legacy=False), torch.get_state()
+
+    def rewind() -> None:
+        python.setstate(states[0])
+        if numpy:
+            numpy.set_state(states[1])
+        torch.set_state(states[2])
+
+    return rewind
+
+
+def _random_functions() -> Iterator[tuple[Any, str, str, str]]:
+    """Yield each function of a global generator: its module, name, library and method."""
+    import torch
+
+    generators = _global_generators()
+    for library, module in ("python", random), ("numpy", sys.modules.get("numpy.random")):
+        generator = getattr(generators, library)
+        for name in module.__all__ if module else ():
+            if callable(getattr(generator, name, None)):
+                yield module, name, library, name
+    for module in torch, torch.random:
+        for name, method in _TORCH_RANDOM.items():
+            yield module, name, "torch", method
+
+
+def _redirected(function: Any, library: str, method: str) -> Callable[..., Any]:
+    @wraps(function)
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        own = getattr(_thread.generators, library, None)
+        if own is None:
+            return function(*args, **kwargs)
+        if library == "torch":  # its generators' methods take no keywords
+            args, kwargs = (*args, *kwargs.values()), {}
+            args = tuple(map(int, args)) if method == "manual_seed" else args
+        return getattr(own, method)(*args, **kwargs)
+
+    return draw
+
+
+@shared
+def _draws_redirected(undo: Undo) -> None:
+    for module, name, library, method in _random_functions():
+        set_attribute(undo, module, name, _redirected(getattr(module, name), library, method))
+
+
+def random_state_kept(undo: Undo) -> None:
+    """Leave Python's, NumPy's and torch's generators as if this thread had drawn nothing.
+
+    A thread that is alone rewinds them. That would hand out another thread's numbers twice, so in
+    company it draws from copies.
+    """
+    current = _thread.generators or _global_generators()
+    rewind, redirection = _rewinder(current), Undo()
+
+    def draw_from_copies(is_alone: bool) -> None:
+        python, numpy, torch = _global_generators()
+        copies = Generators(copy.copy(python), copy.deepcopy(numpy), torch.clone_state())
+        if is_alone:
+            rewind()
+        _draws_redirected(redirection)
+        set_attribute(redirection, _thread, "generators", copies)
+
+    if not _thread.keeps_random_state:
+        set_attribute(undo, _thread, "keeps_random_state", True)
+        undo.append(partial(unwind, redirection))
+        if len(sys._current_frames()) > 1:
+            return draw_from_copies(is_alone=False)
+        start, alone = threading.Thread.start, threading.get_ident()
+
+        def start_in_company(thread: threading.Thread) -> None:
+            if threading.get_ident() == alone and _thread.generators is None:
+                draw_from_copies(is_alone=True)
+            start(thread)
+
+        set_attribute(undo, threading.Thread, "start", start_in_company)
+    undo.append(lambda: _thread.generators not in (None, current) or rewind())
+
+
+@shared
+def stand_ins(undo: Undo) -> None:
+    """Replace the few names of torch's that no mode sees, and that fail in a trace.
+
+    They are put in only after a run has failed on one.
+    """
+    import torch
+    from torch.nn.attention.bias import CausalBias
+
+    from fxsum import _torch
+
+    def new_mask(kind: type[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        with _torch.no_modes():
+            return torch.empty(0).as_subclass(kind)
+
+    apply = inspect.getattr_static(torch.autograd.Function, "apply")
+
+    def apply_to_fakes(function: Any, *args: Any, **kwargs: Any) -> Any:
+        # In a trace, a cast that changes nothing gives a real tensor's fake one.
+        args = tuple(arg.to(arg.dtype) if torch.is_tensor(arg) else arg for arg in args)
+        return apply.__get__(None, function)(*args, **kwargs)
+
+    set_attribute(undo, CausalBias, "__new__", staticmethod(new_mask))
+    set_attribute(undo, torch.autograd.Function, "apply", classmethod(apply_to_fakes))
+    if not torch.cuda.is_available():
+        for name in "synchronize", "set_device":
+            set_attribute(undo, torch.cuda, name, lambda *_, **__: None)
+        set_attribute(undo, torch.cuda, "current_device", lambda: 0)
+        for kind in _LEGACY_TYPES:
+            set_attribute(undo, torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+
+
+def registration_watched(undo: Undo, what: str, hook: Callable[..., Any]) -> None:
+    """Call `hook` whenever this thread gives any module a "module" or a "parameter"."""
+    from fxsum import _torch
+
+    hooks, thread = _torch.registration_hooks(what), threading.get_ident()
+    undo.append(partial(hooks.pop, hook, None))
+    hooks[hook] = lambda *args: hook(*args) if threading.get_ident() == thread else None

@@ -1,0 +1,187 @@
+"""The plain records that a report is made of. None holds a tensor or needs torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias, TypedDict
+
+from fxsum._utils.units import format_shape
+
+Family = Literal[
+    "linear",  # matrix products, with or without weights
+    "convolution",
+    "attention",
+    "recurrent",
+    "embedding",
+    "normalization",  # softmax too
+    "pooling",  # resampling too
+    "elementwise",
+    "reduction",
+    "movement",  # copies, casts, concatenation, indexing
+    "view",
+    "creation",
+    "other",
+]
+NodeKind = Literal["input", "operation", "parameter", "output"]
+
+
+class TensorInfo(NamedTuple):
+    """A tensor's description. `dtype` is torch's name without the prefix, as in "float32"."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{format_shape(self.shape)} {self.dtype}"
+
+
+# Sequences and mappings become plain tuples of their values; whatever else is no tensor, None.
+Nested: TypeAlias = "TensorInfo | tuple[Nested, ...] | None"
+
+
+def tensors_in(nested: Nested) -> Iterator[TensorInfo]:
+    """The tensors of a nested value, depth first."""
+    if isinstance(nested, TensorInfo):
+        yield nested
+    elif nested is not None:
+        for item in nested:
+            yield from tensors_in(item)
+
+
+class Weight(NamedTuple):
+    """One distinct parameter or buffer."""
+
+    name: str  # qualified, under its first owner
+    module: str
+    shape: tuple[int, ...]  # the logical one, for a quantised weight
+    dtype: str
+    numel: int
+    nbytes: int
+    trainable: bool
+    is_buffer: bool
+    aliases: tuple[str, ...] = ()  # its qualified names in other modules, when tied
+
+
+class ModuleInfo(NamedTuple):
+    """One distinct module, called or not. A module held under two names has the first."""
+
+    name: str
+    type: str
+    parent: str | None
+    kernel: tuple[int, ...] | None = None
+
+
+class ModuleCall(NamedTuple):
+    """One call of a module. Calls are listed as they began, so the root's is number 0."""
+
+    module: str
+    parent: int | None  # the call that made it; containers such as ModuleList are never called
+    start: int  # its operations, its children's included, are the nodes in range(start, stop)
+    stop: int
+    args: tuple[Nested, ...]
+    kwargs: tuple[Nested, ...]
+    result: Nested
+    # Python never called it, but a matrix product used its weights, as MultiheadAttention's
+    # `out_proj` or a layer inside TorchScript.
+    implied: bool = False
+    result_is_mapping: bool = False
+
+
+class Node(TypedDict):
+    """The attributes of a node of the DAG.
+
+    Nodes are numbered from 0: the inputs, the operations as they ran, the outputs, and last one
+    "parameter" node for each parameter that no operation of its own module uses. An edge has the
+    attribute `tensor`, a `TensorInfo`.
+    """
+
+    kind: NodeKind
+    name: str  # "conv2d", "add", "attention"; an input's, output's or parameter's own name
+    family: Family
+    module: str
+    call: int | None  # the innermost module call; None for all but operations
+    inputs: tuple[TensorInfo, ...]  # the operands that are no parameters or buffers
+    outputs: tuple[TensorInfo, ...]
+    is_cache: bool  # an input or output that belongs to the key-value cache or the recurrent state
+    params: int
+    trainable_params: int
+    param_bytes: int
+    macs: int
+    flops: int
+    activation_bytes: int
+    backward_macs: int
+    backward_flops: int
+    saved_bytes: int
+    live_bytes: int  # the most storage alive during an operation, weights included; never summed
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """Sums over nodes of the DAG."""
+
+    params: int = 0
+    trainable_params: int = 0
+    param_bytes: int = 0
+    macs: int = 0
+    flops: int = 0
+    activation_bytes: int = 0
+    backward_macs: int = 0
+    backward_flops: int = 0
+    saved_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """A remark on a report. `place` is a module's qualified name, "" for the whole model."""
+
+    code: str
+    place: str
+    message: str
+    inexact: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}" if self.place else self.message
+
+
+@dataclass(frozen=True, slots=True)
+class Peak:
+    """Where the forward pass holds the most memory, and the bytes that make it up."""
+
+    module: str
+    weights: int
+    buffers: int
+    inputs: int
+    activations: int
+    cache: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.buffers + self.inputs + self.activations + self.cache
+
+
+@dataclass(frozen=True, slots=True)
+class Training:
+    """One training step. With several devices the bytes are an estimate of one device's."""
+
+    backward_macs: int
+    backward_flops: int
+    saved_bytes: int
+    param_bytes: int
+    grad_bytes: int
+    optimizer_bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The options that a report was made with, by name."""
+
+    mode: str = "eval"
+    dtype: str | None = None
+    autocast: str | None = None
+    optimizer: str | None = None
+    devices: int = 1
+    sharding: str | None = None
+    context: int | None = None

@@ -1,0 +1,217 @@
+"""Storage-free twins of real and meta tensors, and the walk that finds a call's operands."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxsum import _torch
+from fxsum.errors import FxsumError
+from fxsum.fake.packed import Packed
+from fxsum.fake.tensor import (
+    QUANTIZED,
+    USUAL_FAKES,
+    Fake,
+    FakeParameter,
+    Layout,
+    Layouts,
+    Ledger,
+    Storage,
+    carried_by,
+    dense_strides,
+    make_fake,
+)
+from fxsum.model.inputs import tensors_by_path
+from fxsum.shape_prop.effects import SEQUENCES, Source
+from fxsum.shape_prop.miniatures import order_of
+from fxsum.shape_prop.values.escaped import real_value
+
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_OWN_KEY = frozenset(
+    {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """What a tensor occupies, which for a wrapper is what its inner tensors do."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return sum(stored_bytes(part) for part in inner if isinstance(part, Tensor))
+    if tensor.layout is not torch.strided:
+        return sum(map(stored_bytes, _torch.sparse_parts(tensor)))
+    return tensor.numel() * tensor.dtype.itemsize
+
+
+@cache
+def _twin_class(kind: type[nn.Parameter]) -> type[Fake]:
+    """A parameter class of a library's own keeps its methods, and loses its constructor."""
+    return type(kind.__name__, (FakeParameter, kind), {})
+
+
+def _fetch(tensor: Tensor, layout: Layout) -> Tensor:
+    """Copy a tensor's values to new memory on the CPU."""
+    if layout.stored is not None or layout.dtype in QUANTIZED:
+        return tensor.detach().cpu().clone()
+    return tensor.detach().to("cpu", layout.dtype, copy=True).resolve_conj()
+
+
+def _source_of(tensor: Tensor, layout: Layout, is_dense: bool) -> Source:
+    """The start of a trail at a tensor that has values."""
+    is_as_laid_out = (
+        is_dense
+        and tensor.is_cpu
+        and tensor.dtype is layout.dtype
+        and tensor.stride() == layout.strides
+        and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+    source = Source(layout, partial(_fetch, tensor, layout), tensor if is_as_laid_out else None)
+    if layout.stored is not None:
+        source.values = [_fetch(tensor, layout)]
+    return source
+
+
+class Twins:
+    """Makes the twins of one trace. With `dtype`, floating ones are cast to it."""
+
+    def __init__(self, dtype: torch.dtype | None = None) -> None:
+        self.dtype = dtype
+        self.layouts = Layouts()
+        self.originals: dict[Storage, Tensor] = {}  # of the resident twins
+        self.adopted_trainable = False  # forward reached a real tensor that requires a gradient
+        self._resident: dict[int, tuple[Tensor, Fake]] = {}
+        self._views: dict[tuple[Any, ...], Storage] = {}
+        self._packed: dict[int, Packed] = {}
+
+    def cast(self, dtype: torch.dtype) -> torch.dtype:
+        return self.dtype if self.dtype is not None and dtype.is_floating_point else dtype
+
+    def resident(self, tensor: Tensor, cast: bool = True) -> Fake:
+        """The twin of a weight or a constant: always the same one, so that ties are kept."""
+        known = self._resident.get(id(tensor))
+        if known is not None:
+            return known[1]
+        twin = self.make(tensor, None, cast)
+        self._resident[id(tensor)] = tensor, twin
+        self.originals.setdefault(twin.fx_storage, tensor)
+        if self.dtype is not None and vars(tensor):
+            # A cast leaves alone what a weight carries.
+            for _, carried in tensors_by_path(carried_by(tensor)):
+                self.resident(carried, cast=isinstance(carried, nn.Parameter))
+        return twin
+
+    def make(self, tensor: Tensor, ledger: Ledger | None, cast: bool = True) -> Fake:
+        if isinstance(tensor, Fake):  # left over from an earlier trace
+            with suppress(FxsumError):
+                tensor = real_value(tensor)
+        kind = type(tensor)
+        is_plain = kind in _PLAIN_TENSORS and tensor.layout is torch.strided
+        if tensor.is_nested or (tensor.is_meta and tensor.layout is not torch.strided):
+            what = "nested" if tensor.is_nested else "sparse meta"
+            raise FxsumError(f"fxsum cannot trace a {what} tensor. Pass a dense or padded one.")
+        is_wrapper = not is_plain and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        dtype = self.cast(tensor.dtype) if cast else tensor.dtype
+        layout = self._layout(tensor, dtype, is_wrapper)
+        is_dense = is_plain or (not is_wrapper and layout.stored is None)
+        key = self._view_key(tensor, layout) if is_dense and ledger is None else None
+        storage = self._views.get(key) if key else None
+        if storage is None:
+            has_values = not (tensor.is_meta or is_wrapper)
+            source = _source_of(tensor, layout, is_dense) if has_values else Source(layout, None)
+            storage = Storage(
+                layout.span if is_dense else stored_bytes(tensor), (source, 0), ledger
+            )
+            if key:
+                self._views[key] = storage
+            if is_dense:
+                offset = tensor.storage_offset() * dtype.itemsize
+                storage.start = _torch.storage_identity(tensor), int(offset)
+        twin_kind: type[Fake] = Fake
+        if kind is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter)):
+            is_own_class = not is_plain and not is_wrapper and kind is not nn.Parameter
+            twin_kind = _twin_class(kind) if is_own_class else FakeParameter
+        twin = make_fake(layout, storage, twin_kind, tensor.requires_grad)
+        if vars(tensor):
+            vars(twin).update(carried_by(tensor))
+        return twin
+
+    def _layout(self, tensor: Tensor, dtype: torch.dtype, is_wrapper: bool) -> Layout:
+        shape = tuple(tensor.shape)
+        if is_wrapper:
+            return self.layouts.dense(shape, dtype)
+        if tensor.layout is not torch.strided:
+            return self.layouts.of(tensor)
+        strides = tensor.stride()
+        layout = self.layouts[shape, strides, 0, dtype]
+        if layout.span > layout.info.nbytes:
+            # A slice of something bigger is charged for its own elements only.
+            order = order_of(shape, strides)
+            return self.layouts[shape, dense_strides(shape, order), 0, dtype]
+        return layout
+
+    @staticmethod
+    def _view_key(tensor: Tensor, layout: Layout) -> tuple[Any, ...] | None:
+        """Equal for tensors over the very same elements of one storage."""
+        if not layout.numel:
+            return None
+        extent = layout.numel if layout.strides == tensor.stride() else tensor.stride()
+        return _torch.storage_identity(tensor), tensor.storage_offset(), extent, tensor.dtype
+
+    def given(
+        self, layout: Layout, fill: float | None, ledger: Ledger | None, kind: type[Fake] = Fake
+    ) -> Fake:
+        """A new tensor that holds `fill` everywhere, or has no values."""
+        fetch = None
+        if fill is not None:
+            fetch = partial(torch.full, layout.shape, fill, dtype=layout.dtype)
+        return make_fake(layout, Storage(layout.span, (Source(layout, fetch), 0), ledger), kind)
+
+    def packed(self, handle: torch.ScriptObject) -> Packed:
+        # Each trip through the dispatcher makes a new Python object; the hash is the C++ one's.
+        identity = hash(handle)
+        if identity not in self._packed:
+            self._packed[identity] = Packed(handle, self.layouts)
+        return self._packed[identity]
+
+    def adopt(self, tensor: Tensor) -> Fake:
+        """The backstop for a tensor that the structural copy did not reach."""
+        if isinstance(tensor, Fake) and tensor.fx_layout.trace is self.layouts.trace:
+            return tensor
+        with _torch.no_modes():
+            self.adopted_trainable |= tensor.requires_grad
+            return self.resident(tensor, cast=isinstance(tensor, nn.Parameter))
+
+    def signature(self, values: Any, operands: list[Any], odd: list[Any]) -> tuple[Any, ...]:
+        """A key for arguments. Tensors go to `operands`; to `odd`, all that bars a shortcut."""
+        key: list[Any] = []
+        trace = self.layouts.trace
+        for value in values:
+            kind = type(value)
+            if kind in USUAL_FAKES and value.fx_layout.trace is trace:
+                operands.append(value)
+                key.append(value.fx_layout)
+            elif kind in _OWN_KEY:
+                key.append(value)
+            elif kind is float or kind is bool or kind is complex:
+                key.append((kind, value))  # 1, 1.0 and True are equal, and promote differently
+            elif kind is tuple and _OWN_KEY.issuperset(map(type, value)):
+                key.append(value)
+            elif kind is dict:
+                key.append((tuple(value), self.signature(value.values(), operands, odd)))
+            elif isinstance(value, SEQUENCES):
+                key.append((kind, self.signature(value, operands, odd)))
+            elif kind is slice:
+                bounds = (value.start, value.stop, value.step)
+                key.append((kind, self.signature(bounds, operands, odd)))
+            elif isinstance(value, Tensor):
+                twin = self.adopt(value)
+                operands.append(twin)
+                key.append(twin.fx_layout)
+                if twin is not value:
+                    odd.append(value)
+            else:
+                odd.append(value)
+        return tuple(key)

@@ -1,0 +1,114 @@
+"""What an operator's schema and tags say about it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from fxsum import _torch
+from fxsum._utils.process import own_torch_generator
+
+# They take only a shape and a dtype from their first operand.
+_SHAPE_ONLY = (
+    "_like",
+    "::new_empty",
+    "::new_empty_strided",
+    "::new_zeros",
+    "::new_ones",
+    "::new_full",
+)
+_OVERWRITING = frozenset(
+    f"aten::{name}" for name in ("fill_", "zero_", "copy_", "normal_", "uniform_", "bernoulli_")
+)
+_UNTAGGED_ELEMENTWISE = frozenset(
+    f"aten::{name}"
+    for name in """
+    gelu gelu_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward hardtanh
+    hardtanh_backward leaky_relu leaky_relu_backward elu elu_backward softplus softplus_backward
+    mish mish_backward silu_backward floor_divide rsub complex polar _prelu_kernel
+    softshrink_backward hardshrink_backward __and__ __or__ __xor__
+    """.split()
+)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Traits:
+    name: str
+    written: tuple[tuple[int, str], ...]  # the position and name of each argument it writes to
+    takes_device: bool
+    has_out: bool
+    is_view: bool
+    is_elementwise: bool
+    is_random: bool
+    is_composite: bool
+    needs_values: bool  # its result or its output's shape depends on its operands' values
+    ignores_first: bool
+    overwrites_first: bool
+
+
+def _is_elementwise(op: _torch.OpOverload, name: str) -> bool:
+    namespace, _, short = name.partition("::")
+    # The in-place form of an operator often lacks its tags.
+    plain = short if short.endswith("__") else short.removesuffix("_")
+    if torch.Tag.pointwise in op.tags or f"{namespace}::{plain}" in _UNTAGGED_ELEMENTWISE:
+        return True
+    packet = getattr(getattr(torch.ops, namespace), plain, None) if plain != short else None
+    return packet is not None and any(
+        torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+@lru_cache(maxsize=4096)
+def traits_of(op: _torch.OpOverload) -> Traits:
+    schema = _torch.schema_of(op)
+    name, tags = schema.name, op.tags
+    is_random = torch.Tag.nondeterministic_seeded in tags
+    reshapes = torch.Tag.inplace_view in tags
+    return Traits(
+        name=name,
+        written=tuple(
+            (position, argument.name)
+            for position, argument in enumerate(schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write and not reshapes
+        ),
+        takes_device=any(each.name == "device" and each.kwarg_only for each in schema.arguments),
+        has_out=any(each.is_out for each in schema.arguments),
+        is_view=op.is_view or reshapes,
+        is_elementwise=not is_random and _is_elementwise(op, name),
+        is_random=is_random,
+        is_composite=_torch.has_kernel(op, "CompositeImplicitAutograd")
+        and not any(_torch.has_kernel(op, key) for key in ("CPU", "CompositeExplicitAutograd")),
+        needs_values=torch.Tag.data_dependent_output in tags
+        or torch.Tag.dynamic_output_shape in tags,
+        ignores_first=name.startswith("aten::") and name.endswith(_SHAPE_ONLY),
+        overwrites_first=name in _OVERWRITING,
+    )
+
+
+def drawing_from(
+    generator: torch.Generator, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[_torch.OpOverload, tuple[Any, ...], dict[str, Any]]:
+    """The overload and arguments with which a random operator leaves the global generator alone."""
+    wanted = {argument.name for argument in _torch.schema_of(op).arguments} | {"generator"}
+    for name in op.overloadpacket.overloads():
+        overload: _torch.OpOverload = getattr(op.overloadpacket, name)
+        if {argument.name for argument in _torch.schema_of(overload).arguments} == wanted:
+            return overload, args, kwargs | {"generator": generator}
+    raise NotImplementedError(f"{op} takes no generator")
+
+
+def run_with_own_draws(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator for real. If this thread has a generator of its own, draw from that."""
+    generator = own_torch_generator() if traits_of(op).is_random else None
+    if generator is not None and torch.Generator not in map(type, (*args, *kwargs.values())):
+        places = [leaf.device for leaf in args if isinstance(leaf, torch.Tensor)]
+        if all(
+            place.type == "cpu" for place in (*places, kwargs.get("device") or generator.device)
+        ):
+            with suppress(NotImplementedError):
+                op, args, kwargs = drawing_from(generator, op, args, kwargs)
+    return op(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""A copy of the model that is safe to run, its weights and its arguments."""

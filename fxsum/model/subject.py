@@ -1,0 +1,192 @@
+"""The model under study, as a structural copy that is safe to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
+
+from fxsum import _torch
+from fxsum._utils import limits
+from fxsum.dag.records import ModuleInfo
+from fxsum.errors import FxsumError
+from fxsum.fake.conversion import Twins
+from fxsum.fake.devices import stop_offloading
+from fxsum.fake.tensor import Fake, FakeParameter
+from fxsum.model.copying import Copier
+from fxsum.model.inputs import signature_of
+from fxsum.spec import Spec
+
+_MODE_NAMES = ("mode", "training", "train", "flag", "is_training", "is_train")
+
+
+def runnable(model: object) -> Callable[..., Any]:
+    """The module or function to call, or an error that says what to pass."""
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
+    if isinstance(model, type):
+        raise FxsumError(
+            f"{model.__name__} is a class. Pass an instance; inside `with fxsum.empty_weights():` "
+            "it takes no memory."
+        )
+    if not callable(model):
+        hint = " fxsum.build(name) makes one from a name." if isinstance(model, str) else ""
+        raise FxsumError(
+            f"The model is a {type(model).__name__}. Pass a torch.nn.Module, one of its methods "
+            f"or a function.{hint}"
+        )
+    return model
+
+
+def _kernel_size(module: nn.Module) -> tuple[int, ...] | None:
+    size = vars(module).get("kernel_size")
+    if size is None:
+        return None
+    if type(size) is int:
+        return (size,)
+    is_sizes = isinstance(size, tuple | list) and all(type(each) is int for each in size)
+    return tuple(size) if is_sizes else None
+
+
+def _type_name(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(module.original_name)
+    return type(module).__name__
+
+
+def _sets_its_own_mode(kind: type[nn.Module]) -> bool:
+    return kind.train is not nn.Module.train or kind.eval is not nn.Module.eval
+
+
+def _only_sets_the_mode(name: str, method: Callable[..., Any]) -> bool:
+    """Whether a `train` or `eval` takes what torch's does. Others start a job of that name."""
+    signature = signature_of(method)
+    if signature is None:
+        return False
+    try:
+        bound = signature.bind(*[True] * (name == "train"))
+    except TypeError:
+        return False
+    taken = [signature.parameters[key] for key in bound.arguments]
+    return all(
+        flag.name in _MODE_NAMES or type(flag.default) is bool or flag.kind is flag.VAR_POSITIONAL
+        for flag in taken
+    )
+
+
+class Subject:
+    """`entry` is what to call, and `root` the module that holds all the weights."""
+
+    def __init__(self, model: Callable[..., Any], twins: Twins) -> None:
+        self._twins = twins
+        self.copier = Copier(self._twin)
+        self.entry: Callable[..., Any] = self.copier.copy(model)
+        owner = self.entry.__self__ if isinstance(self.entry, MethodType) else self.entry
+        self.is_function = not isinstance(owner, nn.Module)
+        self.root = owner if isinstance(owner, nn.Module) else self._holder()
+        self.name = _type_name(self.root)
+        if self.entry is not self.root:
+            own_name = getattr(getattr(model, "func", model), "__name__", type(model).__name__)
+            if self.is_function:
+                self.name = own_name
+            elif own_name in ("forward", "__call__", "_wrapped_call_impl"):
+                self.entry = self.root
+            else:
+                self.name += f".{own_name}"
+        self.modules: dict[str, nn.Module] = {}
+        self._parents: dict[str, str | None] = {}
+        self._name_modules()
+        self.is_offloaded = stop_offloading(self.modules.values())
+
+    def _holder(self) -> nn.Module:
+        """A root for a function, holding the modules and parameters that it refers to."""
+        holder = nn.Module()
+        found = self.copier.found
+        modules = [each for _, each in found if isinstance(each, nn.Module)]
+        inner = {id(each) for module in modules for each in list(module.modules())[1:]}
+        taken: set[str] = set()
+        for label, each in found:
+            if id(each) not in inner:
+                name = label = label.strip("_").replace(".", "_") or "module"
+                while name in taken:
+                    name = f"{label}_{len(taken)}"
+                    label = name
+                taken.add(name)
+                table = _torch.CHILDREN if isinstance(each, nn.Module) else _torch.PARAMETERS
+                vars(holder)[table][name] = each
+        return holder
+
+    def _name_modules(self) -> None:
+        """As `named_modules` does, without recursion."""
+        seen: set[int] = set()
+        pending: list[tuple[str, nn.Module, str | None, int]] = [("", self.root, None, 0)]
+        while pending:
+            name, module, parent, depth = pending.pop()
+            if depth > limits.NESTING:
+                raise limits.too_deep()
+            if id(module) in seen:
+                continue
+            seen.add(id(module))
+            self.modules[name], self._parents[name] = module, parent
+            for key, each in reversed(vars(module)[_torch.CHILDREN].items()):
+                if each is not None:
+                    pending.append((f"{name}.{key}" if name else key, each, name, depth + 1))
+
+    def infos(self) -> dict[str, ModuleInfo]:
+        infos = {
+            name: ModuleInfo(name, _type_name(module), self._parents[name], _kernel_size(module))
+            for name, module in self.modules.items()
+        }
+        if self.is_function:
+            infos[""] = ModuleInfo("", self.name, None)
+        return infos
+
+    def set_training(self, training: bool) -> None:
+        """Set the mode, through a module's own `train` or `eval`, which may keep a norm frozen."""
+        modules = self.modules.values()
+        for module in modules:
+            if isinstance(module, torch.jit.ScriptModule):
+                module.training = training
+            else:
+                vars(module)["training"] = training
+        # An exported program's module refuses `train()`, and has its mode built in anyway.
+        if any("train" in vars(module) for module in modules):
+            return
+        own = [module for module in modules if _sets_its_own_mode(type(module))]
+        for module in own:
+            for name in "train", "eval":
+                if not _only_sets_the_mode(name, getattr(module, name)):
+                    vars(module)[name] = MethodType(getattr(nn.Module, name), module)
+        if own:
+            self.root.train(True) if training else self.root.eval()
+
+    def _twin(self, tensor: Tensor | Spec) -> Any:
+        if type(tensor) is nn.Parameter or type(tensor) is Tensor:
+            return self._twins.resident(tensor)
+        if isinstance(tensor, Spec):
+            return tensor
+        if not is_lazy(tensor):
+            return self._twins.resident(tensor)
+        is_parameter = isinstance(tensor, UninitializedParameter)
+        kind: Any = UninitializedParameter if is_parameter else UninitializedBuffer
+        lazy = kind(tensor.requires_grad, dtype=self._twins.cast(tensor.dtype))
+        vars(lazy)["materialize"] = partial(self._materialize, lazy)
+        return lazy
+
+    def _materialize(self, lazy: Tensor, shape: Any, device: Any = None, dtype: Any = None) -> None:
+        """A lazy tensor cannot turn into a placeholder, so a placeholder takes its place."""
+        with _torch.no_modes():
+            layout = self._twins.layouts.dense(tuple(shape), dtype or lazy.dtype)
+            is_parameter = isinstance(lazy, UninitializedParameter)
+            twin = self._twins.given(layout, None, None, FakeParameter if is_parameter else Fake)
+            twin.requires_grad = lazy.requires_grad
+        for module in self.modules.values():
+            table = vars(module)[_torch.PARAMETERS if is_parameter else _torch.BUFFERS]
+            for name, each in list(table.items()):
+                if each is lazy:
+                    table[name] = twin

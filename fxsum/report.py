@@ -1,0 +1,257 @@
+"""`Report`: the public face of an analysis."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from fxsum._utils.units import format_count
+from fxsum.dag.measurements import Measurements
+from fxsum.dag.records import Note, Peak, Totals, Training
+from fxsum.errors import printable
+from fxsum.spec import Spec, spec_of
+from fxsum.views.options import (
+    DiagramOptions,
+    RecordOptions,
+    SaveOptions,
+    TreeOptions,
+    View,
+    checked,
+)
+from fxsum.views.text import tables, terminal
+from fxsum.views.text.grid import plain
+
+if TYPE_CHECKING:
+    import os
+
+    import graphviz
+    import networkx as nx
+    from typing_extensions import Unpack
+
+    from fxsum.views.text.exports import Record
+
+
+class Report:
+    """What a model holds and what one call of it costs. Made by `analyze`, `summary` or `load`."""
+
+    def __init__(self, measurements: Measurements) -> None:
+        self._measurements = measurements
+        self._shown_in_cell: int | None = None
+
+    def _if_traced(self, number: int) -> int | None:
+        return number if self._measurements.traced else None
+
+    @property
+    def params(self) -> int:
+        """Elements of each distinct parameter, called or not."""
+        return self._measurements.totals.params
+
+    @property
+    def trainable_params(self) -> int:
+        """The part of `params` that requires a gradient."""
+        return self._measurements.totals.trainable_params
+
+    @property
+    def active_params(self) -> int:
+        """`params`, less the experts that a router does not pick for one token."""
+        return self._measurements.active_params
+
+    @property
+    def param_bytes(self) -> int:
+        """The storage of the parameters."""
+        return self._measurements.totals.param_bytes
+
+    @property
+    def param_bytes_by_dtype(self) -> dict[str, int]:
+        """`param_bytes` by the dtype's name, the largest share first."""
+        return self._measurements.param_bytes_by_dtype
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The storage of the registered buffers."""
+        return self._measurements.buffer_bytes
+
+    @property
+    def macs(self) -> int | None:
+        """Multiply-accumulates of matrix products, for the whole batch."""
+        return self._if_traced(self._measurements.totals.macs)
+
+    @property
+    def flops(self) -> int | None:
+        """Twice `macs`, plus all other arithmetic."""
+        return self._if_traced(self._measurements.totals.flops)
+
+    @property
+    def flops_per_token(self) -> int | None:
+        """`flops` over the tokens in the batch; None if the model takes no tokens."""
+        tokens = self._measurements.tokens
+        return self._measurements.totals.flops // tokens if tokens else None
+
+    @property
+    def activation_bytes(self) -> int | None:
+        """New storage that the operations' outputs take, summed over the call."""
+        return self._if_traced(self._measurements.totals.activation_bytes)
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most tensor storage alive at once in the forward pass, weights included."""
+        return None if self.peak is None else self.peak.total
+
+    @property
+    def peak(self) -> Peak | None:
+        """The module where `peak_bytes` falls, and what it is made of."""
+        return self._measurements.peak
+
+    @property
+    def cache_bytes(self) -> int | None:
+        """The key-value cache or recurrent state that the call returns."""
+        return self._if_traced(self._measurements.cache_bytes)
+
+    @property
+    def training(self) -> Training | None:
+        """The cost of a training step, with `mode="train"`."""
+        return self._measurements.training
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        """The input tensors, depth first."""
+        return tuple(spec_of(node["outputs"][0]) for node in self._measurements.inputs)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        """The output tensors, depth first."""
+        return tuple(spec_of(node["outputs"][0]) for node in self._measurements.outputs)
+
+    @property
+    def modules(self) -> Mapping[str, Totals]:
+        """Each module's sums, children included, by qualified name. The root's name is ""."""
+        return MappingProxyType(self._measurements.module_totals)
+
+    @property
+    def graph(self) -> nx.DiGraph[int]:
+        """The operations and the tensors between them. Every total is a sum over its nodes."""
+        return self._measurements.graph
+
+    @property
+    def notes(self) -> tuple[Note, ...]:
+        """Remarks, each with a `code`, a `place` and a `message`."""
+        return self._measurements.notes
+
+    @property
+    def exact(self) -> bool:
+        """False if a drawn value steered the run or an operation went uncounted."""
+        return self._measurements.exact
+
+    def tree(self, **options: Unpack[TreeOptions]) -> str:
+        """The module hierarchy, with runs of alike blocks folded and the costliest parts open.
+
+        `depth` opens that many levels, `fold=False` lists every block, and `focus` names one module
+        to show. `columns` chooses the columns, `sort` puts the costliest first, `rounded=False`
+        prints every digit, and `width` is the most characters in a line.
+        """
+        view = checked(self._measurements, options, TreeOptions.__annotations__, "tree()")
+        return plain(tables.tree_lines(self._measurements, view))
+
+    def table(self, **options: Unpack[TreeOptions]) -> str:
+        """The operations in the order they ran. It takes the options of `tree`."""
+        view = checked(self._measurements, options, TreeOptions.__annotations__, "table()")
+        return plain(tables.table_lines(self._measurements, view))
+
+    def records(self, **options: Unpack[RecordOptions]) -> list[Record]:
+        """The table's rows as dictionaries, as `pandas.DataFrame` takes them.
+
+        Here `fold` is False unless you pass it, so each operation has a record.
+        """
+        from fxsum.views.text import exports
+
+        given = {"fold": False, **options}
+        view = checked(self._measurements, given, RecordOptions.__annotations__, "records()")
+        return exports.records(self._measurements, view)
+
+    def diagram(self, **options: Unpack[DiagramOptions]) -> graphviz.Digraph:
+        """The data flow, with modules as frames. `depth`, `fold` and `focus` are as in `tree`.
+
+        `direction` is "down" or "right". `heat` names a cost to colour the boxes by.
+        """
+        from fxsum.views.diagram.drawing import diagram_of
+
+        view = checked(self._measurements, options, DiagramOptions.__annotations__, "diagram()")
+        return diagram_of(self._measurements, view)
+
+    def save(self, path: str | os.PathLike[str], **options: Unpack[SaveOptions]) -> None:
+        """Write a json, csv, md, tex, txt, html, dot, svg, png or pdf file, by the path's suffix.
+
+        The options are those of the view that the format holds. `load` reads the json back.
+        """
+        from fxsum.views import files
+
+        files.save(self._measurements, path, options)
+
+    def show(self, **options: Unpack[TreeOptions]) -> None:
+        """Print the tree and the totals, or display them in a notebook. See `tree` for options."""
+        view = checked(self._measurements, options, TreeOptions.__annotations__, "show()")
+        if shell := terminal.notebook_shell():
+            self._display(view)
+            self._shown_in_cell = shell.execution_count
+        else:
+            view = replace(view, width=view.width or terminal.terminal_width())
+            terminal.print_lines(tables.summary_lines(self._measurements, view))
+
+    def _display(self, view: View) -> None:
+        from fxsum.views.html import notebook
+
+        notebook.display(self._measurements, view)
+
+    def _ipython_display_(self) -> None:
+        # A cell that ends in `summary(...)` has shown this report, and now has it as its value.
+        shell = terminal.notebook_shell()
+        shown_in_cell, self._shown_in_cell = self._shown_in_cell, None
+        if shell is None or shown_in_cell != shell.execution_count:
+            self._display(View())
+
+    def _repr_html_(self) -> str:
+        from fxsum.views.html import notebook
+
+        return notebook.notebook_html(self._measurements, View())
+
+    def __str__(self) -> str:
+        return plain(tables.summary_lines(self._measurements, View()))
+
+    def __repr__(self) -> str:
+        figures = [f"{format_count(self.params)} params"]
+        figures += [] if self.macs is None else [f"{format_count(self.macs)} MACs"]
+        figures += [] if self.exact else ["not exact"]
+        return f"<Report of {printable(self._measurements.name)[:40]}: {', '.join(figures)}>"
+
+    def __eq__(self, other: object) -> bool:
+        from fxsum.dag.saved import to_data
+
+        if not isinstance(other, Report):
+            return NotImplemented
+        return to_data(self._measurements) == to_data(other._measurements)
+
+    def __hash__(self) -> int:
+        return hash((self._measurements.name, self._measurements.totals))
+
+    def __reduce__(self) -> tuple[type[Report], tuple[Measurements]]:
+        # `replace` leaves the cached sums behind.
+        return Report, (replace(self._measurements),)
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """The report that `Report.save` wrote to a json file."""
+    from fxsum.dag.saved import read
+
+    return Report(read(path))
+
+
+def measurements_of(report: Report) -> Measurements:
+    """The data behind a report, for fxsum's own layers."""
+    return report._measurements
+
+
+def memory_of(report: Report) -> int | None:
+    """What has to fit: the peak of the training step, if there is one."""
+    return report.peak_bytes if report.training is None else report.training.peak_bytes

@@ -1,1 +1,0 @@
-"""The DAG of one call, its sums by module, and the saved format."""

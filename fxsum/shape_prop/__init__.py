@@ -1,0 +1,1 @@
+"""Runs a torch call on fake tensors, and annotates its fx node."""

@@ -1,0 +1,391 @@
+"""Runs ATen operators on placeholders: by a remembered effect, a shape rule, or for real."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsum import _torch
+from fxsum._utils.process import own_torch_generator
+from fxsum.errors import FxsumError
+from fxsum.fake.conversion import Twins, stored_bytes
+from fxsum.fake.operators import Traits, traits_of
+from fxsum.fake.packed import Packed, quantized_outputs
+from fxsum.fake.tensor import QUANTIZED, Fake, Layout, Ledger, Storage, dense_strides
+from fxsum.shape_prop import (
+    shapes,
+    view_shapes,  # noqa: F401  (it adds to the rules)
+)
+from fxsum.shape_prop.effects import (
+    Call,
+    Effect,
+    Output,
+    apply,
+    replaced,
+    reshape,
+    substituted,
+    template_of,
+)
+from fxsum.shape_prop.shapes import New, View
+from fxsum.shape_prop.values.replay import TooLarge, Values, run_for_real
+
+MEMO_SIZE = 50_000  # effects remembered at each level; 0 turns remembering off
+_META = torch.device("meta")
+_SPARSE_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_sparse_addmm", "aten::bmm")
+_STATIC_DESPITE_TAGS = ("aten::index", "aten::one_hot")
+_SIZED_BY_LENGTHS = ("aten::_ctc_loss",)  # and not by the scores, which are drawn
+
+
+class Kernels:
+    """The level below the Python API. It notes what the torch call above it reads and writes."""
+
+    def __init__(self, twins: Twins, values: Values, on_drawn: Callable[[str], None]) -> None:
+        self.twins, self.values = twins, values
+        self.ledger = Ledger()
+        self.node = -1  # the DAG's node that new storages belong to
+        self.ran: list[Call] = []
+        self.read: set[int] = set()  # ids of storages
+        self.is_repeatable = True  # nothing so far depended on more than layouts
+        self._on_drawn = on_drawn
+        self._memo: dict[tuple[Any, ...], Effect] = {}
+        self._specials: dict[str, Callable[..., Any]] = {
+            "aten::index": self._index,
+            "aten::masked_select": self._masked_select,
+            "aten::lift_fresh": self._lift,
+            "aten::set_": self._set,
+            "aten::_local_scalar_dense": self._scalar,
+            "aten::_sparse_mm_reduce_impl_backward": self._sparse_reduction_backward,
+        }
+
+    def begin(self) -> None:
+        self.ran, self.read, self.is_repeatable = [], set(), True
+
+    def run(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        traits = traits_of(op)
+        if traits.name in self._specials:
+            result = self._specials[traits.name](op, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        operands: list[Fake] = []
+        odd: list[Any] = []
+        key = (traits, self.twins.signature((*args, kwargs) if kwargs else args, operands, odd))
+        effect = None if odd else self._memo.get(key)
+        if effect is None:
+            effect = self._learn(op, traits, (args, kwargs), operands)
+            if effect is None:
+                with _torch.no_modes():
+                    return self._run_for_real(op, traits, (args, kwargs), operands)
+            if not odd and len(self._memo) < MEMO_SIZE:
+                self._memo[key] = effect
+        return self._apply(effect, operands)[0]
+
+    def _apply(
+        self, effect: Effect, operands: list[Fake], values: Sequence[Tensor] | None = None
+    ) -> Any:
+        self.ran += effect.kernels
+        for index in effect.reads:
+            self.read.add(id(operands[index].fx_storage))
+        if effect.is_random:
+            self.is_repeatable = False
+        return apply(effect, operands, self.ledger, self.node, values)
+
+    def described(self, arguments: Any) -> Any:
+        """Arguments with a layout for each tensor, and no tensor in them."""
+
+        def describe(value: Any) -> Layout | Packed:
+            if isinstance(value, Tensor):
+                return self.twins.adopt(value).fx_layout
+            return self.twins.packed(value)
+
+        return replaced(arguments, (Tensor, torch.ScriptObject), describe)
+
+    def _learn(
+        self, op: _torch.OpOverload, traits: Traits, arguments: Any, operands: list[Fake]
+    ) -> Effect | None:
+        """The effect as meta tensors show it, or None if only a real run can tell."""
+        layouts = [operand.fx_layout for operand in operands]
+        sparse = [layout.stored is not None for layout in layouts]
+        is_sparse_product = traits.name in _SPARSE_PRODUCTS and sum(sparse) == 1
+        makes_sparse = arguments[1].get("layout") not in (None, torch.strided)
+        if (any(sparse) and not is_sparse_product) or makes_sparse:
+            return None
+        has_size = "output_size" in arguments[1] or traits.name in _STATIC_DESPITE_TAGS
+        if traits.needs_values and not has_size:
+            return None
+        described = self.described(arguments)
+        quantized = _quantized_dtype(traits.name, described[0], layouts)
+        rule = shapes.RULES.get(traits.name, shapes.elementwise if traits.is_elementwise else None)
+        if rule is not None and quantized is None and not traits.has_out:
+            result = rule(op, *described[0], **described[1])
+            if result is not NotImplemented:
+                return self._effect(op, traits, described, operands, *self._ruled(result, layouts))
+        with _torch.no_modes():
+            metas = [operand.fx_layout.meta(operand.fx_storage.nbytes) for operand in operands]
+            modules = len(sys.modules)
+            result = _meta_result(op, traits, *substituted(described, Layout, metas))
+            if len(sys.modules) > modules:
+                # An import leaves cycles that hold the stack's frames, and so their tensors.
+                gc.collect(0)
+            if result is NotImplemented:
+                return None
+            observed = self._observed(result, metas, quantized)
+        return self._effect(op, traits, described, operands, *observed)
+
+    def _effect(
+        self,
+        op: _torch.OpOverload,
+        traits: Traits,
+        described: Any,
+        operands: list[Fake],
+        template: Any,
+        outputs: tuple[Output, ...],
+    ) -> Effect:
+        writes = _written_operands(traits, described, len(operands)) if traits.written else []
+        is_view = not writes and outputs and all(each.operand is not None for each in outputs)
+        reads = [] if is_view else list(range(len(operands)))
+        if reads and (traits.ignores_first or (traits.overwrites_first and _is_whole(operands[0]))):
+            del reads[0]
+        call = Call(traits.name, op, *described, tuple(output.layout for output in outputs))  # type: ignore[call-arg]
+        return Effect(
+            call, outputs, template, tuple(reads), tuple(writes), (call,), 0, traits.is_random
+        )
+
+    def _ruled(self, result: Any, operands: list[Layout]) -> tuple[Any, tuple[Output, ...]]:
+        """The template and the outputs that a shape rule's result stands for."""
+        found: list[New | View] = []
+        template, layouts, outputs = template_of(result, found, (New, View)), self.twins.layouts, []
+        for each in found:
+            shape = tuple(each.shape)
+            if isinstance(each, New):
+                strides = dense_strides(shape, tuple(each.order) if each.order else None)
+                layout = layouts[shape, strides, 0, each.dtype]
+                outputs.append(Output(layout, nbytes=layout.span))
+            elif each is shapes.IN_PLACE:
+                outputs.append(Output(operands[0], 0, is_operand=True))
+            else:
+                layout = layouts[shape, tuple(each.strides), each.offset, operands[0].dtype]
+                outputs.append(Output(layout, 0))
+        return template, tuple(outputs)
+
+    def _observed(
+        self, result: Any, stand_ins: list[Tensor], quantized: torch.dtype | None = None
+    ) -> tuple[Any, tuple[Output, ...]]:
+        """The same, read off a run on stand-ins, meta or real."""
+        tensors: list[Tensor] = []
+        template = template_of(result, tensors)
+
+        def identity(tensor: Tensor) -> int:
+            return _torch.storage_identity(tensor) if tensor.layout is torch.strided else id(tensor)
+
+        operands = {identity(each): index for index, each in enumerate(stand_ins)}
+        siblings: dict[int, int] = {}
+        outputs = []
+        for slot, tensor in enumerate(tensors):
+            layout = self.twins.layouts.of(
+                tensor, quantized if tensor.is_floating_point() else None
+            )
+            storage = identity(tensor)
+            # A lazily conjugated view has other values than its base, so it is taken as a copy.
+            if storage in operands and not tensor.is_conj() and not tensor.is_neg():
+                outputs.append(
+                    Output(layout, operands[storage], tensor is stand_ins[operands[storage]])
+                )
+            elif siblings.setdefault(storage, slot) != slot:
+                outputs.append(Output(layout, sibling=siblings[storage]))
+            else:
+                nbytes = layout.span if layout.stored is None else stored_bytes(tensor)
+                outputs.append(Output(layout, nbytes=nbytes))
+        return template, tuple(outputs)
+
+    def _run_for_real(
+        self, op: _torch.OpOverload, traits: Traits, arguments: Any, operands: list[Fake]
+    ) -> Any:
+        self.is_repeatable = False
+        described = self.described(arguments)
+        call = Call(traits.name, op, described[0], described[1], ())
+        try:
+            found = [self.values.of(operand) for operand in operands]
+            # It may write to any operand, and a later replay needs the values as they were.
+            reals = [value.clone() if traits.written else value for value, _ in found]
+            with torch.no_grad():
+                result = run_for_real(call, reals, _generator_for(traits))
+        except (TooLarge, NotImplementedError) as error:
+            reason = str(error) if isinstance(error, TooLarge) else "has no CPU kernel either."
+            raise FxsumError(
+                f"{traits.name} cannot run without values, and {reason} For a custom operator, "
+                "torch.library.register_fake gives its output's shape."
+            ) from error
+        tensors: list[Tensor] = []
+        template_of(result, tensors)
+        drawn = [was_drawn for _, was_drawn in found]
+        if any(drawn) and _shape_follows_values(traits, call, reals, drawn, tensors):
+            self._on_drawn(traits.name.partition("::")[2])
+        effect = self._effect(op, traits, described, operands, *self._observed(result, reals))
+        if effect.writes and not any(each.fx_layout.stored is not None for each in operands):
+            return self._apply(effect, operands)[0]
+        written = [reals[index] for index in effect.writes]
+        result, _, step = self._apply(effect, operands, [*tensors, *written])
+        step.drawn = any(drawn) or traits.is_random
+        self.values.keep(step)
+        return result
+
+    def _scalar(self, op: _torch.OpOverload, tensor: Tensor) -> Any:
+        self.is_repeatable = False
+        value, drawn = self.values.of(self.twins.adopt(tensor))
+        if drawn:
+            self._on_drawn("a number")
+        with _torch.no_modes():
+            return value.item()
+
+    def _index(self, op: _torch.OpOverload, tensor: Tensor, indices: Any, **kwargs: Any) -> Any:
+        """Only a mask's values decide the shape, so the indexed tensor may be of any size."""
+        if not any(map(_is_mask, indices)):
+            return NotImplemented
+        positions: list[Any] = []
+        for index in indices:
+            if not _is_mask(index):
+                positions.append(index)
+                continue
+            covered = tensor.shape[len(positions) : len(positions) + index.dim()]
+            if covered != index.shape:
+                raise IndexError(f"a mask of {list(index.shape)} does not fit {list(tensor.shape)}")
+            found = self.run(torch.ops.aten.nonzero.default, (index,), {})
+            positions += self.run(torch.ops.aten.unbind.int, (found, 1), {})
+        return self.run(op, (tensor, positions), kwargs)
+
+    def _masked_select(self, op: _torch.OpOverload, *tensors: Tensor, **kwargs: Any) -> Any:
+        shape = list(shapes.broadcast(*(each.shape for each in tensors)))
+        if kwargs or not shape:
+            return NotImplemented
+        tensor, mask = (
+            self.run(torch.ops.aten.expand.default, (each, shape), {}) for each in tensors
+        )
+        return self.run(torch.ops.aten.index.Tensor, (tensor, [mask]), {})
+
+    def _sparse_reduction_backward(
+        self, op: _torch.OpOverload, sparse: Tensor, grad: Tensor, dense: Tensor, *rest: Any
+    ) -> Any:
+        """Its kernel reads indices that the forward one leaves out when autograd is off."""
+        self.ran.append(Call(traits_of(op).name, op, (), {}, ()))
+        return tuple(
+            self.run(torch.ops.aten.clone.default, (tensor,), {}) if is_wanted else None
+            for tensor, is_wanted in zip((sparse, dense), rest[-1], strict=True)
+        )
+
+    def _lift(self, op: _torch.OpOverload, tensor: Tensor) -> Fake:
+        """A tensor that `torch.tensor` or `torch.from_numpy` has just made from Python's data."""
+        if isinstance(tensor, Fake):
+            return tensor
+        self.is_repeatable = False
+        with _torch.no_modes():
+            fake = self.twins.make(tensor, self.ledger, cast=False)
+        fake.fx_storage.born = fake.fx_storage.writer = self.node
+        self.ran.append(Call("aten::lift_fresh", op, (), {}, (fake.fx_layout,)))
+        return fake
+
+    def _set(self, op: _torch.OpOverload, tensor: Fake, source: Any = None, *rest: Any) -> Any:
+        if not isinstance(source, Tensor) or rest:
+            raise FxsumError("set_ with a raw storage cannot be traced.")
+        self.is_repeatable = False
+        take_over(tensor, self.twins.adopt(source))
+        return tensor
+
+
+class _Operand(int):
+    """An operand's number, standing in its place among the arguments."""
+
+
+def _written_operands(traits: Traits, described: Any, count: int) -> list[int]:
+    args, kwargs = substituted(described, Layout, [_Operand(n) for n in range(count)])
+    targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+    found: list[int] = []
+    replaced(targets, _Operand, lambda operand: found.append(int(operand)))
+    return found
+
+
+def take_over(tensor: Fake, source: Fake) -> None:
+    """Make `tensor` another name for `source`, as `set_` and assigning to `.data` do."""
+    tensor.fx_storage = source.fx_storage
+    tensor.fx_node, tensor.fx_source = source.fx_node, source.fx_source
+    reshape(tensor, source.fx_layout)
+
+
+def _generator_for(traits: Traits) -> torch.Generator | None:
+    return own_torch_generator() if traits.is_random else None
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _is_whole(operand: Fake) -> bool:
+    storage: Storage = operand.fx_storage
+    return operand.fx_layout.info.nbytes == storage.nbytes
+
+
+def _meta_result(
+    op: _torch.OpOverload, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    namespace, _, short = traits.name.partition("::")
+    if traits.name.startswith(("quantized::", "aten::quantized_")):
+        result = quantized_outputs(short, args)
+        return NotImplemented if result is None else result
+    if traits.name.startswith(_TO_OR_FROM_QUANTIZED) and isinstance(args[0], Tensor):
+        return torch.empty_like(args[0], dtype=torch.float32)
+    kwargs = {name: None if name in _HOST_ONLY else value for name, value in kwargs.items()}
+    if traits.takes_device:
+        kwargs["device"] = _META
+    try:
+        if namespace != "aten":
+            args = replaced(args, Packed, lambda packed: packed.handle)
+        return op(*args, **kwargs)
+    except (RuntimeError, NotImplementedError) as error:
+        if isinstance(error, NotImplementedError) or any(
+            sign in str(error) for sign in _NO_META_KERNEL
+        ):
+            return NotImplemented
+        raise
+
+
+_TO_OR_FROM_QUANTIZED = ("aten::quantize_per_", "aten::dequantize")
+_HOST_ONLY = ("pin_memory", "generator")
+_NO_META_KERNEL = ("no fake impl", "get_ctx", "data-dependent", "on meta tensors", "meta tensor")
+
+
+def _quantized_dtype(name: str, args: tuple[Any, ...], layouts: list[Layout]) -> torch.dtype | None:
+    """The dtype that the floating stand-ins among the outputs stand for."""
+    if name.startswith("aten::quantize_per_"):
+        return next(each for each in args if isinstance(each, torch.dtype))
+    if layouts and layouts[0].dtype in QUANTIZED and name != "aten::dequantize":
+        return layouts[0].dtype
+    return None
+
+
+def _shape_follows_values(
+    traits: Traits, call: Call, reals: list[Tensor], drawn: list[bool], outputs: list[Tensor]
+) -> bool:
+    """For an operator that does not say, a second run on other values tells."""
+    if traits.needs_values and traits.name not in _SIZED_BY_LENGTHS:
+        return True
+    if any(real.layout is not torch.strided or real.is_quantized for real in reals):
+        return False
+    others = [
+        torch.zeros_like(real) if was_drawn else real.clone()
+        for real, was_drawn in zip(reals, drawn, strict=True)
+    ]
+    again: list[Tensor] = []
+    try:
+        result = run_for_real(call, others, _generator_for(traits))
+    except (RuntimeError, ValueError, IndexError):
+        return True
+    template = template_of(result, again)
+
+    def sizes(tensors: list[Tensor]) -> list[Any]:
+        return [(each.shape, stored_bytes(each)) for each in tensors]
+
+    return sizes(again) != sizes(outputs) or (not again and template is not None)

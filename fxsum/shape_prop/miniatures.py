@@ -1,0 +1,75 @@
+"""Runs a real kernel on tiny tensors, which settles dtypes, strides and refusals as it would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxsum import _torch
+from fxsum.fake.tensor import Layout, dense_strides
+
+_MOST_DIMENSIONS = 12
+
+
+class Found(NamedTuple):
+    dtype: torch.dtype
+    order: tuple[int, ...]
+
+
+class _Miniature(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions from the fastest. Of two with one stride, that of size 1 is the faster."""
+    keys = sorted([(step, shape[dim] > 1, -dim) for dim, step in enumerate(strides)])
+    return tuple([-key[2] for key in keys])
+
+
+def _described(value: Any) -> Any:
+    """Hashable; for a tensor, the same dtype and order of strides with no dimension above 2."""
+    if type(value) is not Layout:
+        return type(value), tuple(value) if type(value) is list else value
+    shape = tuple([size if size < 2 else 2 for size in value.shape])
+    strides = dense_strides(shape, order_of(value.shape, value.strides))
+    if 0 in value.strides:
+        strides = tuple(
+            [new if old else 0 for new, old in zip(strides, value.strides, strict=True)]
+        )
+    return _Miniature(shape, strides, value.dtype)
+
+
+def _real(value: Any) -> Any:
+    if type(value) is not _Miniature:
+        return value[1]
+    flat = torch.ones(2 ** len(value.shape), dtype=value.dtype)
+    return flat.as_strided(value.shape, value.strides)
+
+
+@lru_cache(maxsize=4096)
+def _run(op: Any, default_dtype: torch.dtype, names: tuple[str, ...], *values: Any) -> Found | None:
+    if any(type(each) is _Miniature and len(each.shape) > _MOST_DIMENSIONS for each in values):
+        return None
+    with _torch.no_modes():
+        reals, count = list(map(_real, values)), len(values) - len(names)
+        try:
+            result = op(*reals[:count], **dict(zip(names, reals[count:], strict=True)))
+        except RuntimeError as error:
+            if "implemented" in str(error):  # for this dtype on the CPU; a GPU may have it
+                return None
+            raise
+        if not isinstance(result, Tensor):
+            return None
+        return Found(result.dtype, order_of(result.shape, result.stride()))
+
+
+def trial(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found | None:
+    """None where the CPU cannot tell."""
+    values = map(_described, (*args, *kwargs.values()))
+    return _run(op, torch.get_default_dtype(), tuple(kwargs), *values)

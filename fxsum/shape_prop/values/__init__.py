@@ -1,0 +1,1 @@
+"""Computes a fake tensor's values when Python asks for them."""

@@ -1,0 +1,70 @@
+"""Shape rules for the commonest views. Anything unusual, errors too, is left to the meta kernel."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from fxsum.fake.tensor import Layout, dense_strides
+from fxsum.shape_prop.shapes import View, shape_rule
+
+
+@shape_rule("aten::permute")
+def _permute(op: Any, tensor: Layout, dims: list[int]) -> Any:
+    rank = len(tensor.shape)
+    if sorted(dim + rank if dim < 0 else dim for dim in dims) != list(range(rank)):
+        return NotImplemented
+    return View([tensor.shape[n] for n in dims], [tensor.strides[n] for n in dims], tensor.offset)
+
+
+@shape_rule("aten::transpose")
+def _transpose(op: Any, tensor: Layout, first: int, second: int) -> Any:
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    if not -len(shape) <= min(first, second) <= max(first, second) < len(shape):
+        return NotImplemented
+    for each in (shape, strides):
+        each[first], each[second] = each[second], each[first]
+    return View(shape, strides, tensor.offset)
+
+
+@shape_rule("aten::t")
+def _matrix_transpose(op: Any, tensor: Layout) -> Any:
+    return _transpose(op, tensor, 0, 1) if len(tensor.shape) == 2 else NotImplemented
+
+
+@shape_rule("aten::detach", "aten::alias")
+def _alias(op: Any, tensor: Layout) -> Any:
+    return View(tensor.shape, tensor.strides, tensor.offset)
+
+
+@shape_rule("aten::view", "aten::_unsafe_view")
+def _view(op: Any, tensor: Layout, sizes: Any) -> Any:
+    if type(sizes) is not list or not tensor.numel or tensor.strides != dense_strides(tensor.shape):
+        return NotImplemented
+    if sizes.count(-1) == 1 and 0 not in sizes:
+        sizes = [tensor.numel // -prod(sizes) if size == -1 else size for size in sizes]
+    if prod(sizes) != tensor.numel or min(sizes, default=1) < 1:
+        return NotImplemented
+    return View(sizes, dense_strides(tuple(sizes)), tensor.offset)
+
+
+@shape_rule("aten::select")
+def _select(op: Any, tensor: Layout, dim: int, index: int) -> Any:
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    if not (-len(shape) <= dim < len(shape) and -shape[dim] <= index < shape[dim]):
+        return NotImplemented
+    offset = tensor.offset + index % shape.pop(dim) * strides.pop(dim)
+    return View(shape, strides, offset)
+
+
+@shape_rule("aten::slice")
+def _slice(
+    op: Any, tensor: Layout, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    if not -len(shape) <= dim < len(shape) or step < 1:
+        return NotImplemented
+    taken = range(shape[dim])[start:end:step]
+    offset = tensor.offset + taken.start * strides[dim]
+    shape[dim], strides[dim] = len(taken), strides[dim] * step
+    return View(shape, strides, offset)

@@ -1,0 +1,230 @@
+"""`scaling`: how a model's cost grows with named dimensions, and the largest size that fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from numbers import Integral
+from operator import mul
+from typing import TYPE_CHECKING, Any
+
+from fxsum._utils.units import parse_bytes
+from fxsum.errors import FxsumError, TraceError, did_you_mean
+from fxsum.model.copying import Copier
+from fxsum.model.inputs import Arguments, arguments_of
+from fxsum.model.subject import runnable
+from fxsum.options import AnalysisOptions, checked
+from fxsum.pipeline import report_of
+from fxsum.report import Report, measurements_of, memory_of
+from fxsum.spec import Spec
+from fxsum.studies.formulas import Formula, Point, fit, value_at
+from fxsum.studies.search import largest_within
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from fxsum.api import Model
+
+_QUANTITIES = {"macs": "MACs", "cache_bytes": "Cache bytes"}
+# Strides, patches and windows make costs polynomial only on the multiples of some step.
+_STEPS = (1, 32, 224, 512, 480, 640)
+_FAR_SIZES = (13, 251, 2_053, 32_771)  # for confirming a formula: the last that the model takes
+_FAR_OPERATIONS = 100_000  # the most that a loop may add to the trace for that
+
+
+def _with_specs(arguments: Arguments, change: Callable[[Spec], Spec]) -> Arguments:
+    copier = Copier(lambda leaf: change(leaf) if isinstance(leaf, Spec) else leaf)
+    return Arguments(*copier.copy((arguments.args, arguments.kwargs)))
+
+
+class Scaling:
+    """A model and inputs with named dimensions. Made by `scaling`; it traces as it is asked."""
+
+    def __init__(self, model: Model, arguments: Arguments, options: Mapping[str, Any]) -> None:
+        self._model, self._arguments, self._options = model, arguments, dict(options)
+        self._samples: dict[Point, dict[str, int] | TraceError] = {}
+        self._exact = True
+        names: list[str] = []
+
+        def collect(spec: Spec) -> Spec:
+            names.extend(size for size in spec.shape if isinstance(size, str))
+            return spec
+
+        _with_specs(arguments, collect)
+        self._names = tuple(dict.fromkeys(names))
+        if not names:
+            raise FxsumError(
+                "No input has a named dimension. Pass one such as "
+                'fxsum.Spec(("batch", "seq"), torch.long).'
+            )
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names, in the order that they first appear."""
+        return self._names
+
+    @property
+    def macs(self) -> Formula | None:
+        """MACs as a polynomial of the dimensions, or None where none fits."""
+        return self._formulas["macs"]
+
+    @property
+    def cache_bytes(self) -> Formula | None:
+        """The cache's bytes as a polynomial of the dimensions, or None where none fits."""
+        return self._formulas["cache_bytes"]
+
+    def _report(self, sizes: Mapping[str, int], options: Mapping[str, Any]) -> Report:
+        def sized(spec: Spec) -> Spec:
+            shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
+            return Spec(shape, spec.dtype, fill=spec.fill)
+
+        thorough = replace(checked(options), checks_large_indices=True)
+        return report_of(self._model, _with_specs(self._arguments, sized), thorough)
+
+    def _sample(self, point: Point) -> dict[str, int] | TraceError:
+        if point not in self._samples:
+            try:
+                report = self._report(dict(zip(self._names, point, strict=True)), self._options)
+            except TraceError as error:
+                error.partial = None  # or every failed size would keep a whole report
+                self._samples[point] = error
+            else:
+                self._exact &= report.exact
+                sample = {name: getattr(report, name) for name in _QUANTITIES}
+                self._samples[point] = sample | {"operations": len(measurements_of(report).nodes)}
+        return self._samples[point]
+
+    def _fit(self, quantity: str, steps: Point) -> Formula | None:
+        def measure(point: Point) -> int | None:
+            sample = self._sample(point)
+            return None if isinstance(sample, TraceError) else sample[quantity]
+
+        formula = fit(self._names, steps, measure)
+        if formula is None:
+            return None
+        for index in range(len(steps)):
+            far = self._far_point(index, steps)
+            if far is None or value_at(formula, far) != measure(far):
+                return None
+        # The samples began at two steps, and a window may close between one step and two.
+        if max(steps) > 1 and measure(steps) not in (None, value_at(formula, steps)):
+            return None
+        return formula
+
+    def _far_point(self, index: int, steps: Point) -> Point | None:
+        """Off the samples, and along one dimension so far out that a sliding window shows."""
+        far, operations = None, 0
+        for size in _FAR_SIZES:
+            multiples = [
+                max(size // step, 13) if n == index else 11 for n, step in enumerate(steps)
+            ]
+            point = tuple(map(mul, multiples, steps))
+            if far is not None and operations * point[index] > _FAR_OPERATIONS * far[index]:
+                break
+            sample = self._sample(point)
+            if not isinstance(sample, TraceError):
+                # Only where the model loops over this dimension does a larger size take longer.
+                near = self._sample(tuple(2 * step for step in steps))
+                assert not isinstance(near, TraceError)
+                far, operations = point, sample["operations"] - near["operations"]
+        return far
+
+    @cached_property
+    def _formulas(self) -> dict[str, Formula | None]:
+        formulas: dict[str, Formula | None] = dict.fromkeys(_QUANTITIES)
+        for step in _STEPS:
+            steps = (step,) * len(self._names)
+            for quantity in [name for name, formula in formulas.items() if formula is None]:
+                formulas[quantity] = self._fit(quantity, steps)
+            if formulas["macs"] is not None:
+                return {name: each and self._widened(name, each) for name, each in formulas.items()}
+        errors = [each for each in self._samples.values() if isinstance(each, TraceError)]
+        if len(errors) == len(self._samples):
+            raise errors[0]
+        return formulas
+
+    def _widened(self, quantity: str, formula: Formula) -> Formula:
+        """Drop the restriction to multiples for each dimension that does without, as a batch."""
+        steps = list(formula.steps)
+        for index, step in enumerate(formula.steps):
+            point = tuple(3 if n == index else 2 * each for n, each in enumerate(formula.steps))
+            sample = self._sample(point) if step > 1 else None
+            if isinstance(sample, dict) and sample[quantity] == value_at(formula, point):
+                steps[index] = 1
+        return replace(formula, steps=tuple(steps))
+
+    def __str__(self) -> str:
+        lines = []
+        for quantity, label in _QUANTITIES.items():
+            formula = self._formulas[quantity]
+            if formula is None:
+                lines.append(f"{label:<13}no polynomial in {', '.join(self._names)} fits")
+            elif formula.terms or quantity == "macs":
+                lines.append(f"{label:<13}{formula}")
+        if not self._exact:
+            lines.append("The traces were not exact. The notes of fxsum.analyze say why.")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def largest(self, dimension: str, /, *, memory: int | float | str, **given: Any) -> int:
+        """The largest size of `dimension` whose peak fits in `memory`, or 0 if none does.
+
+        `memory` is bytes, or text such as "24GiB". The keywords are the sizes of the other
+        dimensions, and options of `analyze`. In training the peak is the whole step's. The answer
+        is traced, and so is the next size, which does not fit or does not run.
+        """
+        if dimension not in self._names:
+            raise FxsumError(
+                f"{dimension!r} is not one of the named dimensions, {', '.join(self._names)}."
+                + did_you_mean(str(dimension), self._names)
+            )
+        if dimension in given:
+            raise FxsumError(f"{dimension} is the size to find. Pass only the other dimensions.")
+        sizes = {name: given.pop(name, None) for name in self._names if name != dimension}
+        for name, size in sizes.items():
+            if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
+                raise FxsumError(f"{name} needs a size of 1 or more. Pass one, as in {name}=8.")
+        budget, options = _bytes(memory), self._options | given
+        errors: list[TraceError] = []
+
+        def peak(size: int) -> int | None:
+            try:
+                report = self._report({**sizes, dimension: size}, options)
+            except TraceError as error:
+                errors.append(error)
+                return None
+            if any(note.code == "out-of-range" for note in report.notes):
+                return None
+            return memory_of(report)
+
+        found = largest_within(peak, budget, dimension)
+        if found is None:
+            raise errors[0] if errors else FxsumError("The other sizes are more than it can run.")
+        return found
+
+
+def _bytes(memory: object) -> int:
+    if isinstance(memory, str):
+        memory = parse_bytes(memory)
+    if isinstance(memory, bool) or not isinstance(memory, int | float) or not 0 < memory < 2**80:
+        raise FxsumError(f'memory={memory!r} is no size. Pass bytes, or text such as "24GiB".')
+    return int(memory)
+
+
+def scaling(
+    model: Model,
+    /,
+    *inputs: Any,
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[AnalysisOptions],
+) -> Scaling:
+    """As `analyze`, for inputs with named dimensions, such as `Spec(("batch", "seq"), torch.long)`.
+
+    Print the result for its formulas, or ask it for the `largest` size that fits.
+    """
+    checked(options)
+    runnable(model)
+    return Scaling(model, arguments_of(inputs, args, kwargs) or Arguments((), {}), options)

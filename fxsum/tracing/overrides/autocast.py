@@ -1,0 +1,122 @@
+"""CUDA's autocast rules, applied to placeholders.
+
+Torch's own would need tensors on a GPU, and the CPU's has no rule for softmax, layer norm, `pow`
+or `sum`. A test holds these tables to torch's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsum import _torch
+from fxsum._utils.undo import Undo
+from fxsum.shape_prop.effects import replaced
+
+LOWER = frozenset(
+    """
+    _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
+    convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm
+    chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
+    scaled_dot_product_attention flex_attention lstm gru rnn_tanh rnn_relu
+    """.split()
+)
+FLOAT32 = frozenset(
+    """
+    acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus
+    layer_norm native_layer_norm rms_norm group_norm frobenius_norm nuclear_norm cosine_similarity
+    poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d nll_loss_nd hinge_embedding_loss
+    kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss multilabel_margin_loss
+    soft_margin_loss triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist
+    pdist cdist renorm logsumexp upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d
+    upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
+    _upsample_bicubic2d_aa linalg_matrix_sqrth square cross_entropy_loss
+    """.split()
+)
+# torchvision's own: computed in float32, and floating results cast back.
+FLOAT32_INSIDE = frozenset(
+    f"torchvision::{name}"
+    for name in "nms roi_align roi_pool ps_roi_align ps_roi_pool deform_conv2d".split()
+)
+# Computed in float32 unless the call names a dtype.
+FLOAT32_RESULT = frozenset(
+    """
+    prod softmax log_softmax cumprod cumsum sum norm linalg_norm linalg_vector_norm
+    linalg_matrix_norm
+    """.split()
+)
+WIDEST = frozenset(
+    """
+    addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
+    """.split()
+)
+
+
+def _is_eligible(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype is not torch.float64
+
+
+class Autocast:
+    """On while both the CPU's and CUDA's flags are, as a model may turn off either."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._weights: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def turn_on(self, device: str, undo: Undo) -> None:
+        """Set a device's flags, as entering `torch.autocast` does."""
+        undo += [
+            self._weights.clear,  # autocast keeps each trainable weight's cast until it is left
+            partial(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)),
+            partial(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device)),
+        ]
+        torch.set_autocast_enabled(device, True)
+        torch.set_autocast_dtype(device, self._dtype)
+
+    def _lowered(self, tensor: Tensor) -> Tensor:
+        dtype = torch.get_autocast_dtype("cpu")
+        is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype is torch.float32
+        if not is_weight or tensor.fx_source >= 0 or _torch.is_view(tensor):  # type: ignore[attr-defined]
+            return tensor.to(dtype)
+        if id(tensor) not in self._weights:
+            self._weights[id(tensor)] = tensor, tensor.to(dtype)
+        return self._weights[id(tensor)][1]
+
+    def run(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Call a C++ function, given its operator's name, with its operands cast."""
+        is_on = torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda")
+        cast = self._cast(name, args, kwargs) if is_on else (args, kwargs)
+        with _torch.no_autocast():
+            result = function(*cast)
+        if is_on and name in FLOAT32_INSIDE and name != "torchvision::nms":
+            return replaced(result, Tensor, lambda each: each.to(args[0].dtype))
+        return result
+
+    def _cast(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cast: Callable[[Tensor], Tensor] | None = None
+        values = (*args, *kwargs.values())
+        if "out" in kwargs and kwargs["out"] is not None:
+            return args, kwargs
+        if name in LOWER:
+            cast = self._lowered
+        elif name in FLOAT32 or name in FLOAT32_INSIDE:
+            cast = Tensor.float
+        elif name in FLOAT32_RESULT and not any(isinstance(each, torch.dtype) for each in values):
+            if args and _is_eligible(args[0]):
+                return args, kwargs | {"dtype": torch.float32}
+        elif name in WIDEST and any(
+            getattr(each, "dtype", None) is torch.float32 for each in values
+        ):
+            cast = Tensor.float
+        if cast is None:
+            return args, kwargs
+        return replaced(
+            (args, kwargs), Tensor, lambda each: cast(each) if _is_eligible(each) else each
+        )

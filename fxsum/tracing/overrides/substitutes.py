@@ -1,0 +1,168 @@
+"""What runs in place of the torch functions that placeholders cannot go through as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsum import _torch
+from fxsum.fake.devices import MOVES
+from fxsum.fake.tensor import Fake
+from fxsum.shape_prop.effects import replaced
+from fxsum.shape_prop.functions import Function
+from fxsum.tracing.overrides import fused
+
+# A placeholder's real values. The text says what for, in the note that drawn ones get.
+Real = Callable[[Tensor, str], Tensor]
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": fused.attention,
+    "flex_attention": fused.flex_attention,
+    "lstm": fused.recurrent,
+    "gru": fused.recurrent,
+    "rnn_tanh": fused.recurrent,
+    "rnn_relu": fused.recurrent,
+    **dict.fromkeys(MOVES, lambda tensor, *args, **kwargs: tensor),
+}
+
+
+def _pack(real: Real, func: Any, data: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+    data = data.transpose(0, 1) if batch_first else data
+    steps, batch = data.shape[:2]
+    lengths = real(lengths, "lengths")
+    with _torch.no_modes():
+        rows, sizes = _torch.pack_padded(
+            torch.arange(steps * batch).view(steps, batch), lengths, False
+        )
+    return data[_lifted(rows, batch)], _lift(sizes)
+
+
+def _lift(tensor: Tensor) -> Tensor:
+    lifted: Tensor = torch.ops.aten.lift_fresh(tensor)
+    return lifted
+
+
+def _lifted(rows: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+    """Numbers of rows in a padded batch, as its step and its sequence."""
+    with _torch.no_modes():
+        step, sequence = rows // batch, rows % batch
+    return _lift(step), _lift(sequence)
+
+
+def _pad(
+    real: Real, func: Any, data: Tensor, sizes: Tensor, batch_first: bool, fill: float, total: int
+) -> Any:
+    sizes = real(sizes, "lengths")
+    with _torch.no_modes():
+        numbers, lengths = _torch.pad_packed(torch.arange(len(data)), sizes, False, -1, total)
+        rows = (numbers.flatten() >= 0).nonzero().flatten()
+    padded = data.new_full((*numbers.shape, *data.shape[1:]), fill)
+    padded[_lifted(rows, numbers.shape[1])] = data
+    return padded.transpose(0, 1) if batch_first else padded, _lift(lengths)
+
+
+def _split(real: Real, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def as_numbers(points: Tensor) -> Any:
+        value = real(points, "sizes")
+        with _torch.no_modes():
+            return value.tolist()
+
+    args, kwargs = replaced((args, kwargs), Tensor, as_numbers)
+    return func(tensor, *args, **kwargs)
+
+
+def _holds_placeholders(data: Any) -> bool:
+    found: list[Fake] = []
+    if isinstance(data, list | tuple):
+        replaced(data, Fake, found.append)
+    return bool(found)
+
+
+def _stacked(item: Any) -> Tensor:
+    if isinstance(item, list | tuple):
+        return torch.stack([_stacked(each) for each in item])
+    return item.detach().reshape(()) if isinstance(item, Tensor) else torch.tensor(item)
+
+
+def _from_data(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor([a, b])` reads its items in C++, past every mode."""
+    return func(*[_stacked(each) if _holds_placeholders(each) else each for each in args], **kwargs)
+
+
+def _subscript(real: Real, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
+    """So does `x[[a, b], 0]`."""
+    if type(index) is tuple:
+        index = tuple(_stacked(each) if _holds_placeholders(each) else each for each in index)
+    return func(tensor, index, *value)
+
+
+def _ctc_loss(
+    real: Real, func: Any, scores: Tensor, targets: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Lengths given as numbers would be written straight into a new tensor's memory."""
+    args = tuple(torch.tensor(each) if isinstance(each, list | tuple) else each for each in args)
+    return func(scores, targets, *args, **kwargs)
+
+
+def _sparse(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The indices settle the result's size. The values only fill it."""
+
+    def value(tensor: Tensor) -> Tensor:
+        return real(tensor, "" if tensor.is_floating_point() else "sparse indices")
+
+    args, kwargs = replaced((args, kwargs), Tensor, value)
+    with _torch.no_modes():
+        return func(*args, **kwargs)
+
+
+_NEEDING_VALUES: dict[str, Callable[..., Any]] = {
+    "_pack_padded_sequence": _pack,
+    "_pad_packed_sequence": _pad,
+    "tensor_split": _split,
+    "ctc_loss": _ctc_loss,
+    "getitem": _subscript,
+    "setitem": _subscript,
+    **dict.fromkeys(("tensor", "as_tensor", "asarray", "new_tensor"), _from_data),
+    **{f"sparse_{form}_tensor": _sparse for form in ("coo", "csr", "csc", "bsr", "bsc")},
+}
+
+
+def call(function: Function, real: Real, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the function, or its substitute."""
+    if function.name in _NEEDING_VALUES:
+        return _NEEDING_VALUES[function.name](real, function.callable, *args, **kwargs)
+    return _PLAIN.get(function.name, function.callable)(*args, **kwargs)
+
+
+def run_control_flow(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`torch.cond` and its kin, as the plain Python that they stand for."""
+    if name == "cond":
+        condition, if_true, if_false, operands = args
+        return (if_true if condition else if_false)(*operands)
+    if name == "while_loop":
+        goes_on, body, carried, extra = args[:4]
+        while goes_on(*carried, *extra):
+            carried = body(*carried, *extra)
+        return carried
+    if name == "map_impl":
+        body, mapped, extra = args
+        rows = [body(*row, *extra) for row in zip(*mapped, strict=True)]
+        return tuple(torch.stack(column) for column in zip(*rows, strict=True))
+    if name == "invoke_subgraph":
+        return args[0](*args[2:])
+    if name == "scan":
+        body, carried, scanned, extra = args[:4]
+        rows = []
+    else:
+        body, scanned, extra = args
+        carried = [each[0] for each in scanned]
+        rows, scanned = [carried], [each[1:] for each in scanned]
+    for row in zip(*scanned, strict=True):
+        results = body(*carried, *row, *extra)
+        carried = results[: len(carried)]
+        rows.append(results[len(carried) :] if name == "scan" else carried)
+    stacks = [torch.stack(column) for column in zip(*rows, strict=True)]
+    return (*carried, *stacks) if name == "scan" else tuple(stacks)

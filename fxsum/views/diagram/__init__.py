@@ -1,0 +1,1 @@
+"""The data flow as a Graphviz graph."""

@@ -1,0 +1,354 @@
+"""Boxes and arrows as a Graphviz graph."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from html import escape
+from itertools import pairwise
+
+from fxsum._utils.process import collector_paused
+from fxsum._utils.undo import under
+from fxsum._utils.units import format_count, format_shape
+from fxsum.dag.measurements import Measurements
+from fxsum.errors import printable
+from fxsum.views.diagram.boxes import ARITHMETIC, Box, Frame, Link, targets_of
+from fxsum.views.diagram.engine import Diagram
+from fxsum.views.diagram.flow import Flow
+from fxsum.views.diagram.palette import FAINT, INK, MUTED, SKIP, heat_fill, swatch_of
+from fxsum.views.diagram.wiring import signal_nodes
+from fxsum.views.options import View
+from fxsum.views.outline import facts
+from fxsum.views.outline.cells import HEADINGS, counted_type, format_figure, format_shapes
+from fxsum.views.outline.hierarchy import Outline
+from fxsum.views.outline.parts import AT, MACS, PARAMS, Figures, Part, listed
+from fxsum.views.outline.runs import is_parallel
+
+_FONT = "Helvetica,Arial,sans-serif"
+_SIZE, _SMALL = 12, 10
+_LONGEST_TEXT = 44
+_TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
+_SPACE = "&#160;"
+_LOOSE_SPACE = re.compile(r"^ | $|(?<= ) ")  # those that SVG would drop
+_ARROWS = {
+    "main": {"weight": "100"},
+    "skip": {"color": SKIP, "fontcolor": SKIP, "weight": "1", "penwidth": "1.3"},
+    "side": {"color": FAINT, "style": "dashed", "weight": "1", "penwidth": "0.9"},
+    "loop": {"style": "dashed", "constraint": "false"},
+    "control": {"color": MUTED, "style": "dotted", "weight": "1"},
+}
+
+
+@under(collector_paused)
+def diagram_of(measurements: Measurements, view: View) -> Diagram:
+    outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
+    boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
+    return Drawing(outline, boxes, view).diagram
+
+
+def _text(words: str, size: int = _SIZE, colour: str = INK, *, bold: bool = False) -> str:
+    """A user's text in an HTML-like label."""
+    words = printable(words)
+    if len(words) > _LONGEST_TEXT and size == _SIZE:
+        words = f"{words[: _LONGEST_TEXT // 2]}…{words[1 - _LONGEST_TEXT // 2 :]}"
+    # Graphviz expands \N and its like here too, and decodes an entity twice if it is whole.
+    words = escape(words.replace("&", "&\u200b") if ";" in words else words).replace("\\", "\\\\")
+    words = _LOOSE_SPACE.sub(_SPACE, words) or _SPACE
+    return (
+        f'<font point-size="{size}" color="{colour}">{f"<b>{words}</b>" if bold else words}</font>'
+    )
+
+
+def _label(lines: Sequence[str], align: str = "center") -> str:
+    rows = "".join(f'<tr><td align="{align}">{line}</td></tr>' for line in lines if line)
+    return f"<{_TABLE.format(1, rows)}>"
+
+
+class Drawing:
+    """A `diagram`, and the part behind each of its elements in `parts`, by the element's id."""
+
+    def __init__(self, outline: Outline, boxes: Sequence[Box], view: View) -> None:
+        self._outline = outline
+        self._view = view
+        self._is_down = view.direction == "down"
+        self._names = {box: f"n{at}" for at, box in enumerate(boxes)}
+        self._targets = targets_of(boxes)
+        self._mains = {
+            box: sum(link.role == "main" for link in box.sources.values()) for box in boxes
+        }
+        self._hottest = max((self._heat(box) for box in boxes), default=0)
+        self.parts: dict[str, Part] = {}
+        self.diagram = Diagram("fxsum")
+        self._set_defaults(boxes)
+        self._add_boxes(boxes)
+        self._add_arrows(boxes)
+        self.diagram.arrows = sum(map(len, self._targets.values()))
+        self.diagram.arrow_levels = _arrow_levels(self._targets)
+
+    def _set_defaults(self, boxes: Sequence[Box]) -> None:
+        self.diagram.graph_attr.update(
+            rankdir="TB" if self._is_down else "LR",
+            ranksep="0.34" if self._is_down else "0.2",
+            nodesep="0.3",
+            pad="0.2",
+            fontname=_FONT,
+            fontsize=str(_SIZE),
+            labelloc="b",
+            label=self._caption(boxes),
+        )
+        self.diagram.node_attr.update(
+            shape="box",
+            style="rounded,filled",
+            fontname=_FONT,
+            fontsize=str(_SIZE),
+            margin="0.1,0.05",
+            width="0.3",
+            height="0.28",
+        )
+        self.diagram.edge_attr.update(
+            color=MUTED, fontcolor=MUTED, fontname=_FONT, fontsize=str(_SMALL), arrowsize="0.6"
+        )
+
+    def _heat(self, box: Box) -> int:
+        heat = self._view.heat
+        return sum(row.in_all[AT[heat]] for row in box.rows) if heat else 0
+
+    def _costs(self, figures: Figures) -> list[str]:
+        words = {PARAMS: "params", MACS: "MACs"}
+        costs = [f"{format_count(figures[at])} {word}" for at, word in words.items() if figures[at]]
+        heat = self._view.heat
+        if heat and AT[heat] not in words and figures[AT[heat]]:
+            costs.append(f"{format_figure(heat, figures[AT[heat]])} {_lower(HEADINGS[heat])}")
+        return costs
+
+    def _remarks(self, part: Part) -> list[str]:
+        """What a count or a lack of parameters leaves open."""
+        outline = self._outline
+        remarks = ["in parallel"] if is_parallel(outline.measurements, part) else []
+        totals = outline.measurements.module_totals
+        is_reused = not part.figures[PARAMS] and any(
+            totals[piece.module].params
+            or any(weight.numel for weight in outline.weights.get(piece.module, ()))
+            for piece in part.pieces()
+            if piece.kind == "module"
+        )
+        return [*remarks, "weights shared"] if part.shares_weights or is_reused else remarks
+
+    def _caption(self, boxes: Sequence[Box]) -> str:
+        measurements, root = self._outline.measurements, self._outline.root
+        name = f"{root.module}  {root.type}" if root.module else measurements.name
+        costs = " · ".join(self._costs(root.figures))
+        lines = [_SPACE, _text(name, bold=True), _text(costs, _SMALL, MUTED)]
+        if any(frame.part.kind == "run" for box in boxes for frame in box.frames):
+            lines.append(_text("Figures inside a ×n frame are for one repeat.", _SMALL, MUTED))
+        if any(link.role == "control" for box in boxes for link in box.sources.values()):
+            lines.append(
+                _text("Dotted: the model checks the input, and passes nothing on.", _SMALL, MUTED)
+            )
+        if not measurements.traced:
+            lines.append(_text("No input was given, so no data flow is shown.", _SMALL, MUTED))
+        if warning := facts.warning(measurements):
+            lines.append(_text(warning, _SMALL, SKIP))
+        return _label([*lines, self._key(boxes)])
+
+    def _key(self, boxes: Sequence[Box]) -> str:
+        """What the colours mean."""
+        if heat := self._view.heat:
+            hottest = f"{format_figure(heat, self._hottest)} {_lower(HEADINGS[heat])}, all repeats"
+            entries = {heat_fill(0): "0", heat_fill(1): hottest}
+        else:
+            swatches = [swatch_of(box.family) for box in boxes if box.kind == "layer"]
+            entries = {swatch.fill: swatch.name for swatch in swatches if swatch.name != "other"}
+        cells = "".join(
+            f'<td bgcolor="{fill}">{_text(f" {name} ", _SMALL)}</td>'
+            for fill, name in entries.items()
+        )
+        return _TABLE.format(2, f"<tr>{cells}</tr>") if cells else ""
+
+    def _add_boxes(self, boxes: Sequence[Box]) -> None:
+        inside: dict[Frame | None, list[Frame | Box]] = defaultdict(list)
+        for box in boxes:
+            item: Frame | Box = box
+            frame = box.frame
+            while frame is not None and frame not in inside:
+                inside[frame].append(item)
+                item, frame = frame, frame.parent
+            inside[frame].append(item)
+        # Written as lines: `subgraph` would copy the body once for each level of nesting.
+        pending: list[Frame | Box | None] = [*reversed(inside[None])]
+        while pending:
+            entry = pending.pop()
+            if entry is None:
+                self.diagram.body.append("\t}\n")
+            elif isinstance(entry, Box):
+                self._add_box(entry)
+            else:
+                self._open_frame(entry)
+                pending += [None, *reversed(inside[entry])]
+
+    def _open_frame(self, frame: Frame) -> None:
+        part, name = frame.part, f"cluster_{len(self.parts)}"
+        self.parts[name] = part
+        is_run = part.kind == "run"
+        # Short lines stay in the corner, clear of the arrows that enter.
+        lines = [_text(f"×{part.count}", _SIZE + 4, bold=True) if is_run else ""]
+        lines += [_text(words, _SMALL) for words in self._remarks(part)] if is_run else []
+        lines += [_text(_named(frame.label, frame.parent), _SMALL + 1, bold=True)]
+        lines += [_text(part.type, _SMALL, MUTED) if part.type != "Sequential" else ""]
+        if is_run:
+            lines += [_text(f"{cost} in all", _SMALL, MUTED) for cost in self._costs(part.figures)]
+        self.diagram.body.append(f"\tsubgraph {name} {{\n")
+        self.diagram.attr(
+            id=name,
+            label=_label(lines, "left"),
+            labelloc="t",
+            labeljust="l",
+            style="rounded,filled",
+            color=MUTED if is_run else FAINT,
+            penwidth="1.4" if is_run else "0.8",
+            fillcolor="#8090a00d",
+            margin="10",
+        )
+
+    def _add_box(self, box: Box) -> None:
+        name = self._names[box]
+        if box.kind == "fork":
+            is_side = all(link.role == "side" for link in box.sources.values())
+            colour = FAINT if is_side else MUTED
+            self.diagram.node(
+                name, "", shape="point", width="0.06", height="0.06", color=colour, fillcolor=colour
+            )
+            return
+        if box.end is not None:
+            self.diagram.node(
+                name, _label(self._end_lines(box)), color=INK, fillcolor="white", id=name
+            )
+            return
+        self.parts[name] = box.part
+        swatch = swatch_of(box.family)
+        looks = {"fillcolor": swatch.fill, "color": swatch.line, "id": name}
+        if self._view.heat:
+            looks |= {
+                "fillcolor": heat_fill(self._heat(box) / (self._hottest or 1)),
+                "color": FAINT,
+            }
+        if box.kind == "layer":
+            label = _label(self._layer_lines(box))
+            if box.part.kind == "run":
+                looks["peripheries"] = "2"
+            if self._outline.is_uncalled(box.part):
+                looks["style"] = "rounded,filled,dashed"
+        elif len(box.rows) == 1 and box.part.label in ARITHMETIC and len(box.sources) > 1:
+            label = ARITHMETIC[box.part.label]
+            looks |= {"shape": "circle", "fixedsize": "true", "width": "0.28", "fontsize": "14"}
+        else:
+            words = listed(row.part.label for row in box.rows)
+            count = f" ×{box.part.count}" if box.part.count > 1 and not box.rows[1:] else ""
+            label = _label([_text(words + count, _SMALL + 1)])
+        self.diagram.node(name, label, **looks)
+
+    def _end_lines(self, box: Box) -> list[str]:
+        assert box.end is not None
+        tensors = box.end.tensors
+        if len(tensors) == 1:
+            detail = str(tensors[0])
+        else:
+            size = format_figure("_bytes", sum(tensor.nbytes for tensor in tensors))
+            detail = (
+                f"{len(tensors)} tensors, {size}" if len(tensors) > 2 else format_shapes(tensors)
+            )
+        lines = [_text(box.end.label, bold=True), _text(detail, _SMALL, MUTED)]
+        if box.kind == "input" and not self._targets[box]:
+            is_partial = facts.is_partial(self._outline.measurements)
+            words = "unused before the failure" if is_partial else "no operation uses it"
+            lines.append(_text(words, _SMALL, MUTED))
+        return lines
+
+    def _layer_lines(self, box: Box) -> list[str]:
+        part, modules = box.part, self._outline.measurements.modules
+        types = []
+        for row in box.rows:
+            kernel = modules[row.part.module].kernel if row.part.kind == "module" else None
+            types.append(
+                counted_type(row.part)
+                + (f" {format_shape(kernel)}" if kernel and kernel[1:] else "")
+            )
+        name = _text(_named(box.prefix + part.label, box.frame), bold=True)
+        kind = " + ".join(types) if part.kind != "operation" or part.type != "(function)" else ""
+        costs = " · ".join(self._costs(box.figures))
+        if costs and part.kind == "run":
+            costs += " in all"
+        if self._outline.is_uncalled(part):
+            costs += " · weights used elsewhere" if self._targets[box] else " · not called"
+        costs = " · ".join(filter(None, [costs, *self._remarks(part)]))
+        detail = _text(costs, _SMALL, MUTED) if costs else ""
+        if not kind:
+            return [name, detail]
+        if self._is_down:
+            return [name + _text(f"  {kind}"), detail]
+        return [name, _text(kind, _SMALL), detail]
+
+    def _add_arrows(self, boxes: Sequence[Box]) -> None:
+        names = self._names
+        if not self._outline.measurements.traced:
+            for above, below in pairwise(boxes):
+                self.diagram.edge(names[above], names[below], style="invis")
+        said = {box: _evident_shapes(box) for box in boxes}
+        for box in boxes:
+            for source, link in box.sources.items():
+                words = "next repeat" if link.role == "loop" else ""
+                if link.tensor is not None and link.role in ("main", "skip"):
+                    shape = link.tensor.shape
+                    is_long = link.role == "skip" and source.kind == "layer" and not source.frame
+                    if is_long or not (shape in said[source] or (box.end and shape in said[box])):
+                        words = format_shape(shape)
+                        said[source].add(shape)
+                label = f" {words} " if words else None
+                looks = self._arrow_looks(source, box, link)
+                self.diagram.edge(names[source], names[box], label, **looks)
+
+    def _arrow_looks(self, source: Box, target: Box, link: Link) -> dict[str, str]:
+        looks = dict(_ARROWS[link.role])
+        if target.kind == "fork":
+            looks["arrowhead"] = "none"
+        # Weights keep a bus straight, and the branches of a fork level with each other.
+        if source.kind == "fork" and link.role == "main":
+            looks["weight"] = "110"
+        elif source.kind == target.kind == "fork" and link.role == "side":
+            looks["weight"] = "20"
+        is_clear = self._mains[target] <= (2 if target.kind == "function" else 1)
+        # In nested clusters dot bends an arrow around any label that it has made room for.
+        if self._is_down and link.role == "main" and is_clear:
+            looks["labelfloat"] = "true"
+        return looks
+
+
+def _arrow_levels(targets: dict[Box, list[Box]]) -> int:
+    """Estimate the levels that all arrows cross, which is what Graphviz's time grows with."""
+    levels = dict.fromkeys(targets, 0)
+    for box, later in targets.items():
+        for target in later:
+            levels[target] = max(levels[target], levels[box] + 1)
+    for box, later in reversed(targets.items()):
+        if later and len(later) >= len(box.sources):  # Graphviz moves it down to its targets
+            levels[box] = min(levels[target] for target in later) - 1
+    return sum(abs(levels[target] - levels[box]) for box in targets for target in targets[box])
+
+
+def _evident_shapes(box: Box) -> set[tuple[int, ...]]:
+    """An end has its shape inside it, and a function's is news only if it has changed."""
+    if box.end is not None:
+        return {tensor.shape for tensor in box.end.tensors}
+    links = box.sources.values() if box.kind != "layer" else ()
+    return {link.tensor.shape for link in links if link.tensor}
+
+
+def _named(label: str, frame: Frame | None) -> str:
+    """A bare index reads better after its container's name."""
+    is_bare = label[:1].isdigit() and frame is not None and frame.part.kind == "module"
+    return f"{frame.label.rpartition('.')[2]}.{label}" if frame and is_bare else label
+
+
+def _lower(heading: str) -> str:
+    return heading if heading[1].isupper() else heading[0].lower() + heading[1:]

@@ -1,0 +1,251 @@
+"""From an outline to boxes and arrows, opened as far as a page allows."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from fxsum.dag.records import Node
+from fxsum.views.diagram import simplify
+from fxsum.views.diagram.boxes import PLUMBING, Box, Frame, Link, targets_of
+from fxsum.views.diagram.wiring import Wiring
+from fxsum.views.options import View
+from fxsum.views.outline.hierarchy import Outline
+from fxsum.views.outline.parts import MACS, PARAMS, Part, bundle_of
+from fxsum.views.outline.rows import (
+    Opened,
+    Row,
+    is_worth_opening,
+    open_costliest,
+    opened_to_depth,
+    rows_under,
+    squeezed,
+)
+
+# What dot gives each rank, in points, as measured on the boxes that drawing.py makes.
+_RANK_DOWN = {"input": 64, "output": 48, "layer": 67, "function": 42, "fork": 25}
+_RANK_RIGHT = {"input": 190, "output": 110, "layer": 230, "function": 80, "fork": 40}
+_FRAME = {"down": 50, "right": 24}
+_RUN_TITLE = {"down": 42, "right": 0}
+_LONGEST = 1780
+_WIDEST = 1600
+_LETTER = 7
+_DETOUR = 30
+_MOST_BOXES = 48
+_MOST_CHILDREN = 40
+_MOST_DETOURS = 20
+_MOST_REFUSALS = 12
+_FEW_BOXES = 16
+_LEAST_IMPORTANCE = 0.04
+_PRODUCTS = ("matmul", "mm", "bmm", "baddbmm", "einsum")
+_ATTENTION = (_PRODUCTS, ("softmax",), _PRODUCTS)
+
+
+def family_of(nodes: Iterable[Node]) -> str:
+    """The kind of layer that some operations are taken for: attention, or else the costliest."""
+    costs: Counter[str] = Counter()
+    has_root = False
+    matched = 0  # steps of an attention that is written out
+    for node in nodes:
+        if matched < len(_ATTENTION) and node["name"] in _ATTENTION[matched]:
+            matched += not node["params"]
+        has_root |= node["name"] in ("sqrt", "rsqrt")
+        costs[node["family"]] += node["flops"] + node["params"] + (node["family"] not in PLUMBING)
+    if matched == len(_ATTENTION):
+        return "attention"
+    if has_root and costs["reduction"] and set(costs) <= {"reduction", "elementwise", *PLUMBING}:
+        return "normalization"  # written out, as most RMS norms are
+    return "attention" if costs["attention"] else max(costs, key=costs.__getitem__, default="view")
+
+
+class Flow:
+    """Makes the boxes of one outline, sources before their targets."""
+
+    def __init__(self, outline: Outline, signal: Sequence[bool]) -> None:
+        self.outline = outline
+        self._signal = signal
+        self._nodes = outline.measurements.nodes
+        self._wiring = Wiring(outline)
+        self._families: dict[Part, str] = {}
+
+    def for_view(self, view: View) -> list[Box]:
+        if view.fitted:
+            return self._fitted(view.direction)
+        return self._boxes(opened_to_depth(self.outline, view.depth, self._inside))
+
+    def _inside(self, part: Part) -> Sequence[Part]:
+        outline = self.outline
+        if part is outline.root:
+            is_whole = outline.children(part) and outline.has_submodules(part)
+            is_whole = (
+                is_whole or len(part.span) > 1 or part.members or len(outline.steps(part)) > 3
+            )
+            return outline.steps(part) if is_whole else ()
+        is_open = is_worth_opening(outline, part) if outline.fold else len(part.span) > 1
+        return outline.steps(part) if is_open or outline.has_submodules(part) else ()
+
+    def _fitted(self, direction: str) -> list[Box]:
+        opened: Opened = {}
+        best = self._boxes(opened)
+        refusals = 0
+
+        def attempt(part: Part, level: int, importance: float) -> Sequence[Part]:
+            nonlocal best, refusals
+            is_slight = importance < _LEAST_IMPORTANCE and len(best) > _FEW_BOXES
+            if is_slight or refusals > _MOST_REFUSALS or level > _MOST_BOXES:
+                return ()
+            steps = self._inside(part)
+            # A part that is most of the model is opened at any price: its cheapest share a box.
+            must_open = level == 0 or (importance > 0.5 and len(best) <= _FEW_BOXES)
+            rooms = [len(steps)] if sum(not s.is_minor for s in steps) <= _MOST_CHILDREN else []
+            rooms += [room for room in (24, 16, 10, 6, 3) if must_open and room < len(steps)]
+            for room in rooms if steps else ():
+                opened[part] = _with_tails_apart(steps, squeezed(self.outline, steps, room))
+                boxes = self._boxes(opened)
+                is_clear = must_open or max(_detours(best), _detours(boxes)) <= _MOST_DETOURS
+                if (is_clear and _fits(boxes, direction)) or (level == 0 and room == rooms[-1]):
+                    best = boxes
+                    return opened[part]
+                del opened[part]
+            refusals += 1
+            return ()
+
+        open_costliest(self.outline, attempt)
+        return best
+
+    def _boxes(self, opened: Opened) -> list[Box]:
+        boxes = self._unwired(opened)
+        if not self.outline.measurements.traced:
+            return boxes
+        loops = simplify.needed_loops(boxes, self._wire(boxes))
+        pinned = {box for loop in loops for box in loop[:2]}
+        first_uses = {source: box for box in reversed(boxes) for source in box.sources}
+        if any(self.outline.root.figures[at] for at in (PARAMS, MACS)):
+            boxes = simplify.without_plumbing(boxes, pinned)
+        if self.outline.fold:
+            boxes = simplify.with_tangles_merged(boxes, pinned)
+            boxes = simplify.with_chains_merged(boxes, pinned)
+        simplify.mark_roles(boxes)
+        simplify.add_control(boxes, first_uses)
+        simplify.drop_lone_frames(boxes)
+        boxes = simplify.with_buses(simplify.with_forks(boxes))
+        for source, target, link in loops:
+            target.sources.setdefault(source, link)
+        return boxes
+
+    def _unwired(self, opened: Opened) -> list[Box]:
+        root = self.outline.root
+        boxes: list[Box] = []
+        stretch = 0
+        pending: list[tuple[Row, Frame | None, str]] = [(Row(root, root.figures), None, "")]
+        while pending:
+            row, frame, prefix = pending.pop()
+            part = row.part
+            if part not in opened:
+                box = self._box(row, frame, prefix)
+                stretch += box.kind == "layer" or not boxes or boxes[-1].frame is not frame
+                box.stretch = stretch
+                boxes.append(box)
+                continue
+            children = opened[part]
+            if len(children) == 1 and part.kind == "module" and not children[0].is_functional:
+                prefix += "" if part is root else f"{part.label}."
+            elif part is not root:
+                frame, prefix = Frame(part, prefix + part.label, frame), ""
+            pending += [(child, frame, prefix) for child in reversed(rows_under(row, children))]
+        if self.outline.measurements.traced:
+            boxes.sort(key=lambda box: not box.is_idle)
+        inputs = [Box("input", end=end, nodes=end.nodes) for end in self._wiring.inputs]
+        for box in inputs:
+            box.is_signal = any(self._signal[node] for node in box.nodes)
+        outputs = [Box("output", end=end, nodes=end.nodes) for end in self._wiring.outputs]
+        return inputs + boxes + outputs
+
+    def _box(self, row: Row, frame: Frame | None, prefix: str) -> Box:
+        part = row.part
+        nodes = self._wiring.nodes_of(part)
+        if part not in self._families:
+            self._families[part] = family_of(self._nodes[node] for node in nodes)
+        return Box(
+            "function" if part.is_minor else "layer",
+            [row],
+            frame=frame,
+            prefix=prefix,
+            nodes=nodes,
+            family=self._families[part],
+            is_signal=any(self._signal[node] for node in nodes),
+            is_idle=bool(nodes) and self._nodes[nodes[0]]["kind"] == "parameter",
+            is_join=part.is_minor and not self._wiring.joins.isdisjoint(nodes),
+            is_single=part.kind == "module" and not self.outline.has_submodules(part),
+        )
+
+    def _wire(self, boxes: Sequence[Box]) -> list[simplify.Loop]:
+        """Give each box its sources, and return the links from one repeat to the next."""
+        owner = {node: box for box in boxes for node in box.nodes}
+        carried = []
+        for wire in self._wiring.wires:
+            source, target = owner.get(wire.source), owner.get(wire.target)
+            if source is None or target is None or source is target:
+                continue
+            if wire.is_carried:
+                carried.append((source, target, Link(wire.tensor, "loop")))
+            else:  # of several tensors the last made is most often the main one
+                target.sources[source] = Link(wire.tensor)
+        return carried
+
+
+def _with_tails_apart(steps: Sequence[Part], parts: Sequence[Part]) -> list[Part]:
+    """A bundle's last slices feed the next layer, which would seem to follow the bundle's own."""
+    apart: list[Part] = []
+    for part in parts:
+        cut = len(part.members) if part.kind == "bundle" and part not in steps else 0
+        while cut and part.members[cut - 1].is_minor and not any(part.members[cut - 1].figures):
+            cut -= 1
+        halves = [part.members[:cut], part.members[cut:]]
+        apart += map(bundle_of, halves) if all(halves) else [part]
+    return apart
+
+
+def _detours(boxes: Sequence[Box]) -> int:
+    """The arrows that run alongside the main path. Many of them hide it."""
+    links = [link for box in boxes if box.kind != "fork" for link in box.sources.values()]
+    return sum(link.role != "main" for link in links)
+
+
+def _ranks(boxes: Sequence[Box], before: Mapping[Box, Iterable[Box]]) -> list[list[Box]]:
+    """The boxes, by the longest path that leads to each."""
+    depths: dict[Box, int] = {}
+    ranks: dict[int, list[Box]] = defaultdict(list)
+    for box in boxes:
+        depths[box] = max((depths.get(other, -1) for other in before[box]), default=-1) + 1
+        ranks[depths[box]].append(box)
+    return list(ranks.values())
+
+
+def _fits(boxes: Sequence[Box], direction: str) -> bool:
+    """Whether dot is likely to lay some boxes out on one page. Asking it would take too long."""
+    if sum(box.kind != "fork" for box in boxes) > _MOST_BOXES:
+        return False
+    if any(box.sources or box.end for box in boxes):
+        early = _ranks(boxes, {box: box.sources for box in boxes})
+        late = _ranks(boxes[::-1], targets_of(boxes))
+        late = [[box for box in rank if box.kind != "output"] for rank in late]
+    else:
+        early = late = [[box] for box in boxes]
+    sizes = _RANK_DOWN if direction == "down" else _RANK_RIGHT
+    length = sum(max(sizes[box.kind] for box in rank) for rank in early)
+    for frame in {frame for box in boxes for frame in box.frames}:
+        length += _FRAME[direction] + _RUN_TITLE[direction] * (frame.part.count > 1)
+    if direction == "down":
+        breadth = max((sum(map(_width, rank)) for rank in early + late), default=0)
+    else:
+        breadth = max(map(len, early + late), default=0) * _RANK_DOWN["layer"]
+    return length <= _LONGEST and breadth + _DETOUR * _detours(boxes) <= _WIDEST
+
+
+def _width(box: Box) -> int:
+    if box.kind == "fork":
+        return _DETOUR
+    words = [box.end.label] if box.end else [box.prefix, box.part.label]
+    words += [f"{row.part.type} 3×3 + " for row in box.rows if box.kind == "layer"]
+    return max(_LETTER * len("".join(words)), 150 * (box.kind == "layer")) + _DETOUR

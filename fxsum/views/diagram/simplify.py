@@ -1,0 +1,289 @@
+"""The passes that turn every box and arrow into those that an author would draw.
+
+Each takes and returns boxes with sources before their targets.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
+
+from fxsum.views.diagram.boxes import ARITHMETIC, PLUMBING, Box, Frame, Link, targets_of
+from fxsum.views.outline.parts import MACS, PARAMS
+
+Loop: TypeAlias = tuple[Box, Box, Link]
+
+_JOINS_AFTER = {
+    "convolution": ("normalization", "elementwise"),
+    "linear": ("elementwise",),
+    "normalization": ("elementwise",),
+}
+_LONGEST_CHAIN = 3
+_LEAST_TANGLE = 3
+_LEAST_BROADCAST = 3
+_LEAST_TAPS = 5
+_SLIGHT = 16  # a tensor this many times smaller than the one it meets only modulates it
+_SKIP_WINDOW = 512  # boxes; bounds the search for a longer path, which keeps it linear
+
+
+def _outputs_reached(boxes: Sequence[Box], loops: Sequence[Loop]) -> dict[Box, int]:
+    """For each box, a bit for each output that it has a path to."""
+    reached = dict.fromkeys(boxes, 0)
+    outputs = [box for box in boxes if box.kind == "output"]
+    results = [box for box in outputs if box.end and not box.end.is_cache]
+    for bit, box in enumerate(results or outputs):
+        reached[box] = 1 << bit
+    for _ in range(len(loops) + 1):
+        for source, target, _link in loops:
+            reached[source] |= reached[target]
+        for box in reversed(boxes):
+            for source in box.sources:
+                reached[source] |= reached[box]
+    return reached
+
+
+def _maker(box: Box) -> Box:
+    """The box whose result this one only reshapes or slices."""
+    while box.kind == "function" and box.family in PLUMBING and len(box.sources) == 1:
+        (box,) = box.sources
+    return box
+
+
+def needed_loops(boxes: Sequence[Box], carried: Sequence[Loop]) -> list[Loop]:
+    """The links between repeats without which a path to an output would break.
+
+    The usual one, from a block's last box to its first, is said by the count on its frame.
+    """
+    loops: list[Loop] = []
+    while carried:
+        reached = _outputs_reached(boxes, loops)
+        missing = [loop for loop in carried if reached[loop[1]] & ~reached[_maker(loop[0])]]
+        if not missing:
+            break
+        loops += missing
+    return loops
+
+
+def _is_plumbing(box: Box) -> bool:
+    if box.end or box.is_idle or box.part.figures[PARAMS] or box.part.figures[MACS]:
+        return False
+    if not box.is_signal:
+        return box.kind == "function" or box.family in PLUMBING
+    if box.is_join or sum(source.is_signal or source.kind == "layer" for source in box.sources) > 1:
+        return False
+    return box.family in PLUMBING or (box.kind == "function" and box.part.label in ARITHMETIC)
+
+
+def without_plumbing(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]:
+    """Drop reshapes, masks, scalings and checks. Their sources go straight to their targets."""
+    targets = targets_of(boxes)
+    idle_ends: set[Box] = set()
+    for box in reversed(boxes) if boxes and boxes[-1].kind == "output" else ():
+        if box.kind == "function" and box not in pinned and idle_ends.issuperset(targets[box]):
+            idle_ends.add(box)
+    kept: dict[Box, None] = {}
+    for box in boxes:
+        sources: dict[Box, Link] = {}
+        for source, link in box.sources.items():
+            for origin, first in ({source: link} if source in kept else source.sources).items():
+                sources.setdefault(origin, first)
+        box.sources = sources
+        if box in pinned or not (box in idle_ends or _is_plumbing(box)):
+            kept[box] = None
+    return list(kept)
+
+
+def _merged(boxes: Sequence[Box], heads: Mapping[Box, Box]) -> list[Box]:
+    """Move each key of `heads` into its value, an earlier box."""
+    for box in boxes:
+        head = heads.get(box, box)
+        sources, box.sources = box.sources, {}
+        for source, link in sources.items():
+            if (origin := heads.get(source, source)) is not head:
+                head.sources.setdefault(origin, link)
+        if head is not box:
+            head.rows += box.rows
+    return [box for box in boxes if box not in heads]
+
+
+def with_tangles_merged(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]:
+    """One box for several functions that feed each other, as in a rotary embedding."""
+    leader: dict[Box, Box] = {}
+
+    def leader_of(box: Box) -> Box:
+        while leader[box] is not box:
+            leader[box] = box = leader[leader[box]]
+        return box
+
+    for box in boxes:
+        if box.kind == "function":
+            leader[box] = box
+            for source in box.sources:
+                if source in leader and source.stretch == box.stretch:
+                    leader[leader_of(box)] = leader_of(source)
+    tangles = defaultdict(list)
+    for box in leader:
+        tangles[leader_of(box)].append(box)
+    heads = {
+        box: tangle[0]
+        for tangle in tangles.values()
+        if len(tangle) >= _LEAST_TANGLE and not any(box in pinned for box in tangle)
+        for box in tangle[1:]
+    }
+    return _merged(boxes, heads)
+
+
+def with_chains_merged(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]:
+    """A norm or an activation joins the layer that it alone follows."""
+    targets = targets_of(boxes)
+    heads: dict[Box, Box] = {}
+    lengths: dict[Box, int] = defaultdict(lambda: 1)
+    for box in boxes:
+        if len(box.sources) != 1 or not box.is_single or box in pinned:
+            continue
+        (source,) = box.sources
+        head = heads.get(source, source)
+        if (
+            source.is_single
+            and box.family in _JOINS_AFTER.get(source.family, ())
+            and source.frame is box.frame
+            and len(targets[source]) == 1
+            and lengths[head] < _LONGEST_CHAIN
+            and source not in pinned
+        ):
+            heads[box] = head
+            lengths[head] += 1
+    return _merged(boxes, heads)
+
+
+def mark_roles(boxes: Sequence[Box]) -> None:
+    """Tell the arrows that bypass a longer path, and those that bring masks or conditioning."""
+    position = {box: at for at, box in enumerate(boxes)}
+    window = (1 << _SKIP_WINDOW) - 1
+    ancestors: dict[Box, int] = {}  # bit n stands for the box n places earlier
+    skips: dict[Box, list[Box]] = defaultdict(list)
+    for box in boxes:
+        direct = indirect = 0
+        distances = {source: position[box] - position[source] for source in box.sources}
+        for source, distance in distances.items():
+            if distance < _SKIP_WINDOW:
+                direct |= 1 << distance
+                indirect |= ancestors[source] << distance
+        ancestors[box] = (direct | indirect) & window
+        for source, distance in distances.items():
+            if indirect >> distance & 1 or (distance >= _SKIP_WINDOW and len(distances) > 1):
+                skips[source].append(box)
+    for box in boxes:
+        has_data = any(source.is_signal and not source.is_idle for source in box.sources)
+        is_cache = box.end is not None and box.end.is_cache
+        for source, link in box.sources.items():
+            if is_cache or source.is_idle or (has_data and not source.is_signal):
+                box.sources[source] = link._replace(role="side")
+    largest = {box: max(map(_size, box.sources.values()), default=0) for box in boxes}
+    trunk = _trunk(boxes, skips)
+    for source, bypassed in skips.items():
+        is_broadcast = len(bypassed) >= _LEAST_BROADCAST and source not in trunk
+        for box in bypassed:
+            link = box.sources[source]
+            if is_broadcast or _size(link) * _SLIGHT <= largest[box]:
+                box.sources[source] = link._replace(role="side")
+            elif link.role == "main":
+                box.sources[source] = link._replace(role="skip")
+    for source, targets in targets_of(boxes).items():
+        if sum(box.sources[source].role == "side" and not box.end for box in targets) > 1:
+            for box in targets:
+                if _size(box.sources[source]) * _SLIGHT <= largest[box]:
+                    box.sources[source] = box.sources[source]._replace(role="side")
+
+
+def _trunk(boxes: Sequence[Box], skips: Mapping[Box, Sequence[Box]]) -> set[Box]:
+    """The boxes on the longest path that alone feed the next one. Conditioning joins a stream."""
+    depths: dict[Box, int] = {}
+    for box in boxes:
+        depths[box] = max((depths[source] for source in box.sources), default=0) + 1
+    trunk: set[Box] = set()
+    last = max(boxes, key=depths.__getitem__, default=None)
+    while last is not None and last.sources:
+        before = max(last.sources, key=depths.__getitem__)
+        if all(
+            source is before or link.role == "side" or last in skips.get(source, ())
+            for source, link in last.sources.items()
+        ):
+            trunk.add(before)
+        last = before
+    return trunk
+
+
+def _size(link: Link) -> int:
+    return link.tensor.nbytes if link.tensor else 0
+
+
+def add_control(boxes: Sequence[Box], first_uses: Mapping[Box, Box]) -> None:
+    """Tie in each input that the model only looks at, as a mask that turns out to be all ones."""
+    targets = targets_of(boxes)
+    layers = [box for box in boxes if box.kind == "layer" and targets[box] and not box.is_idle]
+    for box in boxes:
+        if box.kind == "input" and not targets[box] and box in first_uses and layers:
+            read_at = first_uses[box].nodes[0]
+            later = [layer for layer in layers if layer.nodes[0] > read_at] or layers[-1:]
+            steered = next((layer for layer in later if layer.family == "attention"), later[0])
+            steered.sources[box] = Link(None, "control")
+
+
+def drop_lone_frames(boxes: Sequence[Box]) -> None:
+    """A frame around one box becomes part of that box's name."""
+    sizes = Counter(frame for box in boxes for frame in box.frames)
+    for box in boxes:
+        while box.frame and sizes[box.frame] == 1 and box.frame.part.kind == "module":
+            if box.part.kind == "operation":
+                break
+            box.prefix, box.frame = f"{box.frame.label}.{box.prefix}", box.frame.parent
+
+
+def with_forks(boxes: Sequence[Box]) -> list[Box]:
+    """A tensor that several boxes in a frame use enters it once, and forks there.
+
+    So a block's residual starts inside the block, as it does in every repeat.
+    """
+    before: dict[Box, list[Box]] = defaultdict(list)
+    pending = [entry for entry in targets_of(boxes).items() if len(entry[1]) > 1]
+    while pending:
+        source, targets = pending.pop()
+        around = set(source.frames)
+        groups: dict[tuple[Frame, object], list[Box]] = defaultdict(list)
+        for target in targets:
+            if entered := [frame for frame in target.frames if frame not in around]:
+                groups[entered[0], target.sources[source].tensor].append(target)
+        for group in groups.values():
+            if len(group) < 2:
+                continue
+            levels = zip(*(target.frames for target in group), strict=False)
+            shared = [frames[0] for frames in levels if len(set(frames)) == 1]
+            links = [target.sources.pop(source) for target in group]
+            fork = Box("fork", frame=shared[-1], sources={source: links[0]})
+            for target, link in zip(group, links, strict=True):
+                target.sources[fork] = link
+            before[group[0]].append(fork)
+            pending.append((fork, group))
+    return [each for box in boxes for each in (*before[box], box)]
+
+
+def with_buses(boxes: Sequence[Box]) -> list[Box]:
+    """Conditioning that many boxes take runs down one line, with a tap for each."""
+    before: dict[Box, list[Box]] = defaultdict(list)
+    for source, targets in targets_of(boxes).items():
+        tapping = [
+            target
+            for target in targets
+            if target.sources[source].role == "side" and target.frame is source.frame
+        ]
+        if len(tapping) < _LEAST_TAPS:
+            continue
+        line = source
+        for target in tapping:
+            link = target.sources.pop(source)
+            line = Box("fork", frame=source.frame, sources={line: link})
+            target.sources[line] = link
+            before[target].append(line)
+    return [each for box in boxes for each in (*before[box], box)]

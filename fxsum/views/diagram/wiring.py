@@ -1,0 +1,198 @@
+"""The DAG's edges with every run folded onto its first repeat."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fxsum.dag.measurements import Measurements
+from fxsum.dag.records import Node, TensorInfo
+from fxsum.views.outline.hierarchy import Outline
+from fxsum.views.outline.parts import Part
+from fxsum.views.outline.repeats import range_label, stem
+
+_ENDS_APART = 4
+_MOST_ENDS = 8
+
+
+class Wire(NamedTuple):
+    source: int
+    target: int
+    tensor: TensorInfo
+    is_carried: bool  # from one repeat of a run to a later one
+
+
+class End(NamedTuple):
+    """One or more tensors that enter or leave a diagram."""
+
+    label: str
+    nodes: Sequence[int]
+    tensors: Sequence[TensorInfo]
+    is_cache: bool = False
+
+
+def signal_nodes(measurements: Measurements) -> list[bool]:
+    """Whether each node carries the data, as against masks, positions and constants."""
+    nodes, sources = measurements.nodes, measurements.graph.pred
+    has_costs = measurements.totals.params or measurements.totals.macs
+    signal = [node["kind"] == "parameter" for node in nodes]
+    for number, node in enumerate(nodes):
+        if node["kind"] == "input":
+            signal[number] = not has_costs or any(
+                "float" in tensor.dtype or "complex" in tensor.dtype for tensor in node["outputs"]
+            )
+        elif node["params"] or node["macs"] or any(signal[each] for each in sources[number]):
+            signal[number] = True
+    return signal
+
+
+def _operations(parts: Sequence[Part]) -> Iterator[int]:
+    for part in parts:
+        for piece in part.pieces():
+            yield from piece.span
+
+
+class Wiring:
+    """The wires under an outline's root, and the ends where tensors enter and leave it."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._outline = outline
+        self._nodes = nodes = outline.measurements.nodes
+        self._first: dict[int, int] = {}  # a later repeat's node, to its twin in the first
+        self._repeats: dict[int, tuple[tuple[Part, int], ...]] = defaultdict(tuple)
+        self._part_nodes: dict[Part, list[int]] = {}
+        self._fold_runs()
+        inside = {n for n in _operations([outline.root]) if nodes[n]["kind"] == "operation"}
+        self._kept = sorted(inside - self._first.keys())
+        self.wires = self._wires(inside)
+        self.joins = {node for node in self._kept if self._is_join(node)}
+        if outline.root.module:
+            self.inputs, self.outputs = self._borders(inside)
+        else:
+            self.inputs, self.outputs = self._model_ends("input"), self._model_ends("output")
+
+    def _fold_runs(self) -> None:
+        runs, pending = [], [self._outline.root]
+        while pending:
+            part = pending.pop()
+            if part.kind == "run":
+                runs.append(part)
+            pending += self._outline.steps(part)
+        for run in reversed(runs):  # inner runs first
+            first = list(_operations(run.period))
+            inner = [self._repeats[node] for node in first]
+            for position, node in enumerate(_operations(run.members)):
+                repeat, at = divmod(position, len(first))
+                self._repeats[node] = ((run, repeat), *inner[at])
+                if repeat:
+                    self._first[node] = self._first.get(first[at], first[at])
+
+    def _is_carried(self, source: int, target: int) -> bool:
+        return any(
+            run is other and repeat != later
+            for (run, repeat), (other, later) in zip(
+                self._repeats[source], self._repeats[target], strict=False
+            )
+        )
+
+    def _is_join(self, node: int) -> bool:
+        sources = self._outline.measurements.graph.pred[node]
+        return len({self._first.get(each, each) for each in sources}) < len(sources)
+
+    def _wires(self, inside: set[int]) -> list[Wire]:
+        graph, first = self._outline.measurements.graph, self._first
+        if self._outline.root.module:
+            edges = [
+                *graph.in_edges(inside, data="tensor"),
+                *graph.out_edges(inside, data="tensor"),
+            ]
+        else:
+            edges = list(graph.edges(data="tensor"))
+        return sorted(
+            {
+                Wire(first.get(a, a), first.get(b, b), tensor, self._is_carried(a, b))
+                for a, b, tensor in edges
+            }
+        )
+
+    def nodes_of(self, part: Part) -> list[int]:
+        """A part's operations that wires are left on; or if it has none, its parameter nodes."""
+        if part not in self._part_nodes:
+            pieces = [piece for member in part.period or [part] for piece in member.pieces()]
+            kept = self._kept
+            self._part_nodes[part] = [
+                node
+                for piece in pieces
+                for node in kept[
+                    bisect_left(kept, piece.span.start) : bisect_left(kept, piece.span.stop)
+                ]
+            ] or [node for piece in part.pieces() for node in piece.held]
+        return self._part_nodes[part]
+
+    def _model_ends(self, kind: str) -> list[End]:
+        return _grouped(
+            [
+                End(_end_label(node), [number], node["outputs"], node["is_cache"])
+                for number, node in enumerate(self._nodes)
+                if node["kind"] == kind
+            ]
+        )
+
+    def _borders(self, inside: set[int]) -> tuple[list[End], list[End]]:
+        """The ends of a module in focus. Those that leave are given nodes below zero."""
+        nodes = self._nodes
+        entering: dict[str, dict[int, TensorInfo]] = defaultdict(dict)
+        leaving: dict[int, End] = {}
+        for at, wire in enumerate(self.wires):
+            source = nodes[wire.source]
+            if wire.source not in inside and source["kind"] != "parameter":
+                origin = source["module"] or self._outline.measurements.name
+                label = source["name"] if source["kind"] == "input" else f"from {origin}"
+                entering[label][wire.source] = wire.tensor
+            elif wire.target not in inside:
+                self.wires[at] = wire._replace(target=~wire.source)
+                is_cache = nodes[wire.target]["is_cache"]
+                leaving.setdefault(
+                    wire.source, End("output", [~wire.source], [wire.tensor], is_cache)
+                )
+        inputs = [End(label, list(each), list(each.values())) for label, each in entering.items()]
+        return _grouped(inputs), _grouped(list(leaving.values()))
+
+
+def _end_label(node: Node) -> str:
+    """A place in a tuple is no name by itself."""
+    name = node["name"]
+    return f"{node['kind']} {name}".strip() if not name or name[0].isdigit() else name
+
+
+def _joined(label: str, ends: Sequence[End]) -> End:
+    nodes = [node for end in ends for node in end.nodes]
+    tensors = [tensor for end in ends for tensor in end.tensors]
+    return End(label, nodes, tensors, any(end.is_cache for end in ends))
+
+
+def _grouped(ends: Sequence[End]) -> list[End]:
+    """The cache as one end, and the others by name where there are many."""
+    homes = {end.label.partition(".")[0] for end in ends if end.is_cache}
+    cache: list[End] = []
+    rest: list[End] = []
+    for end in ends:
+        # A cache also keeps counters, which are no part of its bytes.
+        is_counter = end.label.partition(".")[0] in homes and not any(t.shape for t in end.tensors)
+        if end.is_cache or is_counter:
+            cache.append(end if end.is_cache else end._replace(tensors=()))
+        else:
+            rest.append(end)
+    if len(rest) > _ENDS_APART:
+        families = defaultdict(list)
+        for end in rest:
+            families[stem(end.label.partition(".")[0])].append(end)
+        rest = []
+        for family in families.values():
+            label = range_label([end.label.partition(".")[0] for end in family])
+            rest += [_joined(label, family)] if len(family) > 2 else family
+    if len(rest) > _MOST_ENDS:
+        rest[_MOST_ENDS - 1 :] = [_joined("others", rest[_MOST_ENDS - 1 :])]
+    return rest + ([_joined("cache", cache)] if cache else [])

@@ -1,0 +1,1 @@
+"""The offline page and the notebook's view."""

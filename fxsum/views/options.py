@@ -1,0 +1,143 @@
+"""The options of the views. One name means one thing in all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from fxsum.dag.measurements import SUMMED, Measurements
+from fxsum.errors import FxsumError, did_you_mean
+
+COLUMNS = ("input", "output", "weight", "kernel", *SUMMED, "share")
+DIRECTIONS = ("down", "right")
+MIN_WIDTH = 40
+_NEED_TRAINING = ("backward_macs", "backward_flops", "saved_bytes")
+_NEED_INPUT = ("input", "output", "macs", "flops", "activation_bytes", *_NEED_TRAINING)
+
+
+class OutlineOptions(TypedDict, total=False):
+    """Which parts of the model a view shows."""
+
+    depth: int | None
+    fold: bool
+    focus: str | None
+
+
+class RecordOptions(OutlineOptions, total=False):
+    """The options of `Report.records`."""
+
+    columns: Sequence[str] | None
+    sort: str | None
+
+
+class TreeOptions(RecordOptions, total=False):
+    """The options of `Report.tree`, `Report.table` and `Report.show`."""
+
+    rounded: bool
+    width: int | None
+
+
+class DiagramOptions(OutlineOptions, total=False):
+    """The options of `Report.diagram`."""
+
+    direction: str
+    heat: str | None
+
+
+class SaveOptions(TreeOptions, DiagramOptions, total=False):
+    """The options of `Report.save`. Each format takes those of the view that it holds."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """Options that have been checked against a report."""
+
+    depth: int | None = None
+    fold: bool = True
+    focus: str | None = None
+    columns: Sequence[str] | None = None
+    sort: str | None = None
+    rounded: bool = True
+    width: int | None = None
+    direction: str = "down"
+    heat: str | None = None
+
+    @property
+    def fitted(self) -> bool:
+        """Whether it is left to the view how much to open."""
+        return self.depth is None and self.fold
+
+
+def measured(measurements: Measurements, columns: Sequence[str]) -> list[str]:
+    """Those of some columns that a report has figures for."""
+    if not measurements.traced:
+        return [column for column in columns if column not in _NEED_INPUT]
+    if measurements.training is None:
+        return [column for column in columns if column not in _NEED_TRAINING]
+    return list(columns)
+
+
+def checked(
+    measurements: Measurements, options: Mapping[str, Any], known: Collection[str], user: str
+) -> View:
+    """The options as a `View`. `known` are those that `user`, such as "tree()", takes."""
+    for name in options:
+        if name not in known:
+            raise FxsumError(
+                f"{user} has no option {name!r}. It takes {', '.join(known) or 'none'}."
+                + did_you_mean(name, known)
+            )
+    view = View(**options)
+    _check_number("depth", view.depth, 0)
+    _check_number("width", view.width, MIN_WIDTH)
+    for name, flag in (("fold", view.fold), ("rounded", view.rounded)):
+        if not isinstance(flag, bool):
+            raise FxsumError(f"{name}={flag!r} is not a flag. Pass True or False.")
+    _check_choice("direction", view.direction, DIRECTIONS)
+    for name, cost in (("sort", view.sort), ("heat", view.heat)):
+        if cost is not None:
+            _check_column(measurements, name, cost, SUMMED)
+    if view.columns is not None:
+        if isinstance(view.columns, str) or not isinstance(view.columns, Sequence):
+            raise FxsumError(
+                f"columns={view.columns!r} is not a list. Pass one such as ['output', 'params']."
+            )
+        for column in view.columns:
+            _check_column(measurements, "columns", column, COLUMNS)
+    if view.focus is not None:
+        _check_focus(measurements, view.focus)
+    return view
+
+
+def _check_number(name: str, number: object, least: int) -> None:
+    if number is not None and (type(number) is not int or number < least):
+        raise FxsumError(f"{name}={number!r} is not a whole number of {least} or more. Pass one.")
+
+
+def _check_choice(name: str, choice: object, choices: Sequence[str]) -> None:
+    if choice not in choices:
+        raise FxsumError(
+            f"{choice!r} is no choice for {name}. Pass one of {', '.join(choices)}."
+            + did_you_mean(str(choice), choices)
+        )
+
+
+def _check_column(measurements: Measurements, name: str, column: str, known: Sequence[str]) -> None:
+    _check_choice(name, column, known)
+    if not measured(measurements, [column]):
+        remedy = 'an input and mode="train"' if column in _NEED_TRAINING else "an input"
+        raise FxsumError(f"This report has no {column!r} for {name}. Make it with {remedy}.")
+
+
+def _check_focus(measurements: Measurements, focus: object) -> None:
+    if not isinstance(focus, str):
+        raise FxsumError(
+            f"focus is a {type(focus).__name__}. Pass a module's qualified name, as in 'layers.0'."
+        )
+    if focus not in measurements.modules:
+        endings = [name for name in measurements.modules if name.endswith(f".{focus}")]
+        raise FxsumError(
+            f"focus={focus!r} names no module. Pass a key of report.modules."
+            + did_you_mean(endings[0] if endings else focus, endings or measurements.modules)
+        )

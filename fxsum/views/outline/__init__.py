@@ -1,0 +1,1 @@
+"""The folded hierarchy that every view shows, and its words and figures."""

@@ -1,0 +1,352 @@
+"""The folded hierarchy of parts that every view draws.
+
+It follows the calls, so a module that runs twice appears twice and each node of the DAG is in one
+place. A part's children are made on first use: a view pays only for what it opens.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from copy import copy
+from functools import cached_property, partial
+from itertools import accumulate, groupby
+from operator import itemgetter
+
+from fxsum.dag.measurements import SUMMED, Measurements
+from fxsum.dag.records import Node, TensorInfo, Weight, tensors_in
+from fxsum.views.outline.parts import AT, MACS, PARAMS, Figures, Part, added, bundle_of, listed
+from fxsum.views.outline.repeats import range_label, repeats, stem
+from fxsum.views.outline.runs import runs_by_flow, runs_by_lap
+
+_figures_of = itemgetter(*SUMMED)
+# Parameters are left out: a module's second call counts none, and is still like its first.
+_likeness_of = itemgetter(
+    "name", "inputs", "outputs", *(name for name in SUMMED if "param" not in name)
+)
+_CONTAINERS = ("ModuleList", "ModuleDict")
+_LEAST_BUNDLED = 3
+_IMPORTANCE = {MACS: 70, PARAMS: 29, AT["activation_bytes"]: 1}
+
+
+class Outline:
+    """The parts of one report, under `root`: the whole model, or the module in focus.
+
+    `by_flow` is for diagrams: it also reads the edges, and folds only what one picture can show.
+    """
+
+    def __init__(
+        self,
+        measurements: Measurements,
+        *,
+        fold: bool = True,
+        focus: str | None = None,
+        by_flow: bool = False,
+    ) -> None:
+        self.measurements = measurements
+        self.fold = fold
+        self._runs = partial(runs_by_flow, measurements) if by_flow else runs_by_lap
+        self._nodes = measurements.nodes
+        self._figures: list[Figures] = list(map(_figures_of, self._nodes))
+        columns = zip(*self._figures, strict=True) if self._figures else [()] * len(SUMMED)
+        self._running = [list(accumulate(column, initial=0)) for column in columns]
+        self._steps: dict[Part, Sequence[Part]] = {}
+        self._children: dict[Part, Sequence[Part]] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._subcalls: dict[int | None, list[int]] = defaultdict(list)
+        self._first_call: dict[str, int] = {}
+        for number, call in enumerate(measurements.calls):
+            self._subcalls[call.parent].append(number)
+            self._first_call.setdefault(call.module, number)
+        self._place_parameters()
+        self.root = self._focused(focus) if focus else self._whole()
+
+    def focused_on(self, part: Part) -> Outline:
+        """An outline of the same parts under another root; for a run, under its first repeat."""
+        if part.kind == "run" and len(part.period) > 1:
+            label = range_label([member.label for member in part.period])
+            part = Part(
+                "bundle", label, part.type, part.module, part.each, members=self.steps(part)
+            )
+        focused = copy(self)
+        focused.root = part.members[0] if part.kind == "run" else part
+        focused._children = {}
+        return focused
+
+    def _place_parameters(self) -> None:
+        """Hang each parameter node under its module's first call, or its nearest ancestor's."""
+        modules, calls = self.measurements.modules, self.measurements.calls
+        self._own: dict[str, list[int]] = defaultdict(list)
+        self._held: dict[str | int, list[int]] = defaultdict(list)  # by idle module, or by call
+        self._first_parameter = len(self._nodes)
+        while (
+            self._first_parameter and self._nodes[self._first_parameter - 1]["kind"] == "parameter"
+        ):
+            self._first_parameter -= 1
+        for number in range(self._first_parameter, len(self._nodes)):
+            module = self._nodes[number]["module"]
+            self._own[module].append(number)
+            name: str | None = module
+            while name is not None and name not in self._first_call:
+                self._held[name].append(number)
+                name = modules[name].parent
+            call = None if name is None else self._first_call[name]
+            while call is not None:
+                self._held[call].append(number)
+                call = calls[call].parent
+
+    @cached_property
+    def _submodules(self) -> dict[str | None, list[str]]:
+        found = defaultdict(list)
+        for name, module in self.measurements.modules.items():
+            found[module.parent].append(name)
+        return found
+
+    @cached_property
+    def _active(self) -> set[str]:
+        """The modules that were called, and their ancestors."""
+        active = set(self._first_call)
+        for name, module in reversed(self.measurements.modules.items()):
+            if name in active and module.parent is not None:
+                active.add(module.parent)
+        return active
+
+    @cached_property
+    def weights(self) -> dict[str, list[Weight]]:
+        """Each module's own parameters, a tied one under each of its owners."""
+        found = defaultdict(list)
+        for weight in self.measurements.weights:
+            if not weight.is_buffer:
+                found[weight.module].append(weight)
+                for alias in weight.aliases:
+                    found[alias.rpartition(".")[0]].append(weight)
+        return found
+
+    def _number(self, value: Hashable) -> int:
+        return self._numbers.setdefault(value, len(self._numbers))
+
+    @cached_property
+    def _module_keys(self) -> dict[str, int]:
+        """A number that modules share when they are built alike."""
+        keys: dict[str, int] = {}
+        inside: dict[str | None, list[Hashable]] = defaultdict(list)
+        for name, module in reversed(self.measurements.modules.items()):
+            own = [(w.shape, w.dtype, w.trainable) for w in self.weights.get(name, ())]
+            keys[name] = self._number((module.type, module.kernel, *own, *inside.pop(name, ())))
+            inside[module.parent].append((name.rpartition(".")[2], keys[name]))
+        return keys
+
+    @cached_property
+    def _node_keys(self) -> list[int]:
+        numbers: dict[Hashable, int] = {}
+        return [numbers.setdefault(key, len(numbers)) for key in map(_likeness_of, self._nodes)]
+
+    def _key(self, part: Part, name: str) -> int:
+        if part.kind == "parameter":
+            return self._number((name, part.figures, *self.outputs(part)))
+        build = self._module_keys[part.module] if part.kind == "module" else None
+        return self._number((name, build, *self._node_keys[part.span.start : part.span.stop]))
+
+    def _module(self, name: str, under: str, span: range, call: int | None) -> Part:
+        held = self._held.get(name if call is None else call, ())
+        figures = tuple([column[span.stop] - column[span.start] for column in self._running])
+        if held:
+            figures = added([figures, *(self._figures[number] for number in held)])
+        module = self.measurements.modules[name]
+        return Part("module", _relative(name, under), module.type, name, figures, span, held, call)
+
+    def _called(self, number: int, under: str) -> Part:
+        call = self.measurements.calls[number]
+        return self._module(call.module, under, range(call.start, call.stop), number)
+
+    def _whole(self) -> Part:
+        call = 0 if self.measurements.traced else None
+        root = self._module("", "", range(self._first_parameter), call)
+        root.label = root.type = self.measurements.name
+        return root
+
+    def _focused(self, focus: str) -> Part:
+        inside = {focus}
+        for name, module in self.measurements.modules.items():
+            if module.parent in inside:
+                inside.add(name)
+        found: list[Part] = []
+        covered: set[int] = set()
+        for number, call in enumerate(self.measurements.calls):
+            if call.module in inside and call.parent not in covered:
+                found.append(self._called(number, "" if call.module == focus else focus))
+            if call.module in inside or call.parent in covered:
+                covered.add(number)
+        if focus not in self._active:
+            return self._module(focus, "", range(0), None)
+        if focus not in self._first_call:
+            found += self._idle(focus)
+        elif len(found) == 1:
+            return found[0]
+        figures = added(part.figures for part in found)
+        kind = self.measurements.modules[focus].type
+        return Part("bundle", focus, kind, focus, figures, members=self._folded(found))
+
+    def _operations(self, start: int, stop: int) -> Iterable[Part]:
+        for number in range(start, stop):
+            node, figures = self._nodes[number], self._figures[number]
+            if node["kind"] == "operation" or any(figures):
+                span = range(number, number + 1)
+                kind = self._function_type(node) if node["params"] else "(function)"
+                yield Part("operation", node["name"], kind, node["module"], figures, span)
+
+    def _function_type(self, node: Node) -> str:
+        """It names the parameters that the function uses, where their sizes leave no doubt."""
+        used = self.weights.get(node["module"], [])
+        if sum(weight.numel for weight in used) != node["params"]:
+            used = [weight for weight in used if weight.numel == node["params"]]
+            if len(used) != 1:
+                return "(function)"
+        return f"(with {listed(weight.name.rpartition('.')[2] for weight in used)})"
+
+    def _idle(self, under: str) -> list[Part]:
+        """The parts of a module that no call covers: parameter nodes and uncalled modules."""
+        parts, pending = [], [under]
+        while pending:
+            name = pending.pop()
+            kind = self.measurements.modules[name].type
+            if name != under and name not in self._active and kind not in _CONTAINERS:
+                parts.append(self._module(name, under, range(0), None))
+                continue
+            for number in self._own.get(name, ()):
+                label, figures = (
+                    _relative(self._nodes[number]["name"], under),
+                    self._figures[number],
+                )
+                parts.append(Part("parameter", label, "(parameter)", name, figures, held=[number]))
+            pending += [
+                child
+                for child in reversed(self._submodules.get(name, ()))
+                if child in self._held or not self.measurements.traced
+            ]
+        return parts
+
+    def _contents(self, part: Part) -> list[Part]:
+        if part.call is None:
+            return self._idle(part.module)
+        parts: list[Part] = []
+        position = part.span.start
+        for number in self._subcalls.get(part.call, ()):
+            child = self._called(number, part.module)
+            if position < child.span.start:
+                parts += self._operations(position, child.span.start)
+            parts.append(child)
+            position = child.span.stop
+        parts += self._operations(position, part.span.stop)
+        if part.held and self._first_call[part.module] == part.call:
+            parts += self._idle(part.module)
+        return parts
+
+    def _folded(self, parts: Sequence[Part]) -> Sequence[Part]:
+        if not self.fold or len(parts) < 2:
+            return parts
+        stems = [part.label if part.kind == "operation" else stem(part.label) for part in parts]
+        uses = Counter(stems)
+        if len(uses) == len(parts):
+            return parts
+        keys = [
+            self._key(part, name) if uses[name] > 1 else ~position
+            for position, (part, name) in enumerate(zip(parts, stems, strict=True))
+        ]
+
+        def least(start: int, period: int) -> int:
+            # Two single layers, or the query, key and value, read better spelled out.
+            modules = [part for part in parts[start : start + period] if part.kind == "module"]
+            return 2 if any(map(self.has_submodules, modules)) else 3 if modules else 4
+
+        folded: list[Part] = []
+        for start, period, count in repeats(keys, least):
+            members = parts[start : start + period * count]
+            folded += self._runs(members, period) if count > 1 else members
+        return folded
+
+    def has_submodules(self, part: Part) -> bool:
+        if part.members:
+            return len(part.period) > 1 or self.has_submodules(part.members[0])
+        if part.call is None:
+            return part.kind == "module" and part.module in self._submodules
+        return part.call in self._subcalls
+
+    def steps(self, part: Part) -> Sequence[Part]:
+        """All that is directly inside a part, in order; for a run, inside its first repeat."""
+        if part not in self._steps:
+            if part.kind == "module":
+                found = self._folded(self._contents(part))
+            elif part.kind != "run":
+                found = part.members
+            elif len(period := part.period) == 1:
+                found = self.steps(period[0])
+            else:
+                found = self._folded(period)
+            self._steps[part] = found
+        return self._steps[part]
+
+    def children(self, part: Part) -> Sequence[Part]:
+        """`steps` as a tree lists them: no free reshapes, and minor functions in bundles.
+
+        A module that is one operation has none, since the child would repeat its row.
+        """
+        if part not in self._children:
+            found = self.steps(part)
+            if self.fold and part.kind != "bundle":
+                found = _tidied(found)
+            if part is not self.root and len(found) == 1 and found[0].is_functional:
+                found = () if self.fold or found[0].kind == "operation" else found
+            self._children[part] = found
+        return self._children[part]
+
+    @property
+    def main_cost(self) -> str:
+        """The figure that shares are taken of, unless the user sorts by another."""
+        costs = ("macs", "flops", "params", "activation_bytes")
+        return next((name for name in costs if self.root.figures[AT[name]]), "params")
+
+    def importance(self, figures: Figures) -> float:
+        """A blend of the shares of compute and of parameters, which memory tips."""
+        whole = self.root.figures
+        weights = {at: weight for at, weight in _IMPORTANCE.items() if whole[at]}
+        blend = sum(weight * figures[at] / whole[at] for at, weight in weights.items())
+        return blend / (sum(weights.values()) or 1)
+
+    def inputs(self, part: Part) -> Sequence[TensorInfo]:
+        if part.members:
+            return self.inputs(part.members[0])
+        if part.call is not None:
+            call = self.measurements.calls[part.call]
+            return list(tensors_in((call.args, call.kwargs)))
+        return self._nodes[part.span.start]["inputs"] if part.span else ()
+
+    def outputs(self, part: Part) -> Sequence[TensorInfo]:
+        if part.kind == "bundle" and part.is_minor:
+            results = map(self.outputs, reversed(part.members))
+            return max(results, key=lambda tensors: tensors[0].nbytes if tensors else 0)
+        if part.members:
+            return self.outputs(part.members[-1])
+        if part.call is not None:
+            return list(tensors_in(self.measurements.calls[part.call].result))
+        if part.kind == "module":
+            return ()
+        return self._nodes[(part.span or part.held)[0]]["outputs"]
+
+    def is_uncalled(self, part: Part) -> bool:
+        first = next(part.pieces())
+        idle = first.kind == "module" and first.call is None and part.kind != "bundle"
+        return idle and self.measurements.traced
+
+
+def _relative(name: str, under: str) -> str:
+    return name.removeprefix(f"{under}.") if under else name
+
+
+def _tidied(steps: Sequence[Part]) -> list[Part]:
+    shown = [step for step in steps if any(step.figures) or not step.is_functional] or steps
+    parts: list[Part] = []
+    for is_minor, group in groupby(shown, lambda step: step.is_minor):
+        stretch = list(group)
+        parts += [bundle_of(stretch)] if is_minor and len(stretch) >= _LEAST_BUNDLED else stretch
+    return parts

@@ -1,0 +1,129 @@
+"""`Part`: a piece of a model that a view shows as one row or one box."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+from typing import Literal, TypeAlias
+
+from fxsum.dag.measurements import SUMMED
+from fxsum.views.outline.repeats import range_label
+
+# The values of SUMMED, in its order. A `Totals` for each part would double the cost of a view.
+Figures: TypeAlias = tuple[int, ...]
+AT = {name: position for position, name in enumerate(SUMMED)}
+PARAMS, MACS = AT["params"], AT["macs"]  # the figures before MACS are all of parameters
+NOTHING: Figures = (0,) * len(SUMMED)
+_NAMES_LISTED = 4
+_LONGEST_LIST = 20
+
+
+def added(figures: Iterable[Figures]) -> Figures:
+    return tuple(map(sum, zip(NOTHING, *figures, strict=True)))
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """A module's call, an uncalled module, an operation, a parameter, or several of these.
+
+    A run is `count` alike repeats of some parts. A bundle is neighbours that share a row to save
+    room. Both have `members`, and their figures are for all of them.
+    """
+
+    kind: Literal["module", "operation", "parameter", "run", "bundle"]
+    label: str  # relative to the module that it is shown under
+    type: str
+    module: str
+    figures: Figures
+    span: range = range(0)  # its operations' nodes
+    held: Sequence[int] = ()  # its parameter nodes
+    call: int | None = None
+    members: Sequence[Part] = ()
+    count: int = 1
+
+    @property
+    def period(self) -> Sequence[Part]:
+        """The members of a run's first repeat."""
+        return self.members[: len(self.members) // self.count]
+
+    @property
+    def each(self) -> Figures:
+        """The figures of a run's first repeat."""
+        return added(member.figures for member in self.period)
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether it is a loop: a run whose first repeat has all the parameters."""
+        return self.count > 1 and 0 < self.each[PARAMS] == self.figures[PARAMS]
+
+    @property
+    def is_functional(self) -> bool:
+        """Whether it is made of operations alone."""
+        if not self.members:
+            return self.kind == "operation"
+        return all(member.is_functional for member in self.period)
+
+    @property
+    def is_minor(self) -> bool:
+        """Whether it is functional and has neither parameters nor matrix products."""
+        return not (self.figures[PARAMS] or self.figures[MACS]) and self.is_functional
+
+    def pieces(self) -> Iterator[Part]:
+        """Itself, or the modules, operations and parameters that it stands for."""
+        if not self.members:
+            yield self
+        for member in self.members:
+            yield from member.pieces()
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few distinct names."""
+    distinct = list(dict.fromkeys(names))
+    shown = distinct[:_NAMES_LISTED]
+    while len(shown) > 1 and len(", ".join(shown)) > _LONGEST_LIST:
+        shown.pop()
+    return ", ".join(shown) + (", …" if len(shown) < len(distinct) else "")
+
+
+def runs_of(members: Sequence[Part], period: int) -> list[Part]:
+    """Alike repeats as one run, or as several where ties give them unequal parameters."""
+    repeats = [members[at : at + period] for at in range(0, len(members), period)]
+    owned = [added(part.figures for part in repeat)[:MACS] for repeat in repeats]
+    if not any(map(any, owned[1:])):
+        return [_run_of(members, len(repeats))]
+    parts: list[Part] = []
+    for _, group in groupby(zip(owned, repeats, strict=True), itemgetter(0)):
+        alike = [part for _, repeat in group for part in repeat]
+        parts += [_run_of(alike, len(alike) // period)] if len(alike) > period else alike
+    return parts
+
+
+def _run_of(members: Sequence[Part], count: int) -> Part:
+    period = members[: len(members) // count]
+    modules = [member for member in period if member.kind != "operation"]
+    if modules:
+        label = range_label([member.label for member in members if member.kind != "operation"])
+    else:
+        label = listed(member.label for member in period)
+    first = (modules or period)[0]
+    types = listed(member.type for member in modules or period)
+    if len(modules) > 1:
+        types = f"({types})" if "," in types and "…" not in types else f"({len(modules)} layers)"
+    figures = added(member.figures for member in members)
+    return Part("run", label, types, first.module, figures, members=members, count=count)
+
+
+def bundle_of(members: Sequence[Part]) -> Part:
+    """One part for some neighbours."""
+    if len(members) == 1:
+        return members[0]
+    pieces = [piece for member in members for piece in member.pieces()]
+    labels = [piece.label for piece in pieces if piece.kind != "operation"]
+    if labels:
+        label, size = range_label(labels), f"({len(labels)} layer{'s' * (len(labels) > 1)})"
+    else:
+        label, size = listed(piece.label for piece in pieces), f"({len(pieces)} functions)"
+    figures = added(member.figures for member in members)
+    return Part("bundle", label, size, pieces[0].module, figures, members=members)

@@ -1,0 +1,1 @@
+"""Trees and tables for a terminal, and exports of their rows."""

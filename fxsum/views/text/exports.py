@@ -1,0 +1,157 @@
+"""Rows as records, CSV, Markdown and LaTeX."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from fxsum._utils.process import collector_paused
+from fxsum._utils.undo import under
+from fxsum.dag.measurements import Measurements
+from fxsum.errors import printable
+from fxsum.views.options import COLUMNS, View, measured
+from fxsum.views.outline import facts
+from fxsum.views.outline.cells import Cells, legend, table_name
+from fxsum.views.outline.hierarchy import Outline
+from fxsum.views.outline.parts import AT
+from fxsum.views.outline.rows import opened_for, table_rows, tree_rows
+
+Record: TypeAlias = dict[str, str | int | float]
+
+_PAGE_ROWS = 40
+_NAMES = ("module", "type", "operation")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+_MARKDOWN_MARKS = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])")
+_LATEX = str.maketrans(
+    {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {mark: f"{{{mark}}}" for mark in "[]*"}  # after \\ they would start its options
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        '"': r"\texttt{\char34}",
+        "`": r"\textasciigrave{}",
+        "×": r"$\times$",
+        "·": r"$\cdot$",
+        "…": r"\dots{}",
+    }
+)
+
+
+def _record_columns(measurements: Measurements, view: View) -> Sequence[str]:
+    return measured(measurements, COLUMNS) if view.columns is None else view.columns
+
+
+@under(collector_paused)
+def records(measurements: Measurements, view: View) -> list[Record]:
+    """The table's rows, with figures as numbers."""
+    outline = Outline(measurements, fold=view.fold, focus=view.focus)
+    cells, columns = Cells(outline, view), _record_columns(measurements, view)
+    found = []
+    for row in table_rows(outline, view):
+        record: Record = dict(zip(_NAMES, table_name(outline, row.part), strict=True))
+        record["count"] = row.times * row.part.count
+        for column in columns:
+            if column in AT:
+                record[column] = row.figures[AT[column]]
+            elif column == "share":
+                record[column] = cells.share(row)
+            else:
+                record[column] = cells.description(row.part, column).replace("×", "x")
+        found.append(record)
+    return found
+
+
+def as_csv(measurements: Measurements, view: View) -> str:
+    out = io.StringIO()
+    writer = csv.writer(out)
+    writer.writerow([*_NAMES, "count", *dict.fromkeys(_record_columns(measurements, view))])
+    for record in records(measurements, view):
+        writer.writerow(map(csv_cell, record.values()))
+    return out.getvalue()
+
+
+def csv_cell(value: object) -> object:
+    """A user's text, safe in a spreadsheet. An apostrophe keeps it from running as a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.startswith(_FORMULA_STARTS) + printable(value)
+
+
+class _Sheet:
+    """The tree as cells, for a document."""
+
+    def __init__(self, measurements: Measurements, view: View) -> None:
+        outline = Outline(measurements, fold=view.fold, focus=view.focus)
+        cells = Cells(outline, view)
+        self.rows = tree_rows(outline, opened_for(outline, view, _PAGE_ROWS), view.sort)
+        self.headings = ["Layer", "Type", *map(cells.heading, cells.columns)]
+        self.is_number = [False, False, *(name in AT or name == "share" for name in cells.columns)]
+        self.body = [
+            [cells.label(row), cells.type(row), *(cells.text(row, name) for name in cells.columns)]
+            for row in self.rows
+        ]
+        self.total = [cells.total_label, "", *map(cells.total, cells.columns)]
+
+
+def markdown_text(text: str) -> str:
+    """A user's text, safe in a Markdown table."""
+    return _MARKDOWN_MARKS.sub(r"\\\g<0>", printable(text))
+
+
+def as_markdown(measurements: Measurements, view: View) -> str:
+    sheet = _Sheet(measurements, view)
+    table = [sheet.headings, ["---:" if number else ":---" for number in sheet.is_number]]
+    for row, texts in zip(sheet.rows, sheet.body, strict=True):
+        label, *rest = map(markdown_text, texts)
+        table.append(["&emsp;" * row.level + (f"*{label}*" if row.is_each else label), *rest])
+    table.append([f"**{markdown_text(text)}**" if text else "" for text in sheet.total])
+    setting = markdown_text(", ".join(facts.setting_phrases(measurements)))
+    remarks = [(fact.label, fact.text) for fact in facts.totals(measurements, view.rounded)]
+    remarks += facts.remarks(measurements)
+    blocks = [
+        f"**{markdown_text(measurements.name)}**: {setting}",
+        facts.warning(measurements),
+        "\n".join(f"| {' | '.join(cells)} |" for cells in table),
+        legend(sheet.rows),
+        "The whole model:" if view.focus else "",
+        "\n".join(f"- **{label}**: {markdown_text(text)}" for label, text in remarks),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _latex_text(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))  # two hyphens would make a dash
+
+
+def as_latex(measurements: Measurements, view: View) -> str:
+    """A `tabular` for a document that loads booktabs."""
+    sheet = _Sheet(measurements, view)
+
+    def line(texts: Sequence[str], level: int = 0) -> str:
+        return r"\quad " * level + " & ".join(_latex_text(text) for text in texts) + r" \\"
+
+    remarks = [legend(sheet.rows), facts.warning(measurements)]
+    setting = ", ".join(facts.setting_phrases(measurements)).replace("×", "x")
+    across = rf"\multicolumn{{{len(sheet.total)}}}{{l}}"
+    lines = [
+        f"% {printable(measurements.name)}: {setting}",
+        r"% Needs \usepackage{booktabs}.",
+        rf"\begin{{tabular}}{{{''.join('lr'[number] for number in sheet.is_number)}}}",
+        r"\toprule",
+        line(sheet.headings),
+        r"\midrule",
+        *(line(texts, row.level) for row, texts in zip(sheet.rows, sheet.body, strict=True)),
+        r"\midrule",
+        line(sheet.total),
+        r"\bottomrule",
+        *(rf"{across}{{\footnotesize {_latex_text(text)}}} \\" for text in remarks if text),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"

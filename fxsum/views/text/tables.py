@@ -1,0 +1,202 @@
+"""The tree, the table and the one-screen summary, as lines of text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from fxsum._utils.process import collector_paused
+from fxsum._utils.undo import under
+from fxsum.dag.measurements import Measurements
+from fxsum.errors import printable
+from fxsum.views.options import View
+from fxsum.views.outline import facts
+from fxsum.views.outline.cells import Cells, legend
+from fxsum.views.outline.hierarchy import Outline
+from fxsum.views.outline.parts import AT
+from fxsum.views.outline.rows import Row, opened_for, table_rows, tree_rows
+from fxsum.views.text.grid import GAP, Column, Line, Page, bar, total_width
+
+SCREEN_LINES = 60
+SCREEN_WIDTH = 120
+TABLE_LEGEND = "A row with a count stands for that many alike, and its figures are for all."
+_FRAME_LINES = 4  # the headings, a rule, the total and the legend
+_LEAST_ROWS = 12
+_NOTES_SHOWN = 3
+_DEEPEST_INDENT = 12
+_BAR_WIDTH = 10
+_BREAK = re.compile(r"(?<!\d) ")  # not between a number and its unit
+_WARNING_STYLE = "bold yellow"
+
+
+def _tree_page(view: View, encoding: str | None) -> Page:
+    # Columns and digits that the user asked for are not worth clipping names for.
+    is_usual = view.columns is None and view.rounded
+    return Page(view.width or (SCREEN_WIDTH if is_usual else None), encoding)
+
+
+@under(collector_paused)
+def summary_lines(
+    measurements: Measurements, view: View, encoding: str | None = None
+) -> list[Line]:
+    """The heading, the tree, the totals and the notes."""
+    page = _tree_page(view, encoding)
+    above = [*_heading(page, measurements), []]
+    below = [[], *_totals(page, measurements, view), *_notes(page, measurements)]
+    return [*above, *_tree(page, measurements, view, len(above) + len(below)), *below]
+
+
+@under(collector_paused)
+def tree_lines(measurements: Measurements, view: View) -> list[Line]:
+    """The tree as the summary has it."""
+    page = _tree_page(view, None)
+    around = [_heading(page, measurements), _totals(page, measurements, view)]
+    taken = 2 + sum(map(len, around)) + len(_notes(page, measurements))
+    return _tree(page, measurements, view, taken) + _warning(page, measurements)
+
+
+@under(collector_paused)
+def table_lines(measurements: Measurements, view: View) -> list[Line]:
+    """The operations in the order they ran."""
+    outline = Outline(measurements, fold=view.fold, focus=view.focus)
+    cells, rows = Cells(outline, view), table_rows(outline, view)
+    page = Page(view.width)
+    leading = [Column(texts, least=12) for texts in cells.table_names(rows)]
+    leading[1].style = "dim"
+    counts = [row.times * row.part.count for row in rows]
+    if is_folded := max(counts) > 1:
+        leading.append(Column(["Count", *(f"×{n}" if n > 1 else "" for n in counts), ""], True))
+    lines = _grid(page, cells, view, rows, leading)
+    return lines + _remark(page, TABLE_LEGEND if is_folded else "") + _warning(page, measurements)
+
+
+def _tree(page: Page, measurements: Measurements, view: View, taken: int) -> list[Line]:
+    outline = Outline(measurements, fold=view.fold, focus=view.focus)
+    room = max(SCREEN_LINES - taken - _FRAME_LINES - (page.width < SCREEN_WIDTH), _LEAST_ROWS)
+    rows = tree_rows(outline, opened_for(outline, view, room), view.sort)
+    cells = Cells(outline, view)
+    names = [guide + cells.label(row) for guide, row in zip(_guides(rows), rows, strict=True)]
+    leading = [
+        Column(["Layer", *names, cells.total_label], least=24 if page.width >= 80 else 16),
+        Column(["Type", *map(cells.type, rows), ""], least=14, style="dim"),
+    ]
+    lines = _grid(page, cells, view, rows, leading)
+    for at, row in enumerate(rows, start=1):
+        if row.is_each or row.part.count > 1:
+            style = "italic dim" if row.is_each else "bold"
+            lines[at] = [(text, f"{own} {style}".strip()) for text, own in lines[at]]
+    return lines + _remark(page, legend(rows), most=2)
+
+
+def _guides(rows: Sequence[Row]) -> list[str]:
+    """The lines that join each row to its parent."""
+    guides: list[str] = []
+    trunk: list[str] = []
+    for row in rows:
+        del trunk[max(row.level - 1, 0) :]
+        start = "".join(trunk[-_DEEPEST_INDENT:])
+        if len(trunk) > _DEEPEST_INDENT:
+            start = f"{row.level}…".ljust(6) + start[6:]
+        if row.level == 0:
+            guides.append("")
+        elif row.is_each:
+            guides.append(f"{start}│  ")
+        else:
+            guides.append(start + ("└─ " if row.is_last else "├─ "))
+            trunk.append("   " if row.is_last else "│  ")
+    return guides
+
+
+def _column(cells: Cells, rows: Sequence[Row], name: str) -> Column:
+    texts = [cells.text(row, name) for row in rows]
+    if name == "share":
+        texts = [
+            f"{text:>5} {bar(cells.share(row), _BAR_WIDTH)}"
+            for text, row in zip(texts, rows, strict=True)
+        ]
+        return Column([cells.heading(name), *texts, ""], style="blue")
+    return Column([cells.heading(name), *texts, cells.total(name)], right=name in AT)
+
+
+def _grid(
+    page: Page, cells: Cells, view: View, rows: Sequence[Row], leading: Sequence[Column]
+) -> list[Line]:
+    """The headings, the rows and their total. Where room is short, whole columns go."""
+    columns = {name: _column(cells, rows, name) for name in cells.columns}
+    dispensable = [] if view.columns is not None else cells.dispensable()
+    while True:
+        shown = [*leading, *columns.values()]
+        widths = page.widths(shown)
+        if total_width(widths) <= page.width or not dispensable:
+            break
+        name = dispensable.pop()
+        if name == "type":
+            leading = [leading[0], *leading[2:]]
+        else:
+            del columns[name]
+    heading, *body, total = page.grid(shown, widths)
+    rule = [(page.safe("─") * total_width(widths), "dim")]
+    return [_bold(heading), *body, rule, _bold(total)]
+
+
+def _bold(line: Line) -> Line:
+    return [(text, "bold") for text, _ in line]
+
+
+def _remark(page: Page, text: str, style: str = "dim", most: int = 1) -> list[Line]:
+    return [[(line, style)] for line in page.wrapped(text.split(), 0, most)]
+
+
+def _warning(page: Page, measurements: Measurements) -> list[Line]:
+    return _remark(page, facts.warning(measurements), _WARNING_STYLE, most=2)
+
+
+def _with_commas(phrases: Sequence[str]) -> list[str]:
+    return [*(f"{phrase}," for phrase in phrases[:-1]), phrases[-1]]
+
+
+def _labelled(label: str, indent: int, lines: Sequence[str], style: str = "") -> list[Line]:
+    return [
+        [
+            (("" if at else label) + " " * (indent - (0 if at else len(label))), "bold"),
+            (line, style),
+        ]
+        for at, line in enumerate(lines)
+    ]
+
+
+def _heading(page: Page, measurements: Measurements) -> list[Line]:
+    name = page.clipped(page.safe(printable(measurements.name)), page.width // 2) + GAP
+    pieces = [name, *_with_commas(facts.setting_phrases(measurements))]
+    first, *rest = page.wrapped(pieces, 0, most=3)
+    lines: list[Line] = [[(first[: len(name)], "bold"), (first[len(name) :], "")]]
+    return [*lines, *([(line, "")] for line in rest), *_warning(page, measurements)]
+
+
+def _indent(measurements: Measurements) -> int:
+    return len("Training step" if measurements.training else "Parameters") + len(GAP)
+
+
+def _totals(page: Page, measurements: Measurements, view: View) -> list[Line]:
+    indent = _indent(measurements)
+    lines: list[Line] = [[("Whole model", "bold")]] if view.focus else []
+    for fact in facts.totals(measurements, view.rounded):
+        pieces = [
+            piece
+            for phrase in _with_commas(fact.phrases)
+            for piece in (_BREAK.split(phrase) if len(phrase) > page.width - indent else [phrase])
+        ]
+        lines += _labelled(fact.label, indent, page.wrapped(pieces, indent, most=8))
+    return lines
+
+
+def _notes(page: Page, measurements: Measurements) -> list[Line]:
+    remarks, indent = facts.remarks(measurements), _indent(measurements)
+    lines: list[Line] = []
+    for label, text in remarks[:_NOTES_SHOWN]:
+        wrapped = page.wrapped(text.split(), indent, most=2)
+        lines += _labelled(label, indent, wrapped, "" if label == "Note" else "yellow")
+    if sum(note.code != "partial" for note in measurements.notes) > len(remarks[:_NOTES_SHOWN]):
+        words = f"report.notes has all {len(measurements.notes):,}.".split()
+        lines += _labelled("", indent, page.wrapped(words, indent, most=1), "dim")
+    return lines
