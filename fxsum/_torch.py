@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import itemgetter
-from types import FunctionType
-from typing import Any
+from types import FrameType, FunctionType
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fxsum._utils.undo import Undo
+Undo: TypeAlias = list[Callable[[], object]]  # as in `_utils.undo`, which lies above this file
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "tree_leaves", "tree_map_only"]
 
@@ -36,7 +37,7 @@ pad_packed: Callable[..., tuple[Tensor, Tensor]] = torch._pad_packed_sequence
 
 
 def storage_identity(tensor: Tensor) -> int:
-    """Unlike `data_ptr()`, this tells meta storages apart."""
+    """Return a number for a tensor's storage. Unlike `data_ptr()`, it works on meta too."""
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -184,12 +185,17 @@ def thread_state_set_aside(undo: Undo) -> None:
     undo.append(restore)
 
 
+def is_torchs_check(frame: FrameType) -> bool:
+    """Whether a frame is that of `torch._check` or one of its kin."""
+    return frame.f_globals is vars(torch) and frame.f_code.co_name.startswith("_check")
+
+
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
 def eager_stance() -> tuple[object, str, object]:
-    """The module, the attribute and the value that `set_stance("force_eager")` sets."""
+    """Return the module, the attribute and the value that `set_stance("force_eager")` sets."""
     from torch._dynamo import eval_frame
 
     return eval_frame, "_stance", eval_frame.DynamoStance("force_eager")
@@ -228,7 +234,7 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def running_backward_node() -> int | None:
-    """The sequence number that the autograd node now running was given on the way forward."""
+    """Return the number that the running autograd node got in the forward pass."""
     node = _C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
@@ -242,13 +248,20 @@ _new_node, _init_node = _C._NodeBase.__new__, _C._NodeBase.__init__
 def append_node(
     graph: fx.Graph, name: str, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> fx.Node:
-    """Far quicker than `create_node`, for a valid target and a name that is known to be unique."""
+    """Append a node whose name is known to be unique. `create_node` takes far longer."""
     node = _new_node(fx.Node)
     _init_node(node, graph, name, op, target, None)
     node._update_args_kwargs(args, kwargs)
     graph._insert(node)
     graph._len += 1
     return node  # type: ignore[no-any-return]
+
+
+def remove_node(node: fx.Node) -> None:
+    """Take back `append_node`."""
+    node._update_args_kwargs((), {})
+    node._remove_from_list()
+    node.graph._len -= 1
 
 
 def unlink_nodes(graph: fx.Graph) -> None:
@@ -275,7 +288,7 @@ call_with_hooks: Callable[..., Any] = nn.Module._call_impl
 
 
 def registration_hooks(what: str) -> dict[Any, Any]:
-    """The global hooks that run when any module is given a "module" or a "parameter"."""
+    """Return the global hooks that run when any module is given a "module" or a "parameter"."""
     return getattr(nn.modules.module, f"_global_{what}_registration_hooks")  # type: ignore[no-any-return]
 
 
@@ -290,7 +303,7 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def wrapped_module_name(module: nn.Module) -> str | None:
-    """The child that torch's own wrappers, which only place or compile the work, hand over to."""
+    """Name the child that a wrapper such as DataParallel or torch.compile hands its work to."""
     if isinstance(module, _PARALLEL):
         return "module"
     return "_orig_mod" if "_orig_mod" in module._modules else None
@@ -304,14 +317,14 @@ def is_sharding_hook(hook: object) -> bool:
 
 
 def silence_graph_module(module: fx.GraphModule) -> None:
-    """Its `__call__` would print a failure to stderr."""
+    """Keep a GraphModule from printing its failures to stderr."""
     vars(module)["_wrapped_call"] = nn.Module.__call__
 
 
 def copy_script_module(
     module: torch.jit.ScriptModule, replace: Callable[[Any], Any]
 ) -> torch.jit.ScriptModule:
-    """A new TorchScript object for it and each child, with every attribute replaced."""
+    """Copy a TorchScript module and its children, passing each attribute through `replace`."""
 
     def copied(original: Any) -> Any:
         duplicate = copy.copy(original)
@@ -328,7 +341,7 @@ def copy_script_module(
 
 
 def script_objects(module: nn.Module) -> list[tuple[str, torch.ScriptObject]]:
-    """The attributes that are C++ objects, as packed quantised weights are."""
+    """Return the attributes that are C++ objects, as packed quantised weights are."""
     attributes: Any = vars(module).items()
     if isinstance(module, torch.jit.ScriptModule):
         attributes = _C._jit_debug_module_iterators(module._c)["named_attributes"]
@@ -353,3 +366,16 @@ def _enter_by_copy(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[st
 
 
 enter_function = getattr(torch.overrides, "redispatch_function", _enter_by_copy)
+
+
+# Wording. Where torch's errors have no types of their own, these patterns tell them apart.
+
+NO_KERNEL_FOR_DTYPE = re.compile("implemented")
+NO_META_KERNEL = re.compile("no fake impl|get_ctx|data-dependent|meta tensor")
+WANTS_INTEGERS = re.compile(r"\b(indices|index|Long|long|int64|integers?)\b")
+WANTS_BOOLEANS = re.compile(r"\b[Bb]ool(ean)?\b")
+ABOUT_DTYPES = re.compile(r"dtype|[Tt]ype|[Ff]loat|not implemented for|not supported")
+WANTS_AUTOGRAD = re.compile("does not require grad")
+WANTS_STAND_INS = re.compile(
+    "no NVIDIA driver|not compiled with CUDA|torch.cuda.* not available|CausalBias"
+)

@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import torch
 from torch import fx
 
-from fxsum._utils.isolation import isolated
 from fxsum.errors import FxsumError
 from fxsum.model.inputs import arguments_of
 from fxsum.options import AnalysisOptions, checked, refuse_unknown
-from fxsum.pipeline import Analysis, report_of
+from fxsum.pipeline import graph_module_of, report_of
 from fxsum.report import Report
-from fxsum.tracing.export import graph_module
 from fxsum.views.options import TreeOptions
 
 if TYPE_CHECKING:
@@ -83,14 +81,14 @@ def trace(
     dtype: torch.dtype | str | None = None,
     **unknown: None,
 ) -> fx.GraphModule:
-    """The forward pass as a GraphModule, specialised to the inputs' shapes.
+    """Return the forward pass as a GraphModule, specialised to the inputs' shapes.
 
-    It takes the input tensors depth first and holds meta twins of the weights. Each node has
-    `meta["tensor_meta"]`, and each operation `meta["nn_module_stack"]`.
+    It takes the input tensors depth first and holds the weights on meta. Each node has
+    `meta["fxsum"]`, whose `params`, `macs`, `flops` and `activation_bytes` sum to the report's. A
+    node that gives tensors has `meta["tensor_meta"]`, and an operation `meta["nn_module_stack"]`.
     """
     refuse_unknown(unknown, ("mode", "dtype"))
     arguments = arguments_of(inputs, args, kwargs)
     if arguments is None:
         raise FxsumError("trace needs an input. Pass one, such as the shape (1, 3, 224, 224).")
-    options = checked({"mode": mode, "dtype": dtype})
-    return isolated(lambda: graph_module(Analysis(model, options).forward(arguments)))()
+    return graph_module_of(model, arguments, checked({"mode": mode, "dtype": dtype}))

@@ -1,37 +1,138 @@
-"""The options of an analysis, checked."""
+"""The options of an analysis.
 
-from __future__ import annotations
+Each is declared once, in `AnalysisOptions`. Its keyword, its flag, its check and its field in a
+saved report all follow from that. Nothing here imports torch until a dtype is checked.
+"""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, Literal, TypedDict
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict, cast
 
-import torch
-
-from fxsum.dag.records import Settings
-from fxsum.errors import FxsumError, did_you_mean
-from fxsum.memory.training import OPTIMIZERS, SHARDED, OptimizerFactory
+from fxsum._utils.numbers import whole_number
+from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either, named
 from fxsum.spec import as_dtype, dtype_name
 
+if TYPE_CHECKING:
+    import torch
 
-class AnalysisOptions(TypedDict, total=False):
-    mode: Literal["eval", "train"]
-    dtype: torch.dtype | str | None
-    autocast: torch.dtype | str | None
-    optimizer: str | OptimizerFactory | None
-    devices: int | None
-    sharding: Literal["ddp", "zero1", "zero2", "fsdp"] | None
-    context: int | None
+OptimizerFactory: TypeAlias = Callable[[list["torch.nn.Parameter"]], "torch.optim.Optimizer"]
+# The options as a report keeps them: each as a word, a number, a bool or None.
+Settings: TypeAlias = Mapping[str, Any]
+
+OPTIMIZERS = ("sgd", "adam", "adamw")
+SHARDINGS = ("ddp", "zero1", "zero2", "fsdp")
 
 
 @dataclass(frozen=True)
-class Options:
-    settings: Settings
-    dtype: torch.dtype | None
-    autocast: torch.dtype | None
-    optimizer: str | OptimizerFactory | None
-    checks_large_indices: bool = False  # slower, for a search that must not pass a table's end
+class Option:
+    """All that there is to say about an option."""
+
+    check: Callable[[str, Any], Any]  # from its name and a given value to the value to use
+    help: str
+    metavar: str = ""  # its flag takes a value of this name; "N" is a whole number
+    constant: object = True  # or else its flag sets this
+    default: object = None
+    saved_as: type = str
+    needs_training: bool = False
+    needs_input: bool = False
+
+
+def _one_of(choices: Iterable[str], option: str, value: object, more: str = "") -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
+        listed = ", ".join(f'"{choice}"' for choice in choices)
+        raise bad_option(option, value, "is unknown", f"one of {listed}" + either(more, ""))
+    return value.lower()
+
+
+def _floating(option: str, value: object, only: tuple[str, ...] = ()) -> "torch.dtype":
+    dtype = as_dtype(value, option)
+    if not dtype.is_floating_point or (only and dtype_name(dtype) not in only):
+        wanted = "torch.bfloat16 or torch.float16" if only else "a floating one, as torch.bfloat16"
+        expected = either(wanted, wanted.replace("torch.", ""))
+        raise bad_option(option, value, "is no dtype that a model runs in here", expected)
+    return dtype
+
+
+def _optimizer(option: str, value: Any) -> Any:
+    if hasattr(value, "param_groups") and not isinstance(value, type):
+        example = f"lambda parameters: torch.optim.{type(value).__name__}(parameters)"
+        raise FxsumError(
+            "optimizer= is an instance, whose state must stay as it is. Pass a function that makes "
+            f"one, as in {example}.",
+            option=option,
+            expected="a name or a function",
+            got=value,
+        )
+    more = ", or a function from parameters to an optimizer"
+    return value if callable(value) else _one_of(OPTIMIZERS, option, value, more)
+
+
+class AnalysisOptions(TypedDict, total=False):
+    """The keywords of `analyze`, `summary` and `scaling`."""
+
+    mode: Annotated[
+        Literal["eval", "train"],
+        Option(
+            partial(_one_of, ("eval", "train")),
+            "a training step: forward and backward",
+            constant="train",
+            default="eval",
+            needs_input=True,
+        ),
+    ]
+    dtype: Annotated[
+        "torch.dtype | str | None",
+        Option(_floating, "as if the model were cast to it, such as bf16", "DTYPE"),
+    ]
+    autocast: Annotated[
+        "torch.dtype | str | None",
+        Option(
+            partial(_floating, only=("bfloat16", "float16")),
+            "as if under CUDA's autocast to bf16 or fp16",
+            "DTYPE",
+            needs_input=True,
+        ),
+    ]
+    optimizer: Annotated[
+        "str | OptimizerFactory | None",
+        Option(_optimizer, ", ".join(OPTIMIZERS), "NAME", needs_training=True),
+    ]
+    devices: Annotated[
+        int | None,
+        Option(
+            whole_number,
+            "show one device's share of N",
+            "N",
+            default=1,
+            saved_as=int,
+            needs_training=True,
+        ),
+    ]
+    sharding: Annotated[
+        Literal["ddp", "zero1", "zero2", "fsdp"] | None,
+        Option(
+            partial(_one_of, SHARDINGS),
+            f"{', '.join(SHARDINGS)}; for --devices",
+            "NAME",
+            needs_training=True,
+        ),
+    ]
+    context: Annotated[
+        int | None,
+        Option(
+            partial(whole_number, least=0),
+            "a decoding step after N cached tokens",
+            "N",
+            saved_as=int,
+            needs_input=True,
+        ),
+    ]
+
+
+OPTIONS: dict[str, Option] = {
+    name: hint.__metadata__[0] for name, hint in AnalysisOptions.__annotations__.items()
+}
 
 
 def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
@@ -40,75 +141,45 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
         if name not in names:
             raise FxsumError(
                 f"{name}= is not an option of fxsum's.{did_you_mean(name, names)} To give it to "
-                f"forward, pass kwargs={{{name!r}: ...}}. The options are {', '.join(names)}."
+                f"forward, pass kwargs={{{name!r}: ...}}. The options are {', '.join(names)}.",
+                option=name,
             )
 
 
-def _one_of(option: str, value: object, choices: Iterable[str], more: str = "") -> str:
-    name = value.lower() if isinstance(value, str) else None
-    if name is None or name not in choices:
-        listed = ", ".join(f'"{each}"' for each in choices)
-        raise FxsumError(f"{option}={value!r} is unknown. Pass one of {listed}{more}.")
-    return name
-
-
-def _count(option: str, value: object, least: int) -> int | None:
-    if value is None:
-        return None
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise FxsumError(f"{option}={value!r} is no count. Pass a whole number of {least} or more.")
-    return int(value)
-
-
-def _floating(option: str, value: object, allowed: tuple[torch.dtype, ...] = ()) -> Any:
-    if value is None:
-        return None
-    dtype = as_dtype(value)
-    if not dtype.is_floating_point or (allowed and dtype not in allowed):
-        wanted = (
-            "torch.bfloat16 or torch.float16" if allowed else "a floating one, as torch.bfloat16"
-        )
-        raise FxsumError(f"{option}={dtype} is no dtype that a model runs in here. Pass {wanted}.")
-    return dtype
-
-
-def checked(given: Mapping[str, Any]) -> Options:
-    refuse_unknown(given, AnalysisOptions.__annotations__)
-    mode = _one_of("mode", given.get("mode", "eval"), ("eval", "train"))
-    dtype = _floating("dtype", given.get("dtype"))
-    autocast = _floating("autocast", given.get("autocast"), (torch.bfloat16, torch.float16))
-    devices, context = (
-        _count("devices", given.get("devices"), 1),
-        _count("context", given.get("context"), 0),
+def checked(given: Mapping[str, Any]) -> AnalysisOptions:
+    """Return a value for every option, or raise an error that names the one at fault."""
+    refuse_unknown(given, OPTIONS)
+    chosen = {
+        name: OPTIONS[name].check(name, value)
+        for name, value in given.items()
+        if value is not None or name == "mode"
+    }
+    is_training = chosen.get("mode") == "train"
+    for name, value in chosen.items():
+        if OPTIONS[name].needs_training and value is not False and not is_training:
+            message = named(name) + " describes a training step. Pass " + TRAINING + " with it."
+            raise FxsumError(message, option=name, got=value)
+    if "sharding" in chosen and "devices" not in chosen:
+        message = named("sharding") + " needs the number of devices. Pass one such as "
+        raise FxsumError(message + named("devices", 8) + ".", option="sharding")
+    if "context" in chosen and is_training:
+        message = named("context") + " describes a decoding step. Pass it without " + TRAINING
+        raise FxsumError(message + ".", option="context")
+    if chosen.get("devices", 1) > 1:
+        chosen.setdefault("sharding", "ddp")
+    return cast(
+        AnalysisOptions, {name: option.default for name, option in OPTIONS.items()} | chosen
     )
-    optimizer, sharding = given.get("optimizer"), given.get("sharding")
-    if isinstance(optimizer, torch.optim.Optimizer):
-        raise FxsumError(
-            "optimizer= is an instance, whose state must stay as it is. Pass a function that makes "
-            f"one, as in lambda parameters: torch.optim.{type(optimizer).__name__}(parameters)."
-        )
-    if optimizer is not None and not callable(optimizer):
-        more = ", or a function from parameters to an optimizer"
-        optimizer = _one_of("optimizer", optimizer, OPTIMIZERS, more)
-    if sharding is not None:
-        sharding = _one_of("sharding", sharding, SHARDED)
-    for option in ("optimizer", "devices", "sharding"):
-        if given.get(option) is not None and mode != "train":
-            raise FxsumError(f'{option}= describes a training step. Pass mode="train" with it.')
-    if sharding is not None and devices is None:
-        raise FxsumError("sharding= needs the number of devices. Pass one such as devices=8.")
-    if context is not None and mode == "train":
-        raise FxsumError('context= describes a decoding step. Pass it without mode="train".')
-    optimizer_name = optimizer
-    if callable(optimizer):
-        optimizer_name = optimizer.__name__ if isinstance(optimizer, type) else "custom"
-    settings = Settings(
-        mode=mode,
-        dtype=dtype and dtype_name(dtype),
-        autocast=autocast and dtype_name(autocast),
-        optimizer=optimizer_name,
-        devices=devices or 1,
-        sharding=sharding or ("ddp" if (devices or 1) > 1 else None),
-        context=context,
-    )
-    return Options(settings, dtype, autocast, optimizer)
+
+
+def _saved(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if callable(value):
+        return value.__name__ if isinstance(value, type) else "custom"
+    return dtype_name(value)
+
+
+def settings_of(options: AnalysisOptions) -> Settings:
+    """Return checked options as a report keeps them."""
+    return {name: _saved(value) for name, value in options.items()}

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from fxsum._utils.units import format_count
+from fxsum.dag.graph import Attributes
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Note, Peak, Totals, Training
 from fxsum.errors import printable
@@ -37,8 +38,16 @@ class Report:
     """What a model holds and what one call of it costs. Made by `analyze`, `summary` or `load`."""
 
     def __init__(self, measurements: Measurements) -> None:
-        self._measurements = measurements
+        self._cached, self._cached_at = measurements, (Attributes.edits, len(measurements.graph))
         self._shown_in_cell: int | None = None
+
+    @property
+    def _measurements(self) -> Measurements:
+        """The data, with no sum that is older than the last edit of the graph."""
+        now = Attributes.edits, len(self._cached.graph)
+        if now != self._cached_at:
+            self._cached, self._cached_at = replace(self._cached), now
+        return self._cached
 
     def _if_traced(self, number: int) -> int | None:
         return number if self._measurements.traced else None
@@ -117,12 +126,12 @@ class Report:
     @property
     def inputs(self) -> tuple[Spec, ...]:
         """The input tensors, depth first."""
-        return tuple(spec_of(node["outputs"][0]) for node in self._measurements.inputs)
+        return tuple(spec_of(*node["outputs"][0][:2]) for node in self._measurements.inputs)
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
         """The output tensors, depth first."""
-        return tuple(spec_of(node["outputs"][0]) for node in self._measurements.outputs)
+        return tuple(spec_of(*node["outputs"][0][:2]) for node in self._measurements.outputs)
 
     @property
     def modules(self) -> Mapping[str, Totals]:
@@ -248,10 +257,10 @@ def load(path: str | os.PathLike[str]) -> Report:
 
 
 def measurements_of(report: Report) -> Measurements:
-    """The data behind a report, for fxsum's own layers."""
+    """Return the data behind a report, for fxsum's own layers."""
     return report._measurements
 
 
 def memory_of(report: Report) -> int | None:
-    """What has to fit: the peak of the training step, if there is one."""
+    """Return the bytes that have to fit: the peak of the training step, if there is one."""
     return report.peak_bytes if report.training is None else report.training.peak_bytes

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, SupportsIndex
 
-from fxsum.errors import FxsumError, did_you_mean
+from fxsum.errors import FxsumError, did_you_mean, either
 
 if TYPE_CHECKING:
     import torch
-
-    from fxsum.dag.records import TensorInfo
 
 _SHORT_DTYPE_NAMES = {
     "bf16": "bfloat16",
@@ -28,19 +26,25 @@ _SHORT_DTYPE_NAMES = {
 }
 
 
-def as_dtype(given: object) -> torch.dtype:
-    """The dtype itself, or the one named, as in "bfloat16", "bf16" or "torch.long"."""
+def as_dtype(given: object, option: str | None = None) -> torch.dtype:
+    """Return a dtype itself, or the one named, as in "bfloat16", "bf16" or "torch.long"."""
     import torch
 
     if isinstance(given, torch.dtype):
         return given
-    known = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
+    known = {
+        name: member for name, member in vars(torch).items() if isinstance(member, torch.dtype)
+    }
     name = str(given).strip().lower().removeprefix("torch.")
     found = known.get(_SHORT_DTYPE_NAMES.get(name, name)) if isinstance(given, str) else None
     if found is None:
         raise FxsumError(
-            f"{given!r} is not a dtype. Pass one such as torch.bfloat16, or its name."
-            + did_you_mean(name, [*known, *_SHORT_DTYPE_NAMES])
+            f"{given!r} is not a dtype. Pass one such as "
+            + either("torch.bfloat16, or its name.", "bf16, float32 or long.")
+            + did_you_mean(name, [*known, *_SHORT_DTYPE_NAMES]),
+            option=option,
+            expected="a dtype",
+            got=given,
         )
     return found
 
@@ -89,8 +93,8 @@ class Spec:
         vars(self).update(shape=sizes, dtype=None if dtype is None else as_dtype(dtype), fill=fill)
 
 
-def spec_of(tensor: TensorInfo) -> Spec:
-    """The Spec of a traced tensor, which unlike an input may have an empty dimension."""
-    spec = Spec((), tensor.dtype)
-    vars(spec)["shape"] = tensor.shape
+def spec_of(shape: tuple[int, ...], dtype: str) -> Spec:
+    """Describe a traced tensor, which unlike an input may have an empty dimension."""
+    spec = Spec((), dtype)
+    vars(spec)["shape"] = shape
     return spec

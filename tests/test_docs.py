@@ -46,6 +46,7 @@ def test_links(page):
         ("huge_model", "12.9 G active"),
         ("finetuning_plan", "float32 with autocast                largest batch: 0"),
         ("shape_bug", "head (Linear) expects 4096 features and got 8×3600"),
+        ("own_pass", "stage 2: 3"),
         ("custom_operation", "1.05 M MACs"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Imports go only downward, and torch's private names stay in one file."""
+"""Imports go only downward and form no cycle, and torch's private names stay in one file."""
 
 import ast
 import re
@@ -6,17 +6,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 import fxsum
 
 PACKAGE = Path(fxsum.__file__).parent
 LAYERS = [
-    "_utils _torch errors spec dag fake model shape_prop tracing",
+    "errors _torch",
+    "_utils spec options",
+    "dag",
+    "fake",
+    "model shape_prop",
+    "tracing",
     "costs memory",
     "assembly",
     "views",
-    "api pipeline options report studies loaders",
+    "report pipeline api",
+    "studies loaders",
     "cli compat __main__ __init__",
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
@@ -42,9 +49,35 @@ def test_imports_go_downward(path):
     top = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
     for name in imports(ast.parse(path.read_text("utf-8"))):
         package, *rest = name.split(".")
-        assert not (top == "views" and package == "torch")
+        assert not (top in ("views", "dag") and package == "torch")
         if package == "fxsum" and rest[:1] != ["__version__"]:
             assert LAYER_OF[rest[0] if rest else "__init__"] <= LAYER_OF[top], name
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def test_no_files_or_folders_import_each_other():
+    paths = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+    files, folders = nx.DiGraph(), nx.DiGraph()
+    for module, path in paths.items():
+        for name in imports(ast.parse(path.read_text("utf-8"))):
+            imported = name if name in paths else name.rpartition(".")[0]
+            if imported in paths and "fxsum" not in (module, imported):
+                files.add_edge(module, imported)
+                folders.add_edge(module.split(".")[1], imported.split(".")[1])
+    assert files.number_of_edges() > 500
+    for graph in files, folders:
+        assert [group for group in nx.strongly_connected_components(graph) if len(group) > 1] == []
+
+
+def test_folders_stay_small():
+    for folder in {path.parent for path in PACKAGE.rglob("*.py")}:
+        files = [path for path in folder.iterdir() if path.is_file()]
+        assert len(files) <= (10 if folder == PACKAGE else 16), folder
 
 
 @each_file
@@ -68,6 +101,6 @@ with fxsum.empty_weights():
     layers = nn.Conv2d(3, 512, 7), nn.BatchNorm2d(512), nn.ReLU(), nn.MaxPool2d(2)
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000))
 fxsum.summary(model, (1, 3, 32, 32))
-assert not {"torch._dynamo", "sympy", "networkx"} & set(sys.modules)
+assert not {"torch._dynamo", "sympy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)

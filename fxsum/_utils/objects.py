@@ -53,7 +53,7 @@ def _is_plain_class(kind: type) -> bool:
 
 
 def own_dict(instance: object) -> dict[str, Any]:
-    """Past any `__getattr__`, with which a proxy would answer for another object."""
+    """Return an object's `__dict__`, past any `__getattr__` that would answer for another."""
     try:
         return object.__getattribute__(instance, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -77,7 +77,7 @@ def _slot_members(kind: type) -> list[tuple[str, MemberDescriptorType]]:
 
 
 def attributes_of(instance: object) -> dict[str, Any]:
-    """Those in its `__dict__` and in its slots."""
+    """Return the attributes in an object's `__dict__` and in its slots."""
     return own_dict(instance) | slots_of(instance)
 
 
@@ -119,7 +119,9 @@ def is_sentinel(instance: object, files: Iterable[str]) -> bool:
     if not kind.__dictoffset__:
         return True
     holders = [kind, *filter(None, map(sys.modules.get, (kind.__module__, *files)))]
-    return any(each is instance for holder in holders for each in list(vars(holder).values()))
+    return any(
+        constant is instance for holder in holders for constant in list(vars(holder).values())
+    )
 
 
 def blank_like(instance: object) -> object:
@@ -133,6 +135,6 @@ def _blank(kind: type) -> object:
 
 @lru_cache(maxsize=256)
 def _without_finalizer(kind: type) -> type:
-    """A copy's finalizer would close the files that it shares with the original."""
+    """Make a subclass with no `__del__`, which in a copy would close the original's files."""
     members = {"__del__": int, "__slots__": (), "__module__": kind.__module__}
     return type(kind.__name__, (kind,), members)

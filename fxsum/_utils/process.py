@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import copy
 import gc
+import importlib
 import inspect
+import io
+import logging
 import pickle
 import random
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
@@ -106,12 +109,12 @@ def is_global_generator(value: object) -> bool:
 
 
 def own_torch_generator() -> Any:
-    """The generator that this thread's random operators must use, or None for the global one."""
+    """Return the generator for this thread's random operators, or None for the global one."""
     return _thread.generators and _thread.generators.torch
 
 
 def host_random_state() -> bytes:
-    """A value that changes with each draw of this thread's from Python's or NumPy's generator."""
+    """Return a value that changes when this thread draws from Python's or NumPy's generator."""
     in_use = filter(None, (_global_generators(), _thread.generators))
     states = [(python.getstate(), numpy and numpy.get_state(False)) for python, numpy, _ in in_use]
     return pickle.dumps(states)
@@ -238,3 +241,40 @@ def registration_watched(undo: Undo, what: str, hook: Callable[..., Any]) -> Non
     hooks, thread = _torch.registration_hooks(what), threading.get_ident()
     undo.append(partial(hooks.pop, hook, None))
     hooks[hook] = lambda *args: hook(*args) if threading.get_ident() == thread else None
+
+
+def libraries_silenced(undo: Undo) -> None:
+    """Drop all warnings and log records."""
+    undo.append(partial(logging.disable, logging.root.manager.disable))
+    logging.disable(logging.CRITICAL)
+    # Not only filtered: a library may put its own filter first as it is imported.
+    set_attribute(undo, warnings, "showwarning", lambda *_, **__: None)
+    set_attribute(undo, warnings, "filters", list(warnings.filters))
+    warnings.simplefilter("ignore")
+
+
+def stdout_dropped(undo: Undo) -> None:
+    set_attribute(undo, sys, "stdout", io.StringIO())
+
+
+def folders_searched(folders: Iterable[str], undo: Undo) -> None:
+    """Put folders first on the import path."""
+    added = list(folders)
+
+    def remove() -> None:
+        # What the imported code has added itself stays, for the imports that it makes later.
+        while added:
+            if added[-1] in sys.path:
+                sys.path.remove(added[-1])
+            added.pop()
+
+    undo.append(remove)
+    sys.path[:0] = added
+    importlib.invalidate_caches()
+
+
+def script_isolated(name: str, undo: Undo) -> None:
+    """Hide our command line from a script that is imported, and write no bytecode beside it."""
+    undo.append(partial(setattr, sys, "argv", sys.argv))
+    sys.argv = [name]
+    set_attribute(undo, sys, "dont_write_bytecode", True)

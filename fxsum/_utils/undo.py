@@ -67,7 +67,7 @@ def under(*changes: Change) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
 
 @contextmanager
 def applied(*changes: Change) -> Iterator[None]:
-    """The changes as a `with` block, for where the work is no function."""
+    """Make the changes for a `with` block, where the work is no function."""
     undo: Undo = []
     try:
         try:

@@ -1,119 +1,117 @@
-"""The remarks on a run: what was assumed, what went uncounted, and what was never used."""
+"""The remarks on a trace: what was assumed, what went uncounted, and what was never used."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import numpy
 import torch
 
-from fxsum import _torch
-from fxsum.dag.records import ModuleInfo, Note, Weight
-from fxsum.tracing.run import Run
+from fxsum.dag.records import Note
+from fxsum.tracing.trace import Finding, Trace
+
+# For each finding that needs a note: its code, whether it can change a figure, and its message.
+_NOTES: dict[Finding, tuple[str, bool, str]] = {
+    "strays": (
+        "uncounted",
+        True,
+        "forward ran operations in another thread, and they are left out.",
+    ),
+    "drawn": (
+        "drawn-value",
+        True,
+        "forward needed {} from values that are not there or would take too long to compute, so "
+        "random ones were assumed. A real run may cost more or less.",
+    ),
+    "varies": (
+        "drawn-value",
+        True,
+        "Python's or NumPy's random numbers steer forward. Another call may cost more.",
+    ),
+    "lazy": ("lazy", True, "its lazy weights have no shape until it is called, and are left out."),
+    "offloaded": (
+        "offloaded",
+        True,
+        "offloading unties tied weights, so one may count twice. For exact figures, build the "
+        "model inside fxsum.empty_weights().",
+    ),
+    "sharded": (
+        "sharded",
+        True,
+        "FSDP's gathering of weights is left out, so the peak lacks the blocks that are whole at "
+        "once.",
+    ),
+    "no-loss": ("no-loss", False, "no output has a gradient, so there is no backward pass."),
+    "out-of-range": ("out-of-range", False, "looks up {}, so a real run would fail here."),
+    "unregistered": (
+        "unregistered",
+        False,
+        "uses parameters that model.parameters() does not list. They are counted.",
+    ),
+}
 
 
-def _others(count: int) -> str:
-    return f", and in {count} other module{'s' * (count > 1)}" if count else ""
+def _observed(trace: Trace) -> Iterator[Note]:
+    """Yield a note for each finding and module."""
+    details: dict[Finding, dict[str, list[str]]] = {finding: {} for finding in _NOTES}
+    for finding, module, detail in trace.observations:
+        details.get(finding, {}).setdefault(module, []).append(detail)
+    for finding, (code, inexact, message) in _NOTES.items():
+        for module, found in details[finding].items():
+            detail = found[-1] if finding == "out-of-range" else " and ".join(found)
+            yield Note(code, module, message.format(detail), inexact)
 
 
-def _drawn(run: Run) -> Iterator[Note]:
-    # An array that is handed straight back to the caller steered nothing.
-    returned = {
-        id(each) for each in _torch.tree_leaves(run.result) if isinstance(each, numpy.ndarray)
-    }
-    asked: dict[str, dict[str, None]] = {}
-    for module, what, answer in run.recorder.drawn:
-        if id(answer) not in returned:
-            asked.setdefault(module, {})[what] = None
-    for module, kinds in asked.items():
+def _uncounted(trace: Trace) -> Iterator[Note]:
+    places: dict[str, dict[str, None]] = {}
+    for operation in trace.operations:
+        for name in operation.uncounted:
+            places.setdefault(name, {})[trace.calls[operation.call].module] = None
+    for name, (first, *others) in places.items():
+        more = f", and in {len(others)} other module{'s' * (len(others) > 1)}" if others else ""
         message = (
-            f"forward needed {' and '.join(kinds)} from values that are not there or would take "
-            "too long to compute, so random ones were assumed. A real run may cost more or less."
+            f"{name} has no cost rule and is left out of MACs and FLOPs here{more}. "
+            "fxsum.register_cost adds one."
         )
-        yield Note("drawn-value", module, message, inexact=True)
+        yield Note("uncounted", first, message, inexact=True)
 
 
-def _uncounted(uncounted: Counter[tuple[str, str]]) -> Iterator[Note]:
-    places: dict[str, list[str]] = {}
-    for name, module in uncounted:
-        places.setdefault(name, []).append(module)
-    for name, modules in places.items():
-        message = (
-            f"{name} has no cost rule and is left out of MACs and FLOPs here"
-            f"{_others(len(modules) - 1)}. fxsum.register_cost adds one."
-        )
-        yield Note("uncounted", modules[0], message, inexact=True)
-
-
-def _idle(
-    run: Run, modules: dict[str, ModuleInfo], used: set[str], unused: list[Weight]
-) -> Iterator[Note]:
+def _idle(trace: Trace) -> Iterator[Note]:
+    """Yield a note for each outermost module that was never called, and for unused parameters."""
+    modules, used = trace.modules, {call.module for call in trace.calls}
+    unused: dict[str, list[str]] = {}
+    for resident, weight in trace.weights.items():
+        if resident in trace.users:
+            used.add(weight.module)
+        elif not weight.is_buffer:
+            unused.setdefault(weight.module, []).append(weight.name)
     busy: set[str | None] = {None}
     name: str | None
-    for name in used | {call.module for call in run.recorder.scopes.calls}:
+    for name in used:
         while name not in busy:
             busy.add(name)
             name = modules[name].parent  # type: ignore[index]
-    unused_by_module: dict[str, list[str]] = {}
-    for weight in unused:
-        unused_by_module.setdefault(weight.module, []).append(weight.name)
+    parents = {info.parent for info in modules.values()}
     for name, info in modules.items():
-        module = run.subject.modules[name]
+        if name in busy and name not in unused:
+            continue
         # Calls inside TorchScript cannot be seen, and a container is never called itself.
-        is_hidden = isinstance(run.subject.modules[info.parent or ""], torch.jit.ScriptModule)
-        is_empty = hasattr(type(module), "__len__") and not (
-            vars(module)[_torch.CHILDREN] or name in unused_by_module
+        is_hidden = issubclass(trace.classes[info.parent or ""], torch.jit.ScriptModule)
+        is_empty = hasattr(trace.classes[name], "__len__") and not (
+            name in parents or name in unused
         )
-        is_private = name.rpartition(".")[2].startswith("_") and name not in unused_by_module
+        is_private = name.rpartition(".")[2].startswith("_") and name not in unused
         if name not in busy and info.parent in busy and not (is_hidden or is_empty or is_private):
             yield Note("uncalled", name, f"this {info.type} was never called.")
-        elif name in unused_by_module and (name in busy or is_hidden):
-            yield Note("unused", name, f"never used: {', '.join(unused_by_module[name])}.")
+        elif name in unused and (name in busy or is_hidden):
+            yield Note("unused", name, f"never used: {', '.join(unused[name])}.")
 
 
-def notes_of(
-    run: Run,
-    modules: dict[str, ModuleInfo],
-    used: set[str],
-    unused: list[Weight],
-    unregistered: Iterable[Weight],
-    uncounted: Counter[tuple[str, str]],
-) -> Iterator[Note]:
-    """`used` are the modules with a weight that the call used. Inexact notes come first."""
-    if run.error is not None:
+def notes_of(trace: Trace) -> Iterator[Note]:
+    """Yield the notes of an annotated trace, the inexact ones first."""
+    if trace.failure is not None:
         message = "forward failed; this is what ran before that."
-        yield Note("partial", run.failed_module, message, inexact=True)
-    yield from _uncounted(uncounted)
-    if run.twins.layouts.trace.has_strays:
-        message = "forward ran operations in another thread, and they are left out."
-        yield Note("uncounted", "", message, inexact=True)
-    yield from _drawn(run)
-    if run.varies:
-        message = "Python's or NumPy's random numbers steer forward. Another call may cost more."
-        yield Note("drawn-value", "", message, inexact=True)
-    for module in dict.fromkeys(module for module, _ in run.inventory.shapeless):
-        message = "its lazy weights have no shape until it is called, and are left out."
-        yield Note("lazy", module, message, inexact=True)
-    if run.subject.is_offloaded:
-        message = (
-            "offloading unties tied weights, so one may count twice. For exact figures, build the "
-            "model inside fxsum.empty_weights()."
-        )
-        yield Note("offloaded", "", message, inexact=True)
-    if run.subject.copier.is_sharded:
-        message = (
-            "FSDP's gathering of weights is left out, so the peak lacks the blocks that are whole "
-            "at once."
-        )
-        yield Note("sharded", "", message, inexact=True)
-    if run.lacks_loss:
-        yield Note("no-loss", "", "no output has a gradient, so there is no backward pass.")
-    for module, message in run.recorder.out_of_range.items():
-        yield Note("out-of-range", module, message)
-    if not run.subject.is_function:
-        for module in dict.fromkeys(weight.module for weight in unregistered):
-            message = "uses parameters that model.parameters() does not list. They are counted."
-            yield Note("unregistered", module, message)
-    if run.recorder.scopes.calls and run.error is None:
-        yield from _idle(run, modules, used, unused)
+        yield Note("partial", trace.failure.module, message, inexact=True)
+    yield from _uncounted(trace)
+    yield from _observed(trace)
+    if trace.calls and trace.failure is None:
+        yield from _idle(trace)

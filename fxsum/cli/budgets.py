@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from fxsum._utils.units import format_bytes, format_count, parse_bytes, parse_count
-from fxsum.errors import FxsumError
+from fxsum.errors import FxsumError, flag_of
 from fxsum.report import Report, memory_of
 
 
@@ -56,7 +56,7 @@ def judged(report: Report, limits: Mapping[str, Limit], strict: bool) -> Verdict
     """`limits` are by the keys of `BUDGETS`."""
     failures = []
     for option, limit in limits.items():
-        budget, flag = BUDGETS[option], f"--{option.replace('_', '-')}"
+        budget, flag = BUDGETS[option], flag_of(option)
         figure = budget.figure(report)
         if figure is None:
             raise FxsumError(

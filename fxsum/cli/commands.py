@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 from fxsum._utils.units import format_bytes
 from fxsum.cli import flags
 from fxsum.cli.budgets import BUDGETS, Verdict, judged
-from fxsum.cli.messages import WHERE_NOTES_ARE, naming_flags
+from fxsum.cli.messages import WHERE_NOTES_ARE
 from fxsum.cli.sources import Sources
 from fxsum.cli.streams import Backstage
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.saved import as_path, to_data
-from fxsum.errors import FxsumError, printable
+from fxsum.errors import FxsumError, flag_of, printable
 from fxsum.report import Report, measurements_of, memory_of
 from fxsum.studies import comparison_views
 from fxsum.studies.comparison import Comparison, Side
@@ -63,7 +63,7 @@ def _view_options(
         if not any(option in taken[format] for format in formats):
             others = ", ".join(f".{format}" for format in taken if option in taken[format])
             remedy = f"It applies to -o with {others}" if others else "Leave it out of a diff"
-            raise FxsumError(f"{flags.flag_of(option)} changes none of the outputs. {remedy}.")
+            raise FxsumError(f"{flag_of(option)} changes none of the outputs. {remedy}.")
     for path in given.outputs or ():
         _check_destination(path, given.names)
     return options
@@ -133,8 +133,7 @@ def _summarise(
         needed, typed = format_bytes(memory_of(report) or 0), given.largest_batch.typed
         remark = f"over budget: the smallest batch needs {needed}, more than {typed}."
         verdict = Verdict(False, [*verdict.remarks, remark])
-    with naming_flags():
-        view = checked(measurements, options, flags.VIEW_OPTIONS, "fxsum")
+    view = checked(measurements, options, flags.VIEW_OPTIONS, "fxsum")
     for path in given.outputs or ():
         stage.announce_writing(path)
         known = taken[files.suffix_of(path)]

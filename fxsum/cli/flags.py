@@ -13,12 +13,13 @@ from fxsum._utils.units import parse_bytes
 from fxsum.cli.budgets import BUDGETS, Limit
 from fxsum.cli.values import input_from, setting_from, whole_number_from
 from fxsum.dag.measurements import SUMMED
-from fxsum.errors import FxsumError, did_you_mean
+from fxsum.errors import FxsumError, did_you_mean, flag_of
+from fxsum.options import OPTIONS
 from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH
 
 # A flag that was not given is None, and stands under the name of the option that it sets.
 BUILD_OPTIONS = ("batch", "seq", "infer_inputs", "config")
-ANALYSIS_OPTIONS = ("mode", "dtype", "autocast", "optimizer", "devices", "sharding", "context")
+ANALYSIS_OPTIONS = tuple(OPTIONS)
 VIEW_OPTIONS = (
     "depth",
     "fold",
@@ -30,14 +31,6 @@ VIEW_OPTIONS = (
     "direction",
     "heat",
 )
-_RENAMED = {
-    "inputs": "-i",
-    "infer_inputs": "--no-inputs",
-    "config": "--set",
-    "mode": "--train",
-    "fold": "--no-fold",
-    "rounded": "--no-round",
-}
 
 _USAGE = "fxsum MODEL [options]\n       fxsum diff BEFORE AFTER [options]"
 _DESCRIPTION = """\
@@ -69,10 +62,6 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         ending = "" if message.endswith((".", "?")) else "."
         raise FxsumError(message.removeprefix("argument ") + ending)
-
-
-def flag_of(option: str) -> str:
-    return _RENAMED.get(option, f"--{option.replace('_', '-')}")
 
 
 def chosen(given: argparse.Namespace, options: Sequence[str]) -> dict[str, Any]:
@@ -150,13 +139,12 @@ def _parser() -> _Parser:
     sets("unpickle", True, "open a pickled file, which can run any code")
 
     group = parser.add_argument_group("the analysis")
-    sets("mode", "train", "a training step: forward and backward")
-    takes("--dtype", "DTYPE", "as if the model were cast to it, such as bf16")
-    takes("--autocast", "DTYPE", "as if under CUDA's autocast to bf16 or fp16")
-    takes("--optimizer", "NAME", "sgd, adam or adamw, with --train")
-    takes("--devices", "N", "show one device's share of N, with --train", least(1))
-    takes("--sharding", "NAME", "ddp, zero1, zero2 or fsdp, with --devices")
-    takes("--context", "N", "a decoding step after N cached tokens", least(0))
+    for option, declared in OPTIONS.items():
+        help, metavar = declared.help + ", with --train" * declared.needs_training, declared.metavar
+        if metavar:
+            takes(flag_of(option), metavar, help, least(0) if metavar == "N" else str)
+        else:
+            sets(option, declared.constant, help)
     takes(
         "--largest-batch",
         "SIZE",
@@ -183,7 +171,7 @@ def _parser() -> _Parser:
         "--columns",
         "A,B",
         f"any of {', '.join(COLUMNS)}",
-        lambda text: [_choice(COLUMNS, each) for each in text.split(",")],
+        lambda text: [_choice(COLUMNS, column) for column in text.split(",")],
     )
     takes("--sort", "COLUMN", "put the costliest first", partial(_choice, SUMMED))
     sets("rounded", False, "print every digit")
@@ -208,7 +196,7 @@ def parsed(argv: Sequence[str]) -> argparse.Namespace | str:
     if isinstance(argv, str):
         raise FxsumError("main takes a list of arguments, as in main(['torchvision:resnet50']).")
     parser = _parser()
-    words = [os.fspath(each) for each in argv]
+    words = [os.fspath(word) for word in argv]
     end = words.index("--") if "--" in words else len(words)  # intermixed parsing loses the mark
     given, unknown = parser.parse_known_intermixed_args(words[:end])
     given.names = [*(given.names or ()), *words[end + 1 :]]
@@ -219,7 +207,7 @@ def parsed(argv: Sequence[str]) -> argparse.Namespace | str:
     if unknown:
         flag = unknown[0].partition("=")[0]
         known = [word.strip(",") for word in parser.format_help().split() if word[:2] == "--"]
-        longer = [each for each in known if each.startswith(flag)]
+        longer = [name for name in known if name.startswith(flag)]
         hint = did_you_mean(longer[0] if longer else flag, set(longer or known))
         raise FxsumError(f"There is no flag {flag}.{hint or ' fxsum --help lists them.'}")
     given.is_diff = given.names[:1] == ["diff"]
@@ -252,7 +240,7 @@ def _check_combinations(given: argparse.Namespace) -> None:
     if given.is_diff:
         for option in chosen(given, ("table", "largest_batch")):
             raise FxsumError(f"{flag_of(option)} is for one model. Pass it without diff.")
-    names = [each.name for each in given.inputs or () if each.name]
+    names = [typed.name for typed in given.inputs or () if typed.name]
     for name in names:
         if names.count(name) > 1:
             raise FxsumError(f"-i gives {name} twice. Pass each named input once.")

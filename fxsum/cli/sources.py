@@ -13,16 +13,17 @@ from difflib import get_close_matches
 from typing import Any
 
 from fxsum.cli import flags
-from fxsum.cli.messages import naming_flags
 from fxsum.cli.values import Shaped
 from fxsum.dag.saved import as_path
-from fxsum.errors import FxsumError, TraceError, did_you_mean
+from fxsum.errors import FxsumError, TraceError, did_you_mean, flag_of, message_of
+from fxsum.options import OPTIONS, checked
 from fxsum.report import Report, load, measurements_of, memory_of
 from fxsum.spec import Spec
 from fxsum.studies.search import largest_within
 
-_OUR_FORMAT = re.compile(r'"format"\s*:\s*"fxsum-')
-_OPENING_BYTES = 256
+_OUR_FORMAT = re.compile(rb'"format"\s*:\s*"fxsum-')
+_LARGE = 2**26
+_NEED_AN_INPUT = [name for name, option in OPTIONS.items() if option.needs_input]
 _MISSPELT_LIKENESS = 0.75  # above that of decoder_input_ids to input_ids
 
 
@@ -30,14 +31,16 @@ def is_saved(name: str) -> bool:
     """Whether it names a file that fxsum wrote, even a damaged one."""
     try:
         path = as_path(name)
-        if not path.is_file():
+        # A shell may have saved a report under any name. Weights are large, and are not read.
+        if not path.is_file() or (path.suffix.lower() != ".json" and path.stat().st_size > _LARGE):
             return False
-        with path.open("rb") as file:
-            # A formatter may have sorted a json file's keys. Any other file may be huge.
-            data = file.read(-1 if path.suffix.lower() == ".json" else _OPENING_BYTES)
+        data = path.read_bytes()
     except OSError:
         return False
-    return bool(_OUR_FORMAT.search(data.decode(json.detect_encoding(data), "replace")))
+    try:
+        return str(json.loads(data)["format"]).startswith("fxsum-")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return bool(_OUR_FORMAT.search(data[:4096]))  # it is cut short or damaged
 
 
 @contextmanager
@@ -60,7 +63,7 @@ class Sources:
         if all(map(is_saved, given.names)):
             for option in flags.chosen(given, measuring):
                 raise FxsumError(
-                    f"{flags.flag_of(option)} cannot change a saved report. Leave it out, or name "
+                    f"{flag_of(option)} cannot change a saved report. Leave it out, or name "
                     "the model."
                 )
 
@@ -85,7 +88,7 @@ class Sources:
             except TraceError as error:
                 if batch == 1:  # which batch norm refuses in training
                     return None
-                raise FxsumError(f"With a batch of {batch:,}: {error}") from error
+                raise FxsumError(f"With a batch of {batch:,}: " + message_of(error)) from error
             if (needed := memory_of(reports[batch])) is None:
                 raise FxsumError("--largest-batch needs an input. Pass one, as in -i 1x3x224x224.")
             return needed
@@ -102,12 +105,10 @@ class Sources:
         from fxsum.api import analyze
         from fxsum.loaders import build
         from fxsum.loaders.libraries import quiet
-        from fxsum.options import checked
 
         options = flags.chosen(given, flags.ANALYSIS_OPTIONS)
-        with naming_flags():
-            checked(options)
-        inputs = [(each.name, _argument(each.value)) for each in given.inputs or ()]
+        checked(options)
+        inputs = [(typed.name, _argument(typed.value)) for typed in given.inputs or ()]
         subject = f"{name} with a batch of {batch:,}" if given.largest_batch else name
         self._announce(f"Building {subject}")
         with warnings.catch_warnings(record=True) as caught:
@@ -123,11 +124,11 @@ class Sources:
                 trust_remote_code=bool(given.trust_remote_code),
                 unpickle=bool(given.unpickle),
             )
-        self.cautions |= dict.fromkeys(str(each.message) for each in caught)
+        self.cautions |= dict.fromkeys(str(warning.message) for warning in caught)
         if not (args or kwargs):
-            for option in flags.chosen(given, ("mode", "context", "autocast", "batch", "seq")):
+            for option in flags.chosen(given, [*_NEED_AN_INPUT, "batch", "seq"]):
                 raise FxsumError(
-                    f"{flags.flag_of(option)} needs an input, and {name} has none. Measure a model "
+                    f"{flag_of(option)} needs an input, and {name} has none. Measure a model "
                     "that can run, with an input such as -i 1x3x224x224."
                 )
         if given.context and not inputs:
@@ -144,8 +145,7 @@ def _check_spelling(keys: list[str], model: Any, report: Report) -> None:
     from fxsum._utils.signatures import named_parameters
 
     measurements, known = measurements_of(report), named_parameters(model)
-    read = {source for source, _, _ in measurements.edges}
-    unread = {node["name"] for at, node in enumerate(measurements.inputs) if at not in read}
+    unread = {node["name"] for at, node in enumerate(measurements.inputs) if not report.graph[at]}
     for key in keys:
         near = get_close_matches(key, known, cutoff=_MISSPELT_LIKENESS)
         if near and key in unread and key not in known:
@@ -170,12 +170,11 @@ def _with_one_new_token(kwargs: dict[str, Any], keeps_prompt: bool) -> dict[str,
     if not isinstance(tokens, Spec) or len(tokens.shape) != 2 or (keeps_prompt and not prefix):
         return kwargs
     return kwargs | {
-        name: Spec((tokens.shape[0], 1), each.dtype, fill=each.fill)
-        for name, each in kwargs.items()
-        if name.startswith(prefix) and isinstance(each, Spec) and each.shape == tokens.shape
+        name: Spec((tokens.shape[0], 1), spec.dtype, fill=spec.fill)
+        for name, spec in kwargs.items()
+        if name.startswith(prefix) and isinstance(spec, Spec) and spec.shape == tokens.shape
     }
 
 
 def _argument(value: Shaped | bool | float | None) -> Any:
-    with naming_flags():
-        return Spec(*value) if isinstance(value, Shaped) else value
+    return Spec(*value) if isinstance(value, Shaped) else value

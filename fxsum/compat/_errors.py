@@ -42,4 +42,6 @@ def refusal(kind: Kind, message: str) -> Exception:
 def failure(error: TraceError, also: Kind | None) -> Exception:
     """The same `TraceError`, which is also of the kind that `forward` raised."""
     kinds = [kind for kind in _FORWARD_KINDS if kind is also or isinstance(error.__cause__, kind)]
-    return _made((TraceError, *kinds), str(error), error.module, error.partial)
+    joined = _made((TraceError, *kinds), str(error))
+    vars(joined).update(vars(error))
+    return joined

@@ -65,18 +65,18 @@ def shape_of(given: object, too_small: Kind) -> tuple[int, ...]:
 
 def is_nested(given: object) -> bool:
     """Whether it is a list of shapes, and not one."""
-    return isinstance(given, tuple | list) and any(isinstance(each, tuple | list) for each in given)
+    return isinstance(given, tuple | list) and any(isinstance(item, tuple | list) for item in given)
 
 
 def shapes_of(given: Any, too_small: Kind) -> list[tuple[int, ...]]:
     """From a shape or a list of them."""
-    return [shape_of(each, too_small) for each in (given if is_nested(given) else [given])]
+    return [shape_of(shape, too_small) for shape in (given if is_nested(given) else [given])]
 
 
 def batched(given: object, dtypes: Sequence[torch.dtype] = ()) -> list[Spec]:
     """The inputs for a shape, or a list of them, that leaves the batch out."""
     if isinstance(given, list):  # the originals unpack each shape, so an array of sizes serves
-        given = [each.tolist() if getattr(each, "ndim", 0) == 1 else each for each in given]
+        given = [item.tolist() if getattr(item, "ndim", 0) == 1 else item for item in given]
     shapes = shapes_of(given, RuntimeError)
     if isinstance(given, list) and not given:
         raise refusal(TypeError, "The list of shapes is empty. Pass a shape for each input.")

@@ -59,7 +59,7 @@ def shapes_in(value: Nested, batch_size: int | None = None) -> object:
     if isinstance(value, TensorInfo):
         keeps_first = batch_size is None or not value.shape
         return list(value.shape) if keeps_first else [batch_size, *value.shape[1:]]
-    return None if value is None else [shapes_in(each, batch_size) for each in value]
+    return None if value is None else [shapes_in(item, batch_size) for item in value]
 
 
 def first_tensor(value: Nested) -> TensorInfo | None:

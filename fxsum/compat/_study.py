@@ -111,8 +111,8 @@ class Study:
         """The distinct parameters of a module and of all below it, by their names from there."""
         if name not in self._held:
             names: dict[Weight, str] = {}
-            for path, each in self.descendants(name):
-                for key, weight in self.own(each).items():
+            for path, below in self.descendants(name):
+                for key, weight in self.own(below).items():
                     names.setdefault(weight, ".".join((*path, key)))
             self._held[name] = {key: weight for weight, key in names.items()}
         return self._held[name]
@@ -133,12 +133,12 @@ def current_mode(model: nn.Module) -> tuple[Mode, ...]:
 
 def _with_floats(args: Sequence[Any]) -> list[Sequence[Any]]:
     """The originals make float32 inputs. Where those fail, fxsum works out what the model takes."""
-    is_open = [isinstance(each, Spec) and each.dtype is None for each in args]
+    is_open = [isinstance(arg, Spec) and arg.dtype is None for arg in args]
     if not any(is_open):
         return [args]
     floats = [
-        Spec(each.shape, torch.float32, fill=each.fill) if flag else each
-        for each, flag in zip(args, is_open, strict=True)
+        Spec(arg.shape, torch.float32, fill=arg.fill) if flag else arg
+        for arg, flag in zip(args, is_open, strict=True)
     ]
     return [floats, args]
 

@@ -36,7 +36,7 @@ def _inputs(data: Any, data_args: Any, shape: Any, dtype: Any) -> Sequence[Any]:
     if dtype is torch.FloatTensor or dtype is None:
         return batched(shape)
     dtypes = dtype if isinstance(dtype, tuple | list) else [dtype]
-    return batched(shape, [dtype_of(each, TypeError) for each in dtypes])
+    return batched(shape, [dtype_of(dtype, TypeError) for dtype in dtypes])
 
 
 def summary(

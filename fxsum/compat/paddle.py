@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 from torch import nn
 
+from fxsum._utils.numbers import is_whole
 from fxsum.compat._errors import refusal
 from fxsum.compat._inputs import dtype_of, is_nested, shape_of, typed
 from fxsum.compat._layers import footer, is_container, layers_of, shapes_in
@@ -26,11 +26,11 @@ def _dtype(given: object) -> Any:
 
 
 def _spec(given: Any) -> Spec:
-    sizes = (given,) if isinstance(given, Integral) else getattr(given, "shape", given)
+    sizes = (given,) if is_whole(given) else getattr(given, "shape", given)
     if isinstance(given, list):
         raise refusal(AssertionError, f"input_size holds the list {given}. Pass it as a tuple.")
     if isinstance(sizes, tuple | list):
-        is_open = [size is None or (isinstance(size, Integral) and size == -1) for size in sizes]
+        is_open = [size is None or (is_whole(size) and size == -1) for size in sizes]
         if sum(is_open) > 1:
             message = f"The shape {sizes} has several unknown dimensions. Leave only the batch so."
             raise refusal(ValueError, message)
@@ -52,10 +52,10 @@ def _inputs(input_size: Any, dtypes: Any, data: Any) -> Sequence[Any]:
         )
     is_several = isinstance(input_size, list) or is_nested(input_size)
     is_several |= isinstance(input_size, tuple) and bool(getattr(input_size[0], "shape", ()))
-    specs = [_spec(each) for each in (input_size if is_several else [input_size])]
+    specs = [_spec(size) for size in (input_size if is_several else [input_size])]
     if not isinstance(dtypes, tuple | list):
         dtypes = [] if dtypes is None else [dtypes]
-    return typed(specs, [_dtype(each) for each in dtypes], ValueError)
+    return typed(specs, [_dtype(dtype) for dtype in dtypes], ValueError)
 
 
 def summary(
@@ -79,7 +79,7 @@ def summary(
         max(least, *(len(row[column]) for row in rows))
         for column, least in enumerate(_LEAST_WIDTHS.values())
     ]
-    line, width = " ".join(f"{{:^{each}}}" for each in widths), sum(widths) + 5
+    line, width = " ".join(f"{{:^{width}}}" for width in widths), sum(widths) + 5
     lines = ["-" * width, line.format(*_LEAST_WIDTHS), "=" * width]
     lines += [line.format(*row) for row in rows]
     lines += footer(found, (layer.call.result for layer in layers), None, width=width)

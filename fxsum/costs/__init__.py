@@ -2,6 +2,6 @@
 
 from fxsum.costs import elementwise, movement, products  # noqa: F401  (they fill the registry)
 from fxsum.costs.registry import Cost, register_cost
-from fxsum.shape_prop.effects import Call
+from fxsum.fake.history import Call
 
 __all__ = ["Call", "Cost", "register_cost"]

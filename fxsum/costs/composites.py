@@ -6,7 +6,7 @@ from collections.abc import Callable
 from math import prod
 
 from fxsum.costs.registry import Price, Prices
-from fxsum.tracing.recorder import Operation
+from fxsum.shape_prop.record import Record
 
 
 def _rms_norm(elements: int, parts: Price) -> Price:
@@ -42,9 +42,9 @@ _RULES: dict[str, Callable[[int, Price], Price]] = {
 }
 
 
-def price_of(operation: Operation, prices: Prices) -> Price:
-    parts = prices.of_all(operation.kernels)
-    rule = _RULES.get(operation.function.name)
+def price_of(operation: Record, prices: Prices) -> Price:
+    parts = prices.of_all(operation.operators)
+    rule = _RULES.get(operation.function)
     if rule is None or not operation.outputs:
         return parts
     return rule(prod(operation.outputs[0].shape), parts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import ceil, gcd, log2, prod
 
 from fxsum.costs.registry import Cost, cost, each_output
-from fxsum.shape_prop.effects import Call
+from fxsum.fake.history import Call
 
 _FOR_EACH = """
     abs add addcdiv addcmul clamp_max clamp_min div exp lerp log max maximum minimum mul neg norm

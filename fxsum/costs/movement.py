@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fxsum.costs.registry import FREE, Cost, cost
-from fxsum.shape_prop.effects import Call
+from fxsum.fake.history import Call
 
 _PADDING = " ".join(
     f"{kind}_pad{rank}d{way}"

@@ -5,10 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from fxsum._utils.trees import replaced
 from fxsum.costs.registry import Cost, cost
+from fxsum.fake.history import Call
+from fxsum.fake.layout import Layout
 from fxsum.fake.packed import Packed
-from fxsum.fake.tensor import Layout
-from fxsum.shape_prop.effects import Call, replaced
 
 
 def _products(macs: int, other: int = 0) -> Cost:

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 from fxsum import _torch
 from fxsum.dag.records import Family
 from fxsum.errors import FxsumError
+from fxsum.fake.history import Call
 from fxsum.fake.operators import traits_of
-from fxsum.shape_prop.effects import Call
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -23,7 +23,9 @@ class Cost:
 
     def __init__(self, *, macs: int = 0, flops: int | None = None) -> None:
         try:
-            counts = [operator.index(each) for each in (macs, 2 * macs if flops is None else flops)]
+            counts = [
+                operator.index(count) for count in (macs, 2 * macs if flops is None else flops)
+            ]
         except TypeError:
             counts = [-1]
         if min(counts) < 0:
@@ -138,9 +140,9 @@ class Prices:
         if price is None:
             prices = [self.of_operator(call) for call in calls]
             price = self._known[calls] = Price(
-                min((each.family for each in prices), key=_PROMINENCE.index, default="view"),
-                sum(each.macs for each in prices),
-                sum(each.flops for each in prices),
-                tuple(name for each in prices for name in each.uncounted),
+                min((price.family for price in prices), key=_PROMINENCE.index, default="view"),
+                sum(price.macs for price in prices),
+                sum(price.flops for price in prices),
+                tuple(name for price in prices for name in price.uncounted),
             )
         return price

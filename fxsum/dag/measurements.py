@@ -4,46 +4,45 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import cast
 
+from fxsum.dag.graph import Graph
 from fxsum.dag.records import (
     ModuleCall,
     ModuleInfo,
     Node,
     Note,
     Peak,
-    Settings,
-    TensorInfo,
     Totals,
     Training,
     Weight,
 )
+from fxsum.errors import FxsumError
+from fxsum.options import Settings
 
-if TYPE_CHECKING:
-    import networkx as nx
-
-Edge = tuple[int, int, TensorInfo]  # its source, its target, and the tensor that it carries
 SUMMED = tuple(field.name for field in fields(Totals))
 _summed_values = itemgetter(*SUMMED)
 
 
 def total_of(nodes: Iterable[Node]) -> Totals:
-    """The sum of each additive attribute over some nodes."""
+    """Sum each additive attribute over some nodes."""
     nodes = list(nodes)
     return Totals(*[sum(map(itemgetter(name), nodes)) for name in SUMMED])
 
 
 @dataclass(frozen=True, eq=False)
 class Measurements:
-    """The DAG and the tables beside it. With no input there are only parameter nodes."""
+    """The DAG, the tables that its nodes refer to, and cached sums over it.
+
+    With no input there are only parameter nodes.
+    """
 
     name: str  # the model's class, or the function's name
     settings: Settings
-    nodes: list[Node]  # each node's attributes, by its number
-    edges: list[Edge]
+    graph: Graph
     modules: dict[str, ModuleInfo]  # parents first, in the order that they were registered
     calls: tuple[ModuleCall, ...]
     weights: tuple[Weight, ...]
@@ -51,19 +50,25 @@ class Measurements:
     inactive_params: int = 0  # those of experts that one token does not visit
     tokens: int | None = None  # in the whole batch, for a language model
     peak: Peak | None = None
-    training: Training | None = None
+    step: Training | None = None  # read it as `training`
 
     @cached_property
-    def graph(self) -> nx.DiGraph[int]:
-        """Over the very dicts of `nodes`. Made on use: importing networkx outlasts a trace."""
-        import networkx as nx
+    def nodes(self) -> list[Node]:
+        """The attributes of the graph's nodes, by their numbers."""
+        if list(self.graph) != list(range(self.graph.graph["size"])):
+            raise FxsumError(
+                "Nodes were added to report.graph or removed from it, so the report cannot be "
+                "shown or saved. Make such changes to report.graph.copy()."
+            )
+        return [cast(Node, attributes) for _, attributes in self.graph.nodes(data=True)]
 
-        graph: Any = nx.DiGraph()
-        graph.node_attr_dict_factory = iter(self.nodes).__next__
-        graph.add_nodes_from(range(len(self.nodes)))
-        del graph.node_attr_dict_factory
-        graph.add_weighted_edges_from(self.edges, weight="tensor")
-        return cast("nx.DiGraph[int]", graph)
+    @cached_property
+    def training(self) -> Training | None:
+        """The training step, with its sums taken from the graph."""
+        sums = ("backward_macs", "backward_flops", "saved_bytes")
+        return self.step and replace(
+            self.step, **{name: getattr(self.totals, name) for name in sums}
+        )
 
     @property
     def traced(self) -> bool:
@@ -84,7 +89,7 @@ class Measurements:
 
     @cached_property
     def totals(self) -> Totals:
-        return total_of(self.nodes)
+        return total_of(cast(Node, attributes) for _, attributes in self.graph.nodes(data=True))
 
     @cached_property
     def module_totals(self) -> dict[str, Totals]:

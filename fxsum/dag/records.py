@@ -42,7 +42,7 @@ Nested: TypeAlias = "TensorInfo | tuple[Nested, ...] | None"
 
 
 def tensors_in(nested: Nested) -> Iterator[TensorInfo]:
-    """The tensors of a nested value, depth first."""
+    """Yield the tensors of a nested value, depth first."""
     if isinstance(nested, TensorInfo):
         yield nested
     elif nested is not None:
@@ -93,8 +93,8 @@ class Node(TypedDict):
     """The attributes of a node of the DAG.
 
     Nodes are numbered from 0: the inputs, the operations as they ran, the outputs, and last one
-    "parameter" node for each parameter that no operation of its own module uses. An edge has the
-    attribute `tensor`, a `TensorInfo`.
+    "parameter" node for each parameter that no operation of its own module uses. An edge has
+    `tensors`, a `TensorInfo` for each tensor between its nodes, and `tensor`, the first of those.
     """
 
     kind: NodeKind
@@ -172,16 +172,3 @@ class Training:
     grad_bytes: int
     optimizer_bytes: int
     peak_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Settings:
-    """The options that a report was made with, by name."""
-
-    mode: str = "eval"
-    dtype: str | None = None
-    autocast: str | None = None
-    optimizer: str | None = None
-    devices: int = 1
-    sharding: str | None = None
-    context: int | None = None

@@ -9,7 +9,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 
+from fxsum.dag.graph import edges_of, graph_of
 from fxsum.dag.measurements import Measurements
+from fxsum.dag.migrations import migrated
 from fxsum.dag.records import (
     ModuleCall,
     ModuleInfo,
@@ -17,22 +19,22 @@ from fxsum.dag.records import (
     Node,
     Note,
     Peak,
-    Settings,
     TensorInfo,
     Training,
     Weight,
 )
 from fxsum.errors import FxsumError
+from fxsum.options import OPTIONS
 
 FORMAT = "fxsum-report"
-VERSION = 1
+VERSION = 2
 
 Json: TypeAlias = dict[str, Any]
 _Reader: TypeAlias = Callable[[Any], Any]
 
 
 def to_data(measurements: Measurements) -> Json:
-    """A report as plain data. A tensor is described once, and known by its place in "tensors"."""
+    """Return a report as plain data. A tensor is known by its place in "tensors"."""
     tensors: dict[TensorInfo, int] = {}
 
     def refer(nested: Nested) -> Any:
@@ -49,14 +51,13 @@ def to_data(measurements: Measurements) -> Json:
         call._asdict() | {name: refer(getattr(call, name)) for name in ("args", "kwargs", "result")}
         for call in measurements.calls
     ]
-    graph = measurements.graph
-    edges = [[*edge, refer(graph.edges[edge]["tensor"])] for edge in sorted(graph.edges)]
+    edges = [[*ends, refer(tensor)] for *ends, tensor in edges_of(measurements.graph)]
     return {
         "format": FORMAT,
         "version": VERSION,
         "name": measurements.name,
         "totals": totals_of(measurements),
-        "settings": asdict(measurements.settings),
+        "settings": dict(measurements.settings),
         "inactive_params": measurements.inactive_params,
         "tokens": measurements.tokens,
         "peak": measurements.peak and asdict(measurements.peak),
@@ -72,7 +73,7 @@ def to_data(measurements: Measurements) -> Json:
 
 
 def totals_of(measurements: Measurements) -> Json:
-    """`Report`'s own numbers, for other programs to read and for `load` to check."""
+    """Return `Report`'s own numbers, for other programs to read and for `load` to check."""
     whole, peak = measurements.totals, measurements.peak
     of_call = {
         "macs": whole.macs,
@@ -93,7 +94,7 @@ def totals_of(measurements: Measurements) -> Json:
 
 
 def to_json(measurements: Measurements) -> str:
-    """A record a line, so that a saved report reads well in a diff."""
+    """Write a report as json with one record a line, so that it reads well in a diff."""
     entries = []
     for key, value in to_data(measurements).items():
         if isinstance(value, list) and value:
@@ -112,7 +113,7 @@ def as_path(path: object) -> Path:
 
 
 def read(path: str | os.PathLike[str]) -> Measurements:
-    """The report in a json file, or an error that says what is wrong with the file."""
+    """Read a saved report, or raise an error that says what is wrong with the file."""
     file = as_path(path)
     remedy = 'Pass a file that Report.save("name.json") wrote.'
     try:
@@ -131,7 +132,7 @@ def read(path: str | os.PathLike[str]) -> Measurements:
         )
     try:
         _require(type(version) is int and version > 0, "it has no format version")
-        return _from_data(data)
+        return _from_data(migrated(data))
     except (KeyError, ValueError, TypeError, RecursionError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else error
         raise FxsumError(f"{file} is damaged: {fault}. Save the report again.") from error
@@ -155,7 +156,7 @@ _a_list, _a_dict, _an_int = _exactly(list), _exactly(dict), _exactly(int)
 
 
 def _reader(hint: Any, special: dict[Any, _Reader]) -> _Reader:
-    """A function that checks a json value against a record's type, and converts it."""
+    """Make a function that checks a json value against a record's type, and converts it."""
     arguments = get_args(hint)
     if hint in special:
         return special[hint]
@@ -174,7 +175,7 @@ def _reader(hint: Any, special: dict[Any, _Reader]) -> _Reader:
     if type(None) in arguments:
         present = _reader(arguments[0], special)
         return lambda value: None if value is None else present(value)
-    fields = {name: _reader(each, special) for name, each in get_type_hints(hint).items()}
+    fields = {name: _reader(field, special) for name, field in get_type_hints(hint).items()}
     return lambda value: hint(**{name: read(_a_dict(value)[name]) for name, read in fields.items()})
 
 
@@ -206,9 +207,8 @@ def _from_data(data: Json) -> Measurements:
         edges.append((source, target, tensor(carried)))
     measurements = Measurements(
         name=entry("name", str),
-        settings=entry("settings", Settings),
-        nodes=nodes,
-        edges=edges,
+        settings={name: _setting(name, _a_dict(data["settings"])[name]) for name in OPTIONS},
+        graph=graph_of(nodes, edges),
         modules={module.name: module for module in entry("modules", tuple[ModuleInfo, ...])},
         calls=entry("calls", tuple[ModuleCall, ...]),
         weights=entry("weights", tuple[Weight, ...]),
@@ -216,13 +216,19 @@ def _from_data(data: Json) -> Measurements:
         inactive_params=entry("inactive_params", int),
         tokens=entry("tokens", int | None),
         peak=entry("peak", Peak | None),
-        training=entry("training", Training | None),
+        step=entry("training", Training | None),
     )
     _check_modules(measurements)
     _check_calls(measurements)
     _check_nodes(measurements)
     _require(data["totals"] == totals_of(measurements), "its totals are not the sums of its parts")
+    _require(measurements.step == measurements.training, "its step is not the sum of its parts")
     return measurements
+
+
+def _setting(name: str, value: Any) -> Any:
+    option = OPTIONS[name]
+    return None if value is None and option.default is None else _exactly(option.saved_as)(value)
 
 
 def _check_modules(measurements: Measurements) -> None:
@@ -259,6 +265,6 @@ def _check_nodes(measurements: Measurements) -> None:
     _require(kinds == sorted(kinds, key=order.index), "its nodes are out of order")
     for node in measurements.inputs + measurements.outputs:
         _require(node["outputs"], f"the {node['kind']} {node['name']!r} has no tensor")
-    for source, target, _ in measurements.edges:
+    for source, target in measurements.graph.edges:
         is_forward = source < target or kinds[source] == "parameter"
         _require(is_forward and kinds[target] != "parameter", "an edge runs backwards")

@@ -1,7 +1,8 @@
-"""Storage-free twins of real and meta tensors, and the walk that finds a call's operands."""
+"""Making fake tensors from real and meta ones, and finding a call's operands."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -10,25 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from fxsum import _torch
+from fxsum._utils.trees import SEQUENCES, tensors_by_path
 from fxsum.errors import FxsumError
+from fxsum.fake.history import Source
+from fxsum.fake.layout import QUANTIZED, Layout, Layouts, TraceState, dense_strides, order_of
 from fxsum.fake.packed import Packed
-from fxsum.fake.tensor import (
-    QUANTIZED,
-    USUAL_FAKES,
-    Fake,
-    FakeParameter,
-    Layout,
-    Layouts,
-    Ledger,
-    Storage,
-    carried_by,
-    dense_strides,
-    make_fake,
-)
-from fxsum.model.inputs import tensors_by_path
-from fxsum.shape_prop.effects import SEQUENCES, Source
-from fxsum.shape_prop.miniatures import order_of
-from fxsum.shape_prop.values.escaped import real_value
+from fxsum.fake.storage import Resident, Storage, Timeline
+from fxsum.fake.tensor import USUAL_FAKES, Fake, FakeParameter, carried_by, make_fake, real_value
 
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 _OWN_KEY = frozenset(
@@ -37,7 +26,7 @@ _OWN_KEY = frozenset(
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """What a tensor occupies, which for a wrapper is what its inner tensors do."""
+    """Count the bytes that a tensor occupies. A wrapper's are those of its inner tensors."""
     if hasattr(tensor, "__tensor_flatten__"):
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return sum(stored_bytes(part) for part in inner if isinstance(part, Tensor))
@@ -47,8 +36,8 @@ def stored_bytes(tensor: Tensor) -> int:
 
 
 @cache
-def _twin_class(kind: type[nn.Parameter]) -> type[Fake]:
-    """A parameter class of a library's own keeps its methods, and loses its constructor."""
+def _fake_class(kind: type[nn.Parameter]) -> type[Fake]:
+    """Make a fake class that has the methods of a library's own parameter class."""
     return type(kind.__name__, (FakeParameter, kind), {})
 
 
@@ -60,7 +49,7 @@ def _fetch(tensor: Tensor, layout: Layout) -> Tensor:
 
 
 def _source_of(tensor: Tensor, layout: Layout, is_dense: bool) -> Source:
-    """The start of a trail at a tensor that has values."""
+    """Start a trail at a tensor that has values."""
     is_as_laid_out = (
         is_dense
         and tensor.is_cpu
@@ -74,13 +63,16 @@ def _source_of(tensor: Tensor, layout: Layout, is_dense: bool) -> Source:
     return source
 
 
-class Twins:
-    """Makes the twins of one trace. With `dtype`, floating ones are cast to it."""
+class Converter:
+    """Makes the fake tensors of one trace. With `dtype`, floating ones are cast to it."""
 
-    def __init__(self, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, value_of: Callable[[Fake], Tensor], dtype: torch.dtype | None = None
+    ) -> None:
         self.dtype = dtype
-        self.layouts = Layouts()
-        self.originals: dict[Storage, Tensor] = {}  # of the resident twins
+        self.state = TraceState(value_of)
+        self.layouts = Layouts(self.state)
+        self.parameters: dict[Resident | None, Fake] = {}  # the first over each storage
         self.adopted_trainable = False  # forward reached a real tensor that requires a gradient
         self._resident: dict[int, tuple[Tensor, Fake]] = {}
         self._views: dict[tuple[Any, ...], Storage] = {}
@@ -90,20 +82,21 @@ class Twins:
         return self.dtype if self.dtype is not None and dtype.is_floating_point else dtype
 
     def resident(self, tensor: Tensor, cast: bool = True) -> Fake:
-        """The twin of a weight or a constant: always the same one, so that ties are kept."""
+        """Return the fake of a weight or a constant. It is always the same, so ties are kept."""
         known = self._resident.get(id(tensor))
         if known is not None:
             return known[1]
-        twin = self.make(tensor, None, cast)
-        self._resident[id(tensor)] = tensor, twin
-        self.originals.setdefault(twin.fx_storage, tensor)
+        fake = self.make(tensor, None, cast)
+        self._resident[id(tensor)] = tensor, fake
+        if isinstance(fake, FakeParameter):
+            self.parameters.setdefault(fake.fx_storage.resident, fake)
         if self.dtype is not None and vars(tensor):
             # A cast leaves alone what a weight carries.
             for _, carried in tensors_by_path(carried_by(tensor)):
                 self.resident(carried, cast=isinstance(carried, nn.Parameter))
-        return twin
+        return fake
 
-    def make(self, tensor: Tensor, ledger: Ledger | None, cast: bool = True) -> Fake:
+    def make(self, tensor: Tensor, timeline: Timeline | None, cast: bool = True) -> Fake:
         if isinstance(tensor, Fake):  # left over from an earlier trace
             with suppress(FxsumError):
                 tensor = real_value(tensor)
@@ -116,27 +109,27 @@ class Twins:
         dtype = self.cast(tensor.dtype) if cast else tensor.dtype
         layout = self._layout(tensor, dtype, is_wrapper)
         is_dense = is_plain or (not is_wrapper and layout.stored is None)
-        key = self._view_key(tensor, layout) if is_dense and ledger is None else None
+        key = self._view_key(tensor, layout) if is_dense and timeline is None else None
         storage = self._views.get(key) if key else None
         if storage is None:
             has_values = not (tensor.is_meta or is_wrapper)
             source = _source_of(tensor, layout, is_dense) if has_values else Source(layout, None)
             storage = Storage(
-                layout.span if is_dense else stored_bytes(tensor), (source, 0), ledger
+                layout.span if is_dense else stored_bytes(tensor), (source, 0), timeline
             )
             if key:
                 self._views[key] = storage
             if is_dense:
                 offset = tensor.storage_offset() * dtype.itemsize
                 storage.start = _torch.storage_identity(tensor), int(offset)
-        twin_kind: type[Fake] = Fake
+        fake_kind: type[Fake] = Fake
         if kind is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter)):
             is_own_class = not is_plain and not is_wrapper and kind is not nn.Parameter
-            twin_kind = _twin_class(kind) if is_own_class else FakeParameter
-        twin = make_fake(layout, storage, twin_kind, tensor.requires_grad)
+            fake_kind = _fake_class(kind) if is_own_class else FakeParameter
+        fake = make_fake(layout, storage, fake_kind, tensor.requires_grad)
         if vars(tensor):
-            vars(twin).update(carried_by(tensor))
-        return twin
+            vars(fake).update(carried_by(tensor))
+        return fake
 
     def _layout(self, tensor: Tensor, dtype: torch.dtype, is_wrapper: bool) -> Layout:
         shape = tuple(tensor.shape)
@@ -154,20 +147,20 @@ class Twins:
 
     @staticmethod
     def _view_key(tensor: Tensor, layout: Layout) -> tuple[Any, ...] | None:
-        """Equal for tensors over the very same elements of one storage."""
+        """Return a key that is equal for tensors over the very same elements of a storage."""
         if not layout.numel:
             return None
         extent = layout.numel if layout.strides == tensor.stride() else tensor.stride()
         return _torch.storage_identity(tensor), tensor.storage_offset(), extent, tensor.dtype
 
     def given(
-        self, layout: Layout, fill: float | None, ledger: Ledger | None, kind: type[Fake] = Fake
+        self, layout: Layout, fill: float | None, timeline: Timeline | None, kind: type[Fake] = Fake
     ) -> Fake:
-        """A new tensor that holds `fill` everywhere, or has no values."""
+        """Make a tensor that holds `fill` everywhere, or has no values."""
         fetch = None
         if fill is not None:
             fetch = partial(torch.full, layout.shape, fill, dtype=layout.dtype)
-        return make_fake(layout, Storage(layout.span, (Source(layout, fetch), 0), ledger), kind)
+        return make_fake(layout, Storage(layout.span, (Source(layout, fetch), 0), timeline), kind)
 
     def packed(self, handle: torch.ScriptObject) -> Packed:
         # Each trip through the dispatcher makes a new Python object; the hash is the C++ one's.
@@ -177,20 +170,25 @@ class Twins:
         return self._packed[identity]
 
     def adopt(self, tensor: Tensor) -> Fake:
-        """The backstop for a tensor that the structural copy did not reach."""
-        if isinstance(tensor, Fake) and tensor.fx_layout.trace is self.layouts.trace:
+        """Return this trace's fake for any tensor, even one that the model's copy missed."""
+        if isinstance(tensor, Fake) and tensor.fx_layout.state is self.state:
             return tensor
         with _torch.no_modes():
             self.adopted_trainable |= tensor.requires_grad
             return self.resident(tensor, cast=isinstance(tensor, nn.Parameter))
 
-    def signature(self, values: Any, operands: list[Any], odd: list[Any]) -> tuple[Any, ...]:
-        """A key for arguments. Tensors go to `operands`; to `odd`, all that bars a shortcut."""
+    def cache_key(
+        self, values: Any, operands: list[Any], uncacheable: list[Any]
+    ) -> tuple[Any, ...]:
+        """Return a cache key for arguments.
+
+        Append tensors to `operands`, and values that cannot be cached to `uncacheable`.
+        """
         key: list[Any] = []
-        trace = self.layouts.trace
+        state = self.state
         for value in values:
             kind = type(value)
-            if kind in USUAL_FAKES and value.fx_layout.trace is trace:
+            if kind in USUAL_FAKES and value.fx_layout.state is state:
                 operands.append(value)
                 key.append(value.fx_layout)
             elif kind in _OWN_KEY:
@@ -200,18 +198,18 @@ class Twins:
             elif kind is tuple and _OWN_KEY.issuperset(map(type, value)):
                 key.append(value)
             elif kind is dict:
-                key.append((tuple(value), self.signature(value.values(), operands, odd)))
+                key.append((tuple(value), self.cache_key(value.values(), operands, uncacheable)))
             elif isinstance(value, SEQUENCES):
-                key.append((kind, self.signature(value, operands, odd)))
+                key.append((kind, self.cache_key(value, operands, uncacheable)))
             elif kind is slice:
                 bounds = (value.start, value.stop, value.step)
-                key.append((kind, self.signature(bounds, operands, odd)))
+                key.append((kind, self.cache_key(bounds, operands, uncacheable)))
             elif isinstance(value, Tensor):
-                twin = self.adopt(value)
-                operands.append(twin)
-                key.append(twin.fx_layout)
-                if twin is not value:
-                    odd.append(value)
+                fake = self.adopt(value)
+                operands.append(fake)
+                key.append(fake.fx_layout)
+                if fake is not value:
+                    uncacheable.append(value)
             else:
-                odd.append(value)
+                uncacheable.append(value)
         return tuple(key)

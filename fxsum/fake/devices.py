@@ -15,7 +15,7 @@ _CPU = torch.device("cpu")
 def on_the_cpu(
     name: str, args: tuple[Any, ...], kwargs: dict[str, Any], keep_meta: bool = False
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of the torch function `name`, with no other device in them."""
+    """Return the arguments of the torch function `name`, with the CPU for every device."""
 
     def moved(device: Any) -> Any:
         return device if keep_meta and str(device) == "meta" else _CPU
@@ -34,7 +34,7 @@ def on_the_cpu(
 
 def stop_offloading(copies: Iterable[nn.Module]) -> bool:
     """Keep accelerate's hooks from reading weights from disk, and say whether any would have."""
-    hooks = [vars(each)["_hf_hook"] for each in copies if "_hf_hook" in vars(each)]
+    hooks = [vars(copy)["_hf_hook"] for copy in copies if "_hf_hook" in vars(copy)]
     for hook in hooks:
         hooks += getattr(hook, "hooks", ())
     offloading = [hook for hook in hooks if getattr(hook, "offload", False)]

@@ -75,8 +75,10 @@ def traits_of(op: _torch.OpOverload) -> Traits:
             for position, argument in enumerate(schema.arguments)
             if argument.alias_info is not None and argument.alias_info.is_write and not reshapes
         ),
-        takes_device=any(each.name == "device" and each.kwarg_only for each in schema.arguments),
-        has_out=any(each.is_out for each in schema.arguments),
+        takes_device=any(
+            argument.name == "device" and argument.kwarg_only for argument in schema.arguments
+        ),
+        has_out=any(argument.is_out for argument in schema.arguments),
         is_view=op.is_view or reshapes,
         is_elementwise=not is_random and _is_elementwise(op, name),
         is_random=is_random,
@@ -92,7 +94,7 @@ def traits_of(op: _torch.OpOverload) -> Traits:
 def drawing_from(
     generator: torch.Generator, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[_torch.OpOverload, tuple[Any, ...], dict[str, Any]]:
-    """The overload and arguments with which a random operator leaves the global generator alone."""
+    """Return the overload and arguments that make a random operator draw from `generator`."""
     wanted = {argument.name for argument in _torch.schema_of(op).arguments} | {"generator"}
     for name in op.overloadpacket.overloads():
         overload: _torch.OpOverload = getattr(op.overloadpacket, name)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
-from fxsum.fake.tensor import Layout, Layouts, Storage
-from fxsum.shape_prop.effects import Source
+from fxsum.fake.layout import Layout, Layouts
+from fxsum.fake.storage import Resident
 
 
 def _unpacked(handle: Any) -> Iterator[Tensor]:
@@ -39,15 +39,15 @@ class Packed:
 
     def __init__(self, handle: torch.ScriptObject, layouts: Layouts) -> None:
         self.handle: Any = handle
-        self.parts: list[tuple[Layout, Storage]] = []
+        self.parts: list[tuple[Layout, Resident]] = []
         with _torch.no_modes():
             for tensor in _unpacked(handle):
                 layout = layouts.dense(tuple(tensor.shape), tensor.dtype)
                 nbytes = tensor.untyped_storage().nbytes()
-                self.parts.append((layout, Storage(nbytes, (Source(layout, None), 0))))
+                self.parts.append((layout, Resident(nbytes)))
 
     def copied(self) -> Any:
-        """The object for a real kernel. One with no weights is a copy already, if it can be."""
+        """Return a copy for a real kernel. An object with no weights was copied with the model."""
         return deepcopy(self.handle) if self.parts else self.handle
 
     @property
@@ -64,8 +64,13 @@ def _convolution(image: Tensor, packed: Packed) -> Tensor:
     # A one-dimensional layer packs its weight as a two-dimensional one of height 1.
     rank = image.dim() - 2
     stride, padding, dilation, extra = (
-        list(each)[-rank:]
-        for each in (handle.stride(), handle.padding(), handle.dilation(), handle.output_padding())
+        list(option)[-rank:]
+        for option in (
+            handle.stride(),
+            handle.padding(),
+            handle.dilation(),
+            handle.output_padding(),
+        )
     )
     kernel = _like(image, *weight[:2], *weight[-rank:])
     return torch.convolution(
@@ -77,7 +82,7 @@ def _recurrent(name: str, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
     is_packed_input = isinstance(args[1], Tensor) and not args[1].is_floating_point()
     state = args[1 + is_packed_input]
     states = list(state) if isinstance(state, list | tuple) else [state]
-    finals = tuple(torch.empty_like(each) for each in states)
+    finals = tuple(torch.empty_like(state) for state in states)
     if "cell" in name:
         return finals
     bidirectional = args[7 + is_packed_input]
@@ -87,8 +92,8 @@ def _recurrent(name: str, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
 
 def quantized_outputs(name: str, args: tuple[Any, ...]) -> Any:
     """Meta outputs of an operator in `quantized::`, or of `aten::quantized_*`; else None."""
-    packed = next((each for each in args if isinstance(each, Packed)), None)
-    tensors = [each for each in args if isinstance(each, Tensor)]
+    packed = next((arg for arg in args if isinstance(arg, Packed)), None)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if name.startswith(("quantized_lstm", "quantized_gru", "quantized_rnn")):
         outputs = _recurrent(name, args)
         return outputs[0] if len(outputs) == 1 else outputs

@@ -34,9 +34,9 @@ def _to_meta(tensor: Tensor) -> Tensor:
 
 def _size_bound(leaves: list[Any]) -> float:
     """No operator makes more elements than all its operands and numbers multiplied."""
-    sizes = [each.numel() for each in leaves if isinstance(each, Tensor)]
-    numbers = [abs(each) for each in leaves if type(each) in (int, float) and abs(each) > 1]
-    return float(prod(min(each, 1e12) for each in (*sizes, *numbers)[:24]))
+    sizes = [leaf.numel() for leaf in leaves if isinstance(leaf, Tensor)]
+    numbers = [abs(leaf) for leaf in leaves if type(leaf) in (int, float) and abs(leaf) > 1]
+    return float(prod(min(factor, 1e12) for factor in (*sizes, *numbers)[:24]))
 
 
 class _SmallTensorsOnly(_torch.DispatchMode):
@@ -55,8 +55,8 @@ class _SmallTensorsOnly(_torch.DispatchMode):
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         traits = traits_of(op)
         leaves = _torch.tree_leaves((args, kwargs))
-        tensors = [each for each in leaves if isinstance(each, Tensor)]
-        if any(each.is_meta for each in tensors):
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if any(tensor.is_meta for tensor in tensors):
             if traits.written and traits.written[0][0] == 0 and isinstance(args[0], Tensor):
                 return args[0]  # initialising what has no values
             if traits.name == "aten::_local_scalar_dense":
@@ -72,8 +72,8 @@ class _SmallTensorsOnly(_torch.DispatchMode):
                 except (RuntimeError, NotImplementedError):
                     result = None
                 if any(
-                    isinstance(each, Tensor) and each.numel() > limit
-                    for each in _torch.tree_leaves(result)
+                    isinstance(leaf, Tensor) and leaf.numel() > limit
+                    for leaf in _torch.tree_leaves(result)
                 ):
                     return result
         result = run_with_own_draws(op, args, kwargs)

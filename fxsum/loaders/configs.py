@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fxsum.errors import FxsumError
+from fxsum.errors import FxsumError, either
 from fxsum.loaders.diffusers_models import diffusers_model
 from fxsum.loaders.libraries import check_layer_counts
 from fxsum.loaders.repository import Repository, read_json
@@ -49,7 +49,8 @@ def model_from_config(
         raise FxsumError(f"{label} is a saved report, not a model. Read it with fxsum.load.")
     raise FxsumError(
         f"{label} is not a model's config: it has no model_type (transformers), _class_name "
-        "(diffusers) or architecture (timm). To read a saved report, use fxsum.load."
+        "(diffusers) or architecture (timm). "
+        + either("To read a saved report, use fxsum.load.", "Nor is it a saved report.")
     )
 
 

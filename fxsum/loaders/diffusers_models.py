@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from fxsum._utils.signatures import named_parameters
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import check_keys, construct, failing_as, require
 from fxsum.loaders.request import SET_CONFIG, Request
@@ -14,11 +14,11 @@ from fxsum.loaders.request import SET_CONFIG, Request
 def diffusers_model(name: str, request: Request, saved: Mapping[str, Any] | None = None) -> Any:
     """`saved` is a config.json; without one the class has its defaults."""
     diffusers = require("diffusers", request.name)
-    known = {each.lower(): each for each in dir(diffusers) if each[0].isupper()}
+    known = {member.lower(): member for member in dir(diffusers) if member[0].isupper()}
     with failing_as(f"diffusers cannot import {name}"):
         cls = getattr(diffusers, known[name.lower()]) if name.lower() in known else None
     if cls is None:
-        models = [each for each in dir(diffusers.models) if each[0].isupper()]
+        models = [member for member in dir(diffusers.models) if member[0].isupper()]
         advice = " A newer diffusers may have it: pip install --upgrade diffusers" if saved else ""
         raise FxsumError(
             f"diffusers {diffusers.__version__} has no model class {name!r}."
@@ -33,11 +33,11 @@ def diffusers_model(name: str, request: Request, saved: Mapping[str, Any] | None
 
 
 def _built(cls: Any, request: Request, saved: Mapping[str, Any] | None) -> Any:
-    check_keys(request.config, inspect.signature(cls).parameters, cls.__name__)
+    check_keys(request.config, named_parameters(cls), cls.__name__)
     if saved is None:
         advice = (
             "The class's defaults may be incomplete: name a repository that has it as "
-            f"hf:owner/name/folder, or set what is missing with {SET_CONFIG}."
+            "hf:owner/name/folder, or set what is missing with " + SET_CONFIG + "."
         )
         return construct(lambda: cls(**request.config), request.name, advice)
     config = {**saved, **request.config}

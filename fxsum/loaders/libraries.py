@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import importlib
-import io
-import logging
 import re
-import sysconfig
-import traceback
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any, TypeVar
 
-from fxsum._utils import limits
+from fxsum._utils import limits, process
+from fxsum._utils.frames import failing_place
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.process import registration_watched
 from fxsum._utils.undo import Undo, applied
-from fxsum.errors import FxsumError, did_you_mean
+from fxsum.errors import FxsumError, did_you_mean, joined
 
 T = TypeVar("T")
 
@@ -28,18 +23,9 @@ _LONGEST_CAUSE = 400
 _LAYERS = re.compile(r"(^|\.)((n|num)_(hidden_|encoder_|decoder_)?|(en|de)coder_)layers?$")
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
+def quiet() -> AbstractContextManager[None]:
     """Silence warnings and log records, which the libraries emit on import and construction."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        # Recorded, not only filtered: a library may put its own filter first as it is imported.
-        with warnings.catch_warnings(record=True):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(disabled)
+    return applied(process.libraries_silenced)
 
 
 def describe(error: BaseException) -> str:
@@ -73,25 +59,13 @@ def failing_as(problem: str, advice: str = "") -> Iterator[None]:
     except FxsumError:
         raise
     except (Exception, SystemExit) as error:
-        raise FxsumError(
-            f"{problem}: {describe(error)}{_place(error)}. {advice}".rstrip()
-        ) from error
+        place = failing_place(error, in_libraries=False)
+        cause = f"{problem}: {describe(error)}{f' (at {place})' if place else ''}."
+        raise FxsumError(joined([cause, advice], " ")) from error
 
 
-def _place(error: BaseException) -> str:
-    """The last line of the user's own code that an error passed through."""
-    theirs = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<")
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(theirs) and "site-packages" not in frame.filename:
-            return f" (at {Path(frame.filename).name}:{frame.lineno})"
-    return ""
-
-
-@contextmanager
-def unprinted() -> Iterator[None]:
-    """transformers prints complaints about its own docstrings as it defines some classes."""
-    with redirect_stdout(io.StringIO()):
-        yield
+# transformers prints complaints about its own docstrings as it defines some classes.
+unprinted = partial(applied, process.stdout_dropped)
 
 
 def construct(make: Callable[[], T], name: str, advice: str = "") -> T:

@@ -53,7 +53,7 @@ def model_named(request: Request) -> Any:
     if _is_dotted(attribute) and _is_dotted(place) and len(place) > 1:
         if is_importable(place):
             return object_in_module(place, attribute, request)
-        hint = did_you_mean(f"{place}:", [f"{each}:" for each in _SOURCES])
+        hint = did_you_mean(f"{place}:", [f"{prefix}:" for prefix in _SOURCES])
         if os.path.isfile(f"{place}.py"):
             hint = f" Did you mean '{place}.py:{attribute}'?"
         raise FxsumError(f"There is no source or module named {place!r}.{hint or ' ' + _FORMS}")

@@ -9,17 +9,20 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from fxsum._utils import process
 from fxsum._utils.signatures import named_parameters, required_parameters, takes_any_keyword
+from fxsum._utils.undo import applied
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import building, check_keys, construct, failing_as
-from fxsum.loaders.request import SET_CONFIG, Request
+from fxsum.loaders.request import GIVE_INPUTS, SET_CONFIG, Request
 
 
 def is_importable(module: str) -> bool:
@@ -39,7 +42,7 @@ def object_in_module(module: str, attribute: str, request: Request) -> Any:
 def object_in_file(path: Path, attribute: str, request: Request) -> Any:
     """The file is run afresh each time, so that two versions of one name can be compared."""
     if not os.path.isfile(path):
-        near = did_you_mean(path.name, [each.name for each in path.parent.glob("*.py")])
+        near = did_you_mean(path.name, [sibling.name for sibling in path.parent.glob("*.py")])
         raise FxsumError(f"There is no file named '{path}'.{near}")
     file = path.absolute()
     root = file.parent
@@ -64,28 +67,15 @@ def object_in_file(path: Path, attribute: str, request: Request) -> Any:
         sys.modules.pop(name, None)
 
 
-@contextmanager
-def _searching(*folders: str) -> Iterator[None]:
-    sys.path[:0] = folders
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        for folder in folders:
-            if folder in sys.path:
-                sys.path.remove(folder)
+def _searching(*folders: str) -> AbstractContextManager[None]:
+    return applied(partial(process.folders_searched, folders))
 
 
 @contextmanager
 def _importing(label: str) -> Iterator[None]:
-    # A script that parses its arguments on import must not see fxsum's.
-    argv, sys.argv = sys.argv, [label]
-    bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        with failing_as(f"{label} failed on import"), building(label):
-            yield
-    finally:
-        sys.argv, sys.dont_write_bytecode = argv, bytecode
+    as_a_script = applied(partial(process.script_isolated, label))
+    with as_a_script, failing_as(f"{label} failed on import"), building(label):
+        yield
 
 
 @contextmanager
@@ -111,7 +101,9 @@ def _forgetting_weightless_modules(beside: Path | None = None) -> Iterator[None]
 
 def _is_weightless(member: Any) -> bool:
     # By type, since `isinstance` wakes a lazy module or a deprecated alias.
-    return issubclass(type(member), nn.Module) and any(each.is_meta for each in member.parameters())
+    return issubclass(type(member), nn.Module) and any(
+        parameter.is_meta for parameter in member.parameters()
+    )
 
 
 def _is_neighbour(name: str, members: Mapping[str, Any], folder: Path | None) -> bool:
@@ -151,7 +143,7 @@ def _model_from(module: ModuleType, label: str, attribute: str, request: Request
     for part in attribute.split("."):
         with failing_as(f"{request.name} failed on import"):
             if not hasattr(found, part):
-                public = [each for each in dir(found) if not each.startswith("_")]
+                public = [name for name in dir(found) if not name.startswith("_")]
                 hint = did_you_mean(part, public) or listed
                 raise FxsumError(f"{label} has nothing named {attribute!r}.{hint}")
             found = getattr(found, part)
@@ -173,14 +165,19 @@ def _called(maker: Any, request: Request) -> Any:
             return maker  # no factory: the function is itself what is to be measured
         raise FxsumError(
             f"{request.name} needs {', '.join(missing)}. If it returns a model, set that with "
-            f"{SET_CONFIG}; if it is the computation itself, give its inputs with args= (-i)."
+            + SET_CONFIG
+            + "; if it is the computation itself, give its inputs with "
+            + GIVE_INPUTS
+            + "."
         )
     if not takes_any_keyword(maker):
         check_keys(request.config, named_parameters(maker), request.name)
     if missing:
         raise FxsumError(
             f"The constructor of {request.name} needs {', '.join(missing)}. "
-            f"Set each with {SET_CONFIG}, as in --set {missing[0]}=64. For an object such as a "
+            f"Set each with "
+            + SET_CONFIG
+            + f", as in --set {missing[0]}=64. For an object such as a "
             "config, name a function that builds the model."
         )
     made = construct(lambda: maker(**request.config), request.name)

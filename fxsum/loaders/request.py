@@ -6,12 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fxsum.errors import FxsumError
+from fxsum._utils.numbers import whole_number
+from fxsum.errors import FxsumError, either
 
-# Messages serve Python and the command alike, so they name an option in both spellings.
-SET_CONFIG = "config={...} (--set KEY=VALUE)"
-UNPICKLE = "unpickle=True (--unpickle)"
-TRUST_REMOTE_CODE = "trust_remote_code=True (--trust-remote-code)"
+
+def both(keyword: str, flag: str) -> str:
+    """Name an option of `build`. In Python the flag follows the keyword."""
+    return either(f"{keyword} ({flag})", flag)
+
+
+SET_CONFIG = both("config={...}", "--set KEY=VALUE")
+UNPICKLE = both("unpickle=True", "--unpickle")
+TRUST_REMOTE_CODE = both("trust_remote_code=True", "--trust-remote-code")
+GIVE_INPUTS = both("args=", "-i")
+NO_INPUTS = both("infer_inputs=False", "--no-inputs")
 
 
 @dataclass
@@ -35,8 +43,8 @@ class Request:
 
     def __post_init__(self) -> None:
         for option, size in (("batch", self.batch), ("seq", self.seq)):
-            if size is not None and (type(size) is not int or size < 1):
-                raise FxsumError(f"{option}={size!r} is not a size. Pass a whole number from 1 up.")
+            if size is not None:
+                setattr(self, option, whole_number(option, size))
         if not isinstance(self.args, tuple | list):
             raise FxsumError("args must be a tuple with one item for each argument, as in (x,).")
         for option, mapping in (("kwargs", self.kwargs), ("config", self.config)):

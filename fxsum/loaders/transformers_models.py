@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import importlib
 import importlib.util
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxsum._utils.signatures import named_parameters
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import check_keys, construct, failing_as, require, unprinted
 from fxsum.loaders.repository import Repository
@@ -43,8 +43,8 @@ _ALWAYS_SETTABLE = ("num_labels", "attn_implementation", "experts_implementation
 def transformers_model(name: str, request: Request) -> Any:
     """`name` is a model type, as "llama", or a class, as "BertForMaskedLM"."""
     transformers = require("transformers", request.name)
-    types = {_plain(each): each for each in _model_types()}
-    classes = [each for each in dir(transformers) if each[0].isupper()]
+    types = {_plain(kind): kind for kind in _model_types()}
+    classes = [member for member in dir(transformers) if member[0].isupper()]
     cls: Any = None
     with failing_as(f"{request.name} cannot be imported"):
         if name in _model_types() or _plain(name) in types:
@@ -61,7 +61,7 @@ def transformers_model(name: str, request: Request) -> Any:
             )
     advice = (
         "The default config may be incomplete: name a repository that has this model as "
-        f"hf:owner/name, or set what is missing with {SET_CONFIG}."
+        "hf:owner/name, or set what is missing with " + SET_CONFIG + "."
     )
     with failing_as(f"The config of {request.name} cannot be made", advice):
         config = _configured(config_class, {}, request)
@@ -99,7 +99,7 @@ def transformers_model_from(
     if remote and not (is_built_in and (named is None or hasattr(transformers, named))):
         raise FxsumError(
             f"{label} needs Python code that comes with the model and is no part of transformers. "
-            f"Read that code, and if you trust it pass {TRUST_REMOTE_CODE}."
+            f"Read that code, and if you trust it pass " + TRUST_REMOTE_CODE + "."
         )
     with failing_as(f"{label} is not a valid config", "Check its values."):
         if is_built_in:
@@ -124,7 +124,8 @@ def _untie_head(model: Any) -> None:
     """T5's class ties its head whatever the config says, until a checkpoint's weights undo it."""
     head = model.get_output_embeddings()
     if isinstance(head, nn.Linear) and any(
-        isinstance(each, nn.Embedding) and each.weight is head.weight for each in model.modules()
+        isinstance(module, nn.Embedding) and module.weight is head.weight
+        for module in model.modules()
     ):
         head.weight = nn.Parameter(torch.empty_like(head.weight))
 
@@ -193,11 +194,11 @@ def _override(
     aliases = getattr(config_class, "attribute_map", {})
     current = config if isinstance(config, dict) else vars(config) if config is not None else {}
     if hasattr(config_class, "sub_configs"):
-        known = {*inspect.signature(config_class).parameters, *current, *values, *aliases}
+        known = {*named_parameters(config_class), *current, *values, *aliases}
         nested = [
-            f"{part}.{each}"
+            f"{part}.{setting}"
             for part in config_class.sub_configs
-            for each in getattr(current.get(part), "__dict__", ())
+            for setting in getattr(current.get(part), "__dict__", ())
         ]
         settable = {name for name in known if name[0] != "_"} - {"kwargs"}
         check_keys([key], {*settable, *nested, *_ALWAYS_SETTABLE}, config_class.__name__)
@@ -279,7 +280,7 @@ def _class_for(config: Any, request: Request) -> Any:
 def _part_for(cls: Any, config: Any) -> Any:
     """The config that a class takes, if any. That of several towers may name a text-only class."""
     parts = (config, getattr(config, "text_config", None))
-    return next((each for each in parts if isinstance(each, cls.config_class)), None)
+    return next((part for part in parts if isinstance(part, cls.config_class)), None)
 
 
 @unprinted()

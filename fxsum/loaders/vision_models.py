@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from fxsum._utils.signatures import named_parameters
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import construct, require
 from fxsum.loaders.request import Request
@@ -30,7 +30,7 @@ def torchvision_model(name: str, request: Request) -> Any:
     _refuse_weights(request)
     builder = models.get_model_builder(name)
     # Detectors and segmenters download a backbone unless told not to.
-    options = {key: None for key in inspect.signature(builder).parameters if key in _LOADS_WEIGHTS}
+    options = {key: None for key in named_parameters(builder) if key in _LOADS_WEIGHTS}
     model = construct(lambda: builder(**options | dict(request.config)), request.name)
     published = getattr(models.get_model_weights(name), "DEFAULT", None)
     request.example = (
@@ -70,7 +70,7 @@ def timm_model(name: str, request: Request, saved: Mapping[str, Any] | None = No
                 f"timm has no tag {tag!r} for {architecture}."
                 + (did_you_mean(name, tagged) or " Leave the tag out.")
             )
-        name = next(each for each in tagged if each.lower() == name.lower())
+        name = next(tagged_name for tagged_name in tagged if tagged_name.lower() == name.lower())
     _refuse_weights(request)
     options = {**(saved or {}), **request.config, "pretrained": False}
     model = construct(lambda: timm.create_model(name if tag else architecture, **options), name)

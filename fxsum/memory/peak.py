@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from fxsum.dag.records import Peak
-from fxsum.tracing.run import Run
+from fxsum.tracing.trace import Trace
 
 
-def forward_peak(run: Run, weights: int, buffers: int, is_cache: Sequence[bool]) -> Peak:
-    """`weights` and `buffers` are the bytes that are there all along."""
-    recorder = run.recorder
-    if not recorder.operations:
-        return Peak("", weights, buffers, recorder.inputs.live, 0, recorder.past.live)
-    totals = [each.live for each in recorder.operations]
-    index = totals.index(max(totals))
-    top, first = recorder.operations[index], len(run.inputs)
-    returned = (port.operand for port, flag in zip(run.outputs, is_cache, strict=True) if flag)
-    cache = sum(each.tensor.nbytes for each in returned if first <= each.born <= first + index)
-    cache = min(cache, top.high)
-    module = recorder.scopes.calls[top.call].module
-    return Peak(module, weights, buffers, top.held_inputs, top.high - cache, cache + top.held_cache)
+def resident_bytes(trace: Trace) -> tuple[int, int]:
+    """Return the bytes that are there all along: the parameters', and buffers' and constants'."""
+    parameters = sum(weight.nbytes for weight in trace.weights.values() if not weight.is_buffer)
+    everything = sum(resident.nbytes for resident in trace.weights.keys() | trace.users.keys())
+    return parameters, everything - parameters
+
+
+def highs(trace: Trace) -> list[int]:
+    """Return for each operation the most bytes on the timeline that were alive while it ran."""
+    levels = trace.levels
+    return [max(levels[operation.start : operation.stop + 1]) for operation in trace.operations]
+
+
+def forward_peak(trace: Trace, highs: Sequence[int], is_cache: Sequence[bool]) -> Peak:
+    """Find where the forward pass holds the most, and split those bytes by kind."""
+    module, moment, last = "", len(trace.timeline), -1
+    if highs:
+        top = trace.operations[highs.index(max(highs))]
+        module, last = trace.calls[top.call].module, top.number
+        moment = trace.levels.index(max(highs), top.start)
+    alive: Counter[str] = Counter()
+    for block, nbytes in trace.timeline[:moment]:
+        alive[trace.callers_blocks.get(block, "own")] += nbytes
+    returned = (port.operand for port, flag in zip(trace.outputs, is_cache, strict=True) if flag)
+    made = (operand for operand in returned if len(trace.inputs) <= operand.born <= last)
+    cache = min(sum(operand.tensor.nbytes for operand in made), alive["own"])
+    activations = alive["own"] - cache
+    return Peak(
+        module, *resident_bytes(trace), alive["inputs"], activations, cache + alive["cache"]
+    )

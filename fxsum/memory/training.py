@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import nn
 
-from fxsum.dag.records import Settings, Weight
-from fxsum.errors import FxsumError
-from fxsum.fake.tensor import Fake
-from fxsum.model.inputs import tensors_by_path
-from fxsum.tracing.run import Run
+from fxsum.dag.records import Weight
+from fxsum.memory.peak import resident_bytes
+from fxsum.options import Settings
+from fxsum.tracing.trace import Step, Trace
 
-OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
-OPTIMIZERS: dict[str, OptimizerFactory] = {
-    "sgd": torch.optim.SGD,
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-}
 # What each way of sharding splits between the devices.
 SHARDED = {
     "ddp": (),
@@ -39,52 +31,15 @@ class StepMemory(NamedTuple):
 
 
 def _share(nbytes: int, shape: tuple[int, ...], devices: int) -> int:
-    """The first device's: whole rows, as FSDP2 splits the first dimension."""
+    """Return the first device's share: whole rows, as FSDP2 splits the first dimension."""
     rows = shape[0] if shape else 1
     return nbytes * ceil(rows / devices) // rows if rows else 0
 
 
-def _optimizer_state(run: Run, optimizer: str | OptimizerFactory) -> list[tuple[Fake, int]]:
-    """Take one step, and return each tensor of the state with the number that are like it."""
-    parameters = [each for each in run.inventory.parameters if each.requires_grad]
-    copies = dict.fromkeys(map(id, parameters), 1)
-    if isinstance(optimizer, str):
-        # These treat all parameters alike, so one of each kind tells as much as all of them.
-        kinds = Counter((each.fx_layout, each.grad is None) for each in parameters)
-        one_of = {(each.fx_layout, each.grad is None): each for each in parameters}
-        parameters = list(one_of.values())
-        copies = {id(each): kinds[kind] for kind, each in one_of.items()}
-        optimizer = OPTIMIZERS[optimizer]
-    if not parameters:
-        return []
-    try:
-        with run.recorder.operators, run.recorder, run.recorder.scopes.muted():
-            instance: Any = optimizer(parameters)  # type: ignore[arg-type]
-            if not isinstance(instance, torch.optim.Optimizer):
-                raise TypeError(f"it returned a {type(instance).__name__}")
-            held = (each for group in instance.param_groups for each in group["params"])
-            if not all(isinstance(each, Fake) for each in held):
-                raise TypeError("it holds the model's own parameters, not those that it was given")
-            instance.step(lambda: 0.0)
-    except Exception as error:
-        raise FxsumError(
-            f"The optimizer could not take a step: {error}. Pass a function from parameters to an "
-            "optimizer, as in lambda parameters: torch.optim.SGD(parameters, momentum=0.9)."
-        ) from error
-    return [
-        (run.twins.adopt(tensor), copies.get(id(parameter), 1))
-        for parameter, state in instance.state.items()
-        for _, tensor in tensors_by_path(state)
-    ]
-
-
-def _gathered_bytes(run: Run, weights: Iterable[Weight]) -> int:
-    """What FSDP holds whole at once, with each block of a stack a unit, and the rest another."""
-    stacks = {
-        name
-        for name, module in run.subject.modules.items()
-        if isinstance(module, nn.ModuleList | nn.Sequential)
-    }
+def _gathered_bytes(trace: Trace, weights: Iterable[Weight]) -> int:
+    """Count what FSDP holds whole at once. Each block of a stack is a unit, and so is the rest."""
+    containers = nn.ModuleList | nn.Sequential
+    stacks = {name for name, kind in trace.classes.items() if issubclass(kind, containers)}
     units: Counter[str | None] = Counter()
     for weight in weights:
         parts = weight.module.split(".")
@@ -96,37 +51,29 @@ def _gathered_bytes(run: Run, weights: Iterable[Weight]) -> int:
     return outside + sum(nbytes for _, nbytes in units.most_common(2))
 
 
-def step_memory(
-    run: Run,
-    weights: list[Weight],
-    buffers: int,
-    optimizer: str | OptimizerFactory | None,
-    settings: Settings,
-) -> StepMemory:
-    """`weights` are the parameters; `buffers` the other bytes that are there all along."""
-    recorder, sharded = run.recorder, SHARDED[settings.sharding or "ddp"]
+def step_memory(trace: Trace, step: Step, highs: Sequence[int], settings: Settings) -> StepMemory:
+    """Work out one device's bytes in a training step. `highs` are those of the forward pass."""
+    sharded, devices = SHARDED[settings["sharding"] or "ddp"], settings["devices"]
+    weights = [weight for weight in trace.weights.values() if not weight.is_buffer]
 
     def share(what: str, nbytes: int, shape: tuple[int, ...]) -> int:
-        return _share(nbytes, shape, settings.devices) if what in sharded else nbytes
+        return _share(nbytes, shape, devices) if what in sharded else nbytes
 
-    param_bytes = sum(share("weights", each.nbytes, each.shape) for each in weights)
-    grad_bytes = 0
-    shed: Counter[int] = Counter()  # by backward operation, what other devices then take over
-    for parameter, nbytes, born in run.grads:
-        own = share("grads", nbytes, parameter.fx_layout.shape)
-        grad_bytes += own
-        shed[born - run.backward_start] += nbytes - own
-    high = max((each.live for each in recorder.operations), default=0)
-    held, gone = recorder.inputs.live + recorder.past.live, 0
-    for number, (_, _, step_high) in enumerate(recorder.backward or ()):
-        high = max(high, step_high + held - gone)
-        gone += shed[number]
-    recorder.backward = None
-    state = _optimizer_state(run, optimizer) if optimizer is not None else []
+    param_bytes = sum(share("weights", weight.nbytes, weight.shape) for weight in weights)
+    own = {grad.block: share("grads", grad.nbytes, grad.shape) for grad in step.gradients}
+    grad_bytes = sum(own[grad.block] for grad in step.gradients)
+    # Other devices take over their shares of a gradient once the operation that made it is over.
+    shed = sorted((grad.block, grad.nbytes - own[grad.block]) for grad in step.gradients)[::-1]
+    high, gone = max(highs, default=0), 0
+    spans = (part[1:] for operation in trace.operations for part in operation.backward)
+    for start, stop in sorted(spans):
+        while shed and shed[-1][0] < start:
+            gone += shed.pop()[1]
+        high = max(high, max(trace.levels[start : stop + 1]) - gone)
     optimizer_bytes = sum(
-        count * share("optimizer", each.fx_layout.info.nbytes, each.fx_layout.shape)
-        for each, count in state
+        count * share("optimizer", tensor.nbytes, tensor.shape)
+        for tensor, count in step.optimizer_state
     )
-    gathered = _gathered_bytes(run, weights) if "weights" in sharded and settings.devices > 1 else 0
-    peak = param_bytes + gathered + buffers + optimizer_bytes + high
+    gathered = _gathered_bytes(trace, weights) if "weights" in sharded and devices > 1 else 0
+    peak = param_bytes + gathered + resident_bytes(trace)[1] + optimizer_bytes + high
     return StepMemory(param_bytes, grad_bytes, optimizer_bytes, peak)

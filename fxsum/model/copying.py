@@ -32,9 +32,9 @@ from fxsum._utils.objects import (
     slots_of,
 )
 from fxsum._utils.process import is_global_generator
+from fxsum._utils.trees import ATOMS, rebuilt, replaced
 from fxsum.fake.packed import holds_packed_weights
 from fxsum.fake.tensor import carried_by
-from fxsum.shape_prop.effects import ATOMS, rebuilt, replaced
 from fxsum.spec import Spec
 
 _CONTAINERS = (list, dict, set, deque)
@@ -66,7 +66,7 @@ def _global_names(code: CodeType) -> Iterable[str]:
 
 
 def _array_copy(array: numpy.ndarray[Any, Any]) -> numpy.ndarray[Any, Any]:
-    """A copy, or for a large array a view that refuses writes."""
+    """Return a copy, or for a large array a view that refuses writes."""
     if array.nbytes <= _LARGEST_ARRAY_COPIED:
         return array.copy()
     view = array.view()
@@ -114,7 +114,7 @@ class Copier:
         return copy
 
     def _of(self, value: Any, label: str = "") -> Any:
-        """The copy, which for a container is filled later: that way cycles and depth are free."""
+        """Return a value's copy. A container is filled later, so that nothing recurses."""
         kind = type(value)
         if kind in ATOMS:
             return value
@@ -184,14 +184,14 @@ class Copier:
         return is_ours or id(held) in self._copies or is_plain_object(held)
 
     def _filled(self, value: Any) -> Any:
-        """The copy with all that is inside it, for a constructor that looks there."""
+        """Return a value's copy with its containers filled, for a constructor that reads them."""
         copy = self._of(value)
         while self._unfilled:
             self._unfilled.popleft()()
         return copy
 
     def _fill_tensor(self, original: Any, copy: Tensor) -> None:
-        """`forward` may change what a tensor carries, too."""
+        """Copy the attributes that were set on a tensor, which `forward` may change too."""
         for name, value in carried_by(original).items():
             if name in vars(copy) and not isinstance(value, Tensor):
                 vars(copy)[name] = self._of(value)
@@ -205,7 +205,7 @@ class Copier:
                 object.__setattr__(copy, name, self._of(value, name))
 
     def _container(self, original: Any, label: str) -> Any:
-        base: Any = next(each for each in (OrderedDict, *_CONTAINERS) if isinstance(original, each))
+        base: Any = next(kind for kind in (OrderedDict, *_CONTAINERS) if isinstance(original, kind))
         copy: Any
         if isinstance(original, defaultdict):
             copy = defaultdict.__new__(type(original))
@@ -288,9 +288,9 @@ class Copier:
             hooks[key] = self._callable(hook, is_hook=True) if is_function else self._of(hook)
 
     def _callable(self, original: Any, is_hook: bool) -> Any:
-        """A function that points at the model is made to point at the copy.
+        """Copy a function, so that where it refers to the model it refers to the copy.
 
-        A hook also gets copies of the objects it sees, where it would leave placeholders.
+        A hook also gets copies of the objects it sees, where it would leave fake tensors.
         """
         if isinstance(original, MethodType):
             return MethodType(original.__func__, self._of(original.__self__))

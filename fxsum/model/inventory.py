@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from torch import nn
+import torch
 
 from fxsum import _torch
 from fxsum.dag.records import Weight
-from fxsum.fake.conversion import Twins
-from fxsum.fake.tensor import Fake, Layout, Storage
+from fxsum.fake.conversion import Converter
+from fxsum.fake.layout import Layout
+from fxsum.fake.storage import Resident
+from fxsum.fake.tensor import Fake
 from fxsum.model.subject import Subject
 
 # torch.ao keeps a layer's packed weights in a private helper module.
@@ -20,53 +21,81 @@ _HELPER_MODULE = re.compile(r"(^|\.)_(packed_params|all_weight_values)\b.*")
 
 
 def _logical_shape(tensor: Fake) -> tuple[int, ...]:
-    """bitsandbytes packs two values in a byte, and records the true shape beside them."""
+    """Return a weight's true shape. bitsandbytes packs two values in a byte, and records it."""
     recorded = getattr(vars(tensor).get("quant_state"), "shape", None)
     return tensor.fx_layout.shape if recorded is None else tuple(recorded)
 
 
 class Inventory:
-    def __init__(self, subject: Subject, twins: Twins) -> None:
-        self.weights: dict[Storage, Weight] = {}
+    """The weights of a model, each once."""
+
+    def __init__(self, subject: Subject, converter: Converter) -> None:
+        self.weights: dict[Resident, Weight] = {}
         self.parameters: list[Fake] = []
-        self.shapeless: list[tuple[str, str]] = []  # lazy ones: the module, the qualified name
+        self.layouts: dict[Resident, Layout] = {}  # of the parameters
+        self.shapeless: list[str] = []  # the modules that have lazy weights
+        self.unregistered: list[str] = []  # those that use parameters which no module lists
         for table in (_torch.PARAMETERS, _torch.BUFFERS):
             for owner, module in subject.modules.items():
                 for key, tensor in vars(module)[table].items():
                     if tensor is not None:
                         self._add(owner, key, tensor, table is _torch.BUFFERS)
                 if table is _torch.PARAMETERS and subject.copier.has_script_objects:
-                    for key, layout, storage in self._packed(module, twins):
-                        self._add_packed(_HELPER_MODULE.sub("", owner), key, layout, storage)
+                    for _, handle in _torch.script_objects(module):
+                        for layout, resident in converter.packed(handle).parts:
+                            self._add_packed(_HELPER_MODULE.sub("", owner), layout, resident)
 
-    @staticmethod
-    def _packed(module: nn.Module, twins: Twins) -> Iterator[tuple[str, Layout, Storage]]:
-        for _, handle in _torch.script_objects(module):
-            for layout, storage in twins.packed(handle).parts:
-                yield "weight" if len(layout.shape) > 1 else "bias", layout, storage
+    def first_dtype(self) -> torch.dtype:
+        """Return the floating dtype of the first layers, where inputs go."""
+        layouts = [parameter.fx_layout for parameter in self.parameters]
+        usable = [
+            layout
+            for layout in layouts
+            if layout.dtype.is_floating_point and layout.dtype.itemsize > 1
+        ]
+        matrices = (layout for layout in usable if len(layout.shape) > 1)
+        first = next(matrices, usable[0] if usable else None)
+        return torch.get_default_dtype() if first is None else first.dtype
 
-    def _add_packed(self, owner: str, key: str, layout: Layout, storage: Storage) -> None:
-        name = f"{owner}.{key}" if owner else key
+    def add_unregistered(self, user: str, parameter: Fake) -> None:
+        self._add(user, "<unregistered>", parameter, is_buffer=False)
+        self.unregistered.append(user)
+
+    def _add_packed(self, owner: str, layout: Layout, resident: Resident) -> None:
+        name = f"{owner}.{'weight' if len(layout.shape) > 1 else 'bias'}".lstrip(".")
         weight = Weight(
-            name, owner, layout.shape, layout.info.dtype, layout.numel, storage.nbytes, False, False
+            name,
+            owner,
+            layout.shape,
+            layout.info.dtype,
+            layout.numel,
+            resident.nbytes,
+            False,
+            False,
         )
-        self.weights.setdefault(storage, weight)
+        self.weights.setdefault(resident, weight)
+        self.layouts[resident] = layout
 
     def _add(self, owner: str, key: str, tensor: Any, is_buffer: bool) -> None:
         name = f"{owner}.{key}" if owner else key
         if not isinstance(tensor, Fake):
-            self.shapeless.append((owner, name))
+            self.shapeless.append(owner)
             return
-        storage, trainable = tensor.fx_storage, tensor.requires_grad and not is_buffer
-        first = self.weights.get(storage)
-        if not is_buffer and (first is None or all(tensor is not each for each in self.parameters)):
+        resident, trainable = tensor.fx_storage.resident, tensor.requires_grad and not is_buffer
+        if resident is None:  # forward put it there
+            return
+        first = self.weights.get(resident)
+        if not is_buffer and (
+            first is None or all(tensor is not known for known in self.parameters)
+        ):
             self.parameters.append(tensor)
+            self.layouts.setdefault(resident, tensor.fx_layout)
         if first is None:
             shape, dtype = _logical_shape(tensor), tensor.fx_layout.info.dtype
-            self.weights[storage] = Weight(
-                name, owner, shape, dtype, prod(shape), storage.nbytes, trainable, is_buffer
+            self.weights[resident] = Weight(
+                name, owner, shape, dtype, prod(shape), resident.nbytes, trainable, is_buffer
             )
         else:
-            self.weights[storage] = first._replace(
+            self.weights[resident] = first._replace(
                 aliases=(*first.aliases, name), trainable=first.trainable or trainable
             )

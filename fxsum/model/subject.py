@@ -13,20 +13,20 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_l
 
 from fxsum import _torch
 from fxsum._utils import limits
+from fxsum._utils.signatures import signature_of
 from fxsum.dag.records import ModuleInfo
 from fxsum.errors import FxsumError
-from fxsum.fake.conversion import Twins
+from fxsum.fake.conversion import Converter
 from fxsum.fake.devices import stop_offloading
 from fxsum.fake.tensor import Fake, FakeParameter
 from fxsum.model.copying import Copier
-from fxsum.model.inputs import signature_of
 from fxsum.spec import Spec
 
 _MODE_NAMES = ("mode", "training", "train", "flag", "is_training", "is_train")
 
 
 def runnable(model: object) -> Callable[..., Any]:
-    """The module or function to call, or an error that says what to pass."""
+    """Return the module or function to call, or raise an error that says what to pass."""
     if isinstance(model, torch.export.ExportedProgram):
         return model.module()
     if isinstance(model, type):
@@ -49,7 +49,7 @@ def _kernel_size(module: nn.Module) -> tuple[int, ...] | None:
         return None
     if type(size) is int:
         return (size,)
-    is_sizes = isinstance(size, tuple | list) and all(type(each) is int for each in size)
+    is_sizes = isinstance(size, tuple | list) and all(type(side) is int for side in size)
     return tuple(size) if is_sizes else None
 
 
@@ -66,8 +66,6 @@ def _sets_its_own_mode(kind: type[nn.Module]) -> bool:
 def _only_sets_the_mode(name: str, method: Callable[..., Any]) -> bool:
     """Whether a `train` or `eval` takes what torch's does. Others start a job of that name."""
     signature = signature_of(method)
-    if signature is None:
-        return False
     try:
         bound = signature.bind(*[True] * (name == "train"))
     except TypeError:
@@ -82,9 +80,9 @@ def _only_sets_the_mode(name: str, method: Callable[..., Any]) -> bool:
 class Subject:
     """`entry` is what to call, and `root` the module that holds all the weights."""
 
-    def __init__(self, model: Callable[..., Any], twins: Twins) -> None:
-        self._twins = twins
-        self.copier = Copier(self._twin)
+    def __init__(self, model: Callable[..., Any], converter: Converter) -> None:
+        self._converter = converter
+        self.copier = Copier(self._fake)
         self.entry: Callable[..., Any] = self.copier.copy(model)
         owner = self.entry.__self__ if isinstance(self.entry, MethodType) else self.entry
         self.is_function = not isinstance(owner, nn.Module)
@@ -104,25 +102,25 @@ class Subject:
         self.is_offloaded = stop_offloading(self.modules.values())
 
     def _holder(self) -> nn.Module:
-        """A root for a function, holding the modules and parameters that it refers to."""
+        """Make a root for a function, which holds the modules and parameters that it refers to."""
         holder = nn.Module()
         found = self.copier.found
-        modules = [each for _, each in found if isinstance(each, nn.Module)]
-        inner = {id(each) for module in modules for each in list(module.modules())[1:]}
+        modules = [member for _, member in found if isinstance(member, nn.Module)]
+        inner = {id(below) for module in modules for below in list(module.modules())[1:]}
         taken: set[str] = set()
-        for label, each in found:
-            if id(each) not in inner:
+        for label, member in found:
+            if id(member) not in inner:
                 name = label = label.strip("_").replace(".", "_") or "module"
                 while name in taken:
                     name = f"{label}_{len(taken)}"
                     label = name
                 taken.add(name)
-                table = _torch.CHILDREN if isinstance(each, nn.Module) else _torch.PARAMETERS
-                vars(holder)[table][name] = each
+                table = _torch.CHILDREN if isinstance(member, nn.Module) else _torch.PARAMETERS
+                vars(holder)[table][name] = member
         return holder
 
     def _name_modules(self) -> None:
-        """As `named_modules` does, without recursion."""
+        """Name the modules as `named_modules` does, without recursion."""
         seen: set[int] = set()
         pending: list[tuple[str, nn.Module, str | None, int]] = [("", self.root, None, 0)]
         while pending:
@@ -133,9 +131,9 @@ class Subject:
                 continue
             seen.add(id(module))
             self.modules[name], self._parents[name] = module, parent
-            for key, each in reversed(vars(module)[_torch.CHILDREN].items()):
-                if each is not None:
-                    pending.append((f"{name}.{key}" if name else key, each, name, depth + 1))
+            for key, child in reversed(vars(module)[_torch.CHILDREN].items()):
+                if child is not None:
+                    pending.append((f"{name}.{key}" if name else key, child, name, depth + 1))
 
     def infos(self) -> dict[str, ModuleInfo]:
         infos = {
@@ -165,28 +163,30 @@ class Subject:
         if own:
             self.root.train(True) if training else self.root.eval()
 
-    def _twin(self, tensor: Tensor | Spec) -> Any:
+    def _fake(self, tensor: Tensor | Spec) -> Any:
         if type(tensor) is nn.Parameter or type(tensor) is Tensor:
-            return self._twins.resident(tensor)
+            return self._converter.resident(tensor)
         if isinstance(tensor, Spec):
             return tensor
         if not is_lazy(tensor):
-            return self._twins.resident(tensor)
+            return self._converter.resident(tensor)
         is_parameter = isinstance(tensor, UninitializedParameter)
         kind: Any = UninitializedParameter if is_parameter else UninitializedBuffer
-        lazy = kind(tensor.requires_grad, dtype=self._twins.cast(tensor.dtype))
+        lazy = kind(tensor.requires_grad, dtype=self._converter.cast(tensor.dtype))
         vars(lazy)["materialize"] = partial(self._materialize, lazy)
         return lazy
 
     def _materialize(self, lazy: Tensor, shape: Any, device: Any = None, dtype: Any = None) -> None:
-        """A lazy tensor cannot turn into a placeholder, so a placeholder takes its place."""
+        """Put a fake tensor in the place of a lazy one, which cannot turn into one."""
         with _torch.no_modes():
-            layout = self._twins.layouts.dense(tuple(shape), dtype or lazy.dtype)
+            layout = self._converter.layouts.dense(tuple(shape), dtype or lazy.dtype)
             is_parameter = isinstance(lazy, UninitializedParameter)
-            twin = self._twins.given(layout, None, None, FakeParameter if is_parameter else Fake)
-            twin.requires_grad = lazy.requires_grad
+            fake = self._converter.given(
+                layout, None, None, FakeParameter if is_parameter else Fake
+            )
+            fake.requires_grad = lazy.requires_grad
         for module in self.modules.values():
             table = vars(module)[_torch.PARAMETERS if is_parameter else _torch.BUFFERS]
-            for name, each in list(table.items()):
-                if each is lazy:
-                    table[name] = twin
+            for name, held in list(table.items()):
+                if held is lazy:
+                    table[name] = fake

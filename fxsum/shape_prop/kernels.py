@@ -1,4 +1,4 @@
-"""Runs ATen operators on placeholders: by a remembered effect, a shape rule, or for real."""
+"""Runs ATen operators on fake tensors: by a remembered effect, a shape rule, or for real."""
 
 from __future__ import annotations
 
@@ -12,26 +12,21 @@ from torch import Tensor
 
 from fxsum import _torch
 from fxsum._utils.process import own_torch_generator
+from fxsum._utils.trees import replaced, substituted, template_of
 from fxsum.errors import FxsumError
-from fxsum.fake.conversion import Twins, stored_bytes
+from fxsum.fake.conversion import Converter, stored_bytes
+from fxsum.fake.history import Call, Effect, Output
+from fxsum.fake.layout import QUANTIZED, Layout, dense_strides
 from fxsum.fake.operators import Traits, traits_of
 from fxsum.fake.packed import Packed, quantized_outputs
-from fxsum.fake.tensor import QUANTIZED, Fake, Layout, Ledger, Storage, dense_strides
+from fxsum.fake.storage import Storage, Timeline
+from fxsum.fake.tensor import Fake
 from fxsum.shape_prop import (
     shapes,
     view_shapes,  # noqa: F401  (it adds to the rules)
 )
-from fxsum.shape_prop.effects import (
-    Call,
-    Effect,
-    Output,
-    apply,
-    replaced,
-    reshape,
-    substituted,
-    template_of,
-)
-from fxsum.shape_prop.shapes import New, View
+from fxsum.shape_prop.effects import apply, outputs_of, take_over
+from fxsum.shape_prop.shapes import Alias, New
 from fxsum.shape_prop.values.replay import TooLarge, Values, run_for_real
 
 MEMO_SIZE = 50_000  # effects remembered at each level; 0 turns remembering off
@@ -44,9 +39,11 @@ _SIZED_BY_LENGTHS = ("aten::_ctc_loss",)  # and not by the scores, which are dra
 class Kernels:
     """The level below the Python API. It notes what the torch call above it reads and writes."""
 
-    def __init__(self, twins: Twins, values: Values, on_drawn: Callable[[str], None]) -> None:
-        self.twins, self.values = twins, values
-        self.ledger = Ledger()
+    def __init__(
+        self, converter: Converter, values: Values, on_drawn: Callable[[str], None]
+    ) -> None:
+        self.converter, self.values = converter, values
+        self.timeline: Timeline = []
         self.node = -1  # the DAG's node that new storages belong to
         self.ran: list[Call] = []
         self.read: set[int] = set()  # ids of storages
@@ -72,15 +69,18 @@ class Kernels:
             if result is not NotImplemented:
                 return result
         operands: list[Fake] = []
-        odd: list[Any] = []
-        key = (traits, self.twins.signature((*args, kwargs) if kwargs else args, operands, odd))
-        effect = None if odd else self._memo.get(key)
+        uncacheable: list[Any] = []
+        key = (
+            traits,
+            self.converter.cache_key((*args, kwargs) if kwargs else args, operands, uncacheable),
+        )
+        effect = None if uncacheable else self._memo.get(key)
         if effect is None:
             effect = self._learn(op, traits, (args, kwargs), operands)
             if effect is None:
                 with _torch.no_modes():
                     return self._run_for_real(op, traits, (args, kwargs), operands)
-            if not odd and len(self._memo) < MEMO_SIZE:
+            if not uncacheable and len(self._memo) < MEMO_SIZE:
                 self._memo[key] = effect
         return self._apply(effect, operands)[0]
 
@@ -92,22 +92,22 @@ class Kernels:
             self.read.add(id(operands[index].fx_storage))
         if effect.is_random:
             self.is_repeatable = False
-        return apply(effect, operands, self.ledger, self.node, values)
+        return apply(effect, operands, self.timeline, self.node, values)
 
     def described(self, arguments: Any) -> Any:
-        """Arguments with a layout for each tensor, and no tensor in them."""
+        """Return the arguments with each tensor replaced by its layout."""
 
         def describe(value: Any) -> Layout | Packed:
             if isinstance(value, Tensor):
-                return self.twins.adopt(value).fx_layout
-            return self.twins.packed(value)
+                return self.converter.adopt(value).fx_layout
+            return self.converter.packed(value)
 
         return replaced(arguments, (Tensor, torch.ScriptObject), describe)
 
     def _learn(
         self, op: _torch.OpOverload, traits: Traits, arguments: Any, operands: list[Fake]
     ) -> Effect | None:
-        """The effect as meta tensors show it, or None if only a real run can tell."""
+        """Work out the effect by a rule or on meta tensors. None if only a real run can tell."""
         layouts = [operand.fx_layout for operand in operands]
         sparse = [layout.stored is not None for layout in layouts]
         is_sparse_product = traits.name in _SPARSE_PRODUCTS and sum(sparse) == 1
@@ -146,7 +146,7 @@ class Kernels:
         outputs: tuple[Output, ...],
     ) -> Effect:
         writes = _written_operands(traits, described, len(operands)) if traits.written else []
-        is_view = not writes and outputs and all(each.operand is not None for each in outputs)
+        is_view = not writes and outputs and all(output.operand is not None for output in outputs)
         reads = [] if is_view else list(range(len(operands)))
         if reads and (traits.ignores_first or (traits.overwrites_first and _is_whole(operands[0]))):
             del reads[0]
@@ -156,51 +156,45 @@ class Kernels:
         )
 
     def _ruled(self, result: Any, operands: list[Layout]) -> tuple[Any, tuple[Output, ...]]:
-        """The template and the outputs that a shape rule's result stands for."""
-        found: list[New | View] = []
-        template, layouts, outputs = template_of(result, found, (New, View)), self.twins.layouts, []
-        for each in found:
-            shape = tuple(each.shape)
-            if isinstance(each, New):
-                strides = dense_strides(shape, tuple(each.order) if each.order else None)
-                layout = layouts[shape, strides, 0, each.dtype]
+        """Turn a shape rule's result into a template and outputs."""
+        found: list[New | Alias] = []
+        template, layouts, outputs = (
+            template_of(result, found, (New, Alias)),
+            self.converter.layouts,
+            [],
+        )
+        for ruled in found:
+            shape = tuple(ruled.shape)
+            if isinstance(ruled, New):
+                strides = dense_strides(shape, tuple(ruled.order) if ruled.order else None)
+                layout = layouts[shape, strides, 0, ruled.dtype]
                 outputs.append(Output(layout, nbytes=layout.span))
-            elif each is shapes.IN_PLACE:
+            elif ruled is shapes.IN_PLACE:
                 outputs.append(Output(operands[0], 0, is_operand=True))
             else:
-                layout = layouts[shape, tuple(each.strides), each.offset, operands[0].dtype]
+                layout = layouts[shape, tuple(ruled.strides), ruled.offset, operands[0].dtype]
                 outputs.append(Output(layout, 0))
         return template, tuple(outputs)
 
     def _observed(
         self, result: Any, stand_ins: list[Tensor], quantized: torch.dtype | None = None
     ) -> tuple[Any, tuple[Output, ...]]:
-        """The same, read off a run on stand-ins, meta or real."""
+        """Read the template and the outputs off a run on meta or real tensors."""
         tensors: list[Tensor] = []
         template = template_of(result, tensors)
 
-        def identity(tensor: Tensor) -> int:
-            return _torch.storage_identity(tensor) if tensor.layout is torch.strided else id(tensor)
+        def storage_of(tensor: Tensor) -> int:
+            # A lazily conjugated view has other values than its base, so it is taken as a copy.
+            is_plain = tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+            return _torch.storage_identity(tensor) if is_plain else id(tensor)
 
-        operands = {identity(each): index for index, each in enumerate(stand_ins)}
-        siblings: dict[int, int] = {}
-        outputs = []
-        for slot, tensor in enumerate(tensors):
-            layout = self.twins.layouts.of(
+        def describe(tensor: Tensor) -> tuple[Layout, int]:
+            layout = self.converter.layouts.of(
                 tensor, quantized if tensor.is_floating_point() else None
             )
-            storage = identity(tensor)
-            # A lazily conjugated view has other values than its base, so it is taken as a copy.
-            if storage in operands and not tensor.is_conj() and not tensor.is_neg():
-                outputs.append(
-                    Output(layout, operands[storage], tensor is stand_ins[operands[storage]])
-                )
-            elif siblings.setdefault(storage, slot) != slot:
-                outputs.append(Output(layout, sibling=siblings[storage]))
-            else:
-                nbytes = layout.span if layout.stored is None else stored_bytes(tensor)
-                outputs.append(Output(layout, nbytes=nbytes))
-        return template, tuple(outputs)
+            return layout, layout.span if layout.stored is None else stored_bytes(tensor)
+
+        return template, outputs_of(tensors, stand_ins, storage_of, describe)
 
     def _run_for_real(
         self, op: _torch.OpOverload, traits: Traits, arguments: Any, operands: list[Fake]
@@ -226,7 +220,7 @@ class Kernels:
         if any(drawn) and _shape_follows_values(traits, call, reals, drawn, tensors):
             self._on_drawn(traits.name.partition("::")[2])
         effect = self._effect(op, traits, described, operands, *self._observed(result, reals))
-        if effect.writes and not any(each.fx_layout.stored is not None for each in operands):
+        if effect.writes and not any(operand.fx_layout.stored is not None for operand in operands):
             return self._apply(effect, operands)[0]
         written = [reals[index] for index in effect.writes]
         result, _, step = self._apply(effect, operands, [*tensors, *written])
@@ -236,14 +230,14 @@ class Kernels:
 
     def _scalar(self, op: _torch.OpOverload, tensor: Tensor) -> Any:
         self.is_repeatable = False
-        value, drawn = self.values.of(self.twins.adopt(tensor))
+        value, drawn = self.values.of(self.converter.adopt(tensor))
         if drawn:
             self._on_drawn("a number")
         with _torch.no_modes():
             return value.item()
 
     def _index(self, op: _torch.OpOverload, tensor: Tensor, indices: Any, **kwargs: Any) -> Any:
-        """Only a mask's values decide the shape, so the indexed tensor may be of any size."""
+        """Index by a mask, reading only the mask's values, so the tensor may be of any size."""
         if not any(map(_is_mask, indices)):
             return NotImplemented
         positions: list[Any] = []
@@ -259,18 +253,18 @@ class Kernels:
         return self.run(op, (tensor, positions), kwargs)
 
     def _masked_select(self, op: _torch.OpOverload, *tensors: Tensor, **kwargs: Any) -> Any:
-        shape = list(shapes.broadcast(*(each.shape for each in tensors)))
+        shape = list(shapes.broadcast(*(tensor.shape for tensor in tensors)))
         if kwargs or not shape:
             return NotImplemented
         tensor, mask = (
-            self.run(torch.ops.aten.expand.default, (each, shape), {}) for each in tensors
+            self.run(torch.ops.aten.expand.default, (tensor, shape), {}) for tensor in tensors
         )
         return self.run(torch.ops.aten.index.Tensor, (tensor, [mask]), {})
 
     def _sparse_reduction_backward(
         self, op: _torch.OpOverload, sparse: Tensor, grad: Tensor, dense: Tensor, *rest: Any
     ) -> Any:
-        """Its kernel reads indices that the forward one leaves out when autograd is off."""
+        """Skip this kernel, which reads indices that are left out when autograd is off."""
         self.ran.append(Call(traits_of(op).name, op, (), {}, ()))
         return tuple(
             self.run(torch.ops.aten.clone.default, (tensor,), {}) if is_wanted else None
@@ -278,12 +272,12 @@ class Kernels:
         )
 
     def _lift(self, op: _torch.OpOverload, tensor: Tensor) -> Fake:
-        """A tensor that `torch.tensor` or `torch.from_numpy` has just made from Python's data."""
+        """Take in a tensor that `torch.tensor` or `torch.from_numpy` has just made."""
         if isinstance(tensor, Fake):
             return tensor
         self.is_repeatable = False
         with _torch.no_modes():
-            fake = self.twins.make(tensor, self.ledger, cast=False)
+            fake = self.converter.make(tensor, self.timeline, cast=False)
         fake.fx_storage.born = fake.fx_storage.writer = self.node
         self.ran.append(Call("aten::lift_fresh", op, (), {}, (fake.fx_layout,)))
         return fake
@@ -292,7 +286,7 @@ class Kernels:
         if not isinstance(source, Tensor) or rest:
             raise FxsumError("set_ with a raw storage cannot be traced.")
         self.is_repeatable = False
-        take_over(tensor, self.twins.adopt(source))
+        take_over(tensor, self.converter.adopt(source))
         return tensor
 
 
@@ -306,13 +300,6 @@ def _written_operands(traits: Traits, described: Any, count: int) -> list[int]:
     found: list[int] = []
     replaced(targets, _Operand, lambda operand: found.append(int(operand)))
     return found
-
-
-def take_over(tensor: Fake, source: Fake) -> None:
-    """Make `tensor` another name for `source`, as `set_` and assigning to `.data` do."""
-    tensor.fx_storage = source.fx_storage
-    tensor.fx_node, tensor.fx_source = source.fx_node, source.fx_source
-    reshape(tensor, source.fx_layout)
 
 
 def _generator_for(traits: Traits) -> torch.Generator | None:
@@ -345,22 +332,19 @@ def _meta_result(
             args = replaced(args, Packed, lambda packed: packed.handle)
         return op(*args, **kwargs)
     except (RuntimeError, NotImplementedError) as error:
-        if isinstance(error, NotImplementedError) or any(
-            sign in str(error) for sign in _NO_META_KERNEL
-        ):
+        if isinstance(error, NotImplementedError) or _torch.NO_META_KERNEL.search(str(error)):
             return NotImplemented
         raise
 
 
 _TO_OR_FROM_QUANTIZED = ("aten::quantize_per_", "aten::dequantize")
 _HOST_ONLY = ("pin_memory", "generator")
-_NO_META_KERNEL = ("no fake impl", "get_ctx", "data-dependent", "on meta tensors", "meta tensor")
 
 
 def _quantized_dtype(name: str, args: tuple[Any, ...], layouts: list[Layout]) -> torch.dtype | None:
-    """The dtype that the floating stand-ins among the outputs stand for."""
+    """Return the quantised dtype that floats among the meta outputs stand for, if any."""
     if name.startswith("aten::quantize_per_"):
-        return next(each for each in args if isinstance(each, torch.dtype))
+        return next(arg for arg in args if isinstance(arg, torch.dtype))
     if layouts and layouts[0].dtype in QUANTIZED and name != "aten::dequantize":
         return layouts[0].dtype
     return None
@@ -369,7 +353,7 @@ def _quantized_dtype(name: str, args: tuple[Any, ...], layouts: list[Layout]) ->
 def _shape_follows_values(
     traits: Traits, call: Call, reals: list[Tensor], drawn: list[bool], outputs: list[Tensor]
 ) -> bool:
-    """For an operator that does not say, a second run on other values tells."""
+    """Whether drawn values decided an output's size. A second run tells, if no tag does."""
     if traits.needs_values and traits.name not in _SIZED_BY_LENGTHS:
         return True
     if any(real.layout is not torch.strided or real.is_quantized for real in reals):
@@ -386,6 +370,6 @@ def _shape_follows_values(
     template = template_of(result, again)
 
     def sizes(tensors: list[Tensor]) -> list[Any]:
-        return [(each.shape, stored_bytes(each)) for each in tensors]
+        return [(tensor.shape, stored_bytes(tensor)) for tensor in tensors]
 
     return sizes(again) != sizes(outputs) or (not again and template is not None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
-from fxsum.fake.tensor import Layout, dense_strides
+from fxsum.fake.layout import Layout, dense_strides, order_of
 
 _MOST_DIMENSIONS = 12
 
@@ -26,14 +25,8 @@ class _Miniature(NamedTuple):
     dtype: torch.dtype
 
 
-def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The dimensions from the fastest. Of two with one stride, that of size 1 is the faster."""
-    keys = sorted([(step, shape[dim] > 1, -dim) for dim, step in enumerate(strides)])
-    return tuple([-key[2] for key in keys])
-
-
 def _described(value: Any) -> Any:
-    """Hashable; for a tensor, the same dtype and order of strides with no dimension above 2."""
+    """Make an argument hashable. A tensor keeps its dtype and order, with no size above 2."""
     if type(value) is not Layout:
         return type(value), tuple(value) if type(value) is list else value
     shape = tuple([size if size < 2 else 2 for size in value.shape])
@@ -54,14 +47,14 @@ def _real(value: Any) -> Any:
 
 @lru_cache(maxsize=4096)
 def _run(op: Any, default_dtype: torch.dtype, names: tuple[str, ...], *values: Any) -> Found | None:
-    if any(type(each) is _Miniature and len(each.shape) > _MOST_DIMENSIONS for each in values):
+    if any(type(value) is _Miniature and len(value.shape) > _MOST_DIMENSIONS for value in values):
         return None
     with _torch.no_modes():
         reals, count = list(map(_real, values)), len(values) - len(names)
         try:
             result = op(*reals[:count], **dict(zip(names, reals[count:], strict=True)))
         except RuntimeError as error:
-            if "implemented" in str(error):  # for this dtype on the CPU; a GPU may have it
+            if _torch.NO_KERNEL_FOR_DTYPE.search(str(error)):  # a GPU may have one
                 return None
             raise
         if not isinstance(result, Tensor):
@@ -70,6 +63,6 @@ def _run(op: Any, default_dtype: torch.dtype, names: tuple[str, ...], *values: A
 
 
 def trial(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found | None:
-    """None where the CPU cannot tell."""
+    """Return the dtype and order of an operator's result, or None if the CPU cannot tell."""
     values = map(_described, (*args, *kwargs.values()))
     return _run(op, torch.get_default_dtype(), tuple(kwargs), *values)

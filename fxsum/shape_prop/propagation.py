@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import accumulate
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,29 +13,33 @@ from torch.fx.node import map_aggregate
 from torch.fx.passes.shape_prop import ShapeProp, TensorMetadata
 
 from fxsum import _torch
-from fxsum.fake.tensor import QUANTIZED, USUAL_FAKES, Fake, Storage, dense_strides
+from fxsum._utils.trees import SEQUENCES, replaced, template_of
+from fxsum.dag.records import TensorInfo
+from fxsum.fake.history import Call, Effect, Output, Step
+from fxsum.fake.layout import QUANTIZED, Layout, dense_strides
+from fxsum.fake.storage import Resident
+from fxsum.fake.tensor import USUAL_FAKES, Fake
 from fxsum.shape_prop import kernels
-from fxsum.shape_prop.effects import (
-    SEQUENCES,
-    Call,
-    Effect,
-    Output,
-    Step,
-    apply,
-    replaced,
-    template_of,
-)
+from fxsum.shape_prop.effects import apply, outputs_of
 from fxsum.shape_prop.functions import Function
+from fxsum.shape_prop.kernels import Kernels
+from fxsum.shape_prop.record import Operand, Record, operand_of
 
 Runner = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
-# A call's result, the tensors in it, and the operators that ran for it.
-Outcome = tuple[Any, list[Fake], tuple[Call, ...]]
 
 
-def _metadata(value: Any) -> Any:
-    if not isinstance(value, Fake):
-        return value
-    layout = value.fx_layout
+class TorchCall(NamedTuple):
+    """A call of a torch function that is about to run."""
+
+    function: Function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[Fake]  # those among the arguments
+    key: tuple[Any, ...] | None  # for the memo; None if an argument cannot be cached
+    run: Runner
+
+
+def _metadata(layout: Layout) -> TensorMetadata:
     if layout.metadata is None:
         shape, strides, dtype = layout.shape, layout.strides, layout.dtype
         form = torch.contiguous_format if strides == dense_strides(shape) else None
@@ -44,101 +49,154 @@ def _metadata(value: Any) -> Any:
     return layout.metadata
 
 
-class Propagator(ShapeProp):
-    """Runs each torch call on placeholders, and adds it to an fx graph, annotated.
+def _described(value: Any) -> Any:
+    return _metadata(value.fx_layout) if isinstance(value, Fake) else value
 
-    Stock ShapeProp walks a finished graph and keeps every value alive. Here the graph grows as
-    `forward` runs and holds descriptions only, so that tensors die when real ones would.
+
+def has_no_effect(operators: tuple[Call, ...], made: list[Fake]) -> bool:
+    """Whether a call only handed back tensors that the graph has, as `contiguous` often does."""
+    return not operators and all(
+        fake.fx_node is not None or fake.fx_storage.resident is not None for fake in made
+    )
+
+
+class Propagator(ShapeProp):
+    """Grows an fx graph as `forward` runs, and runs and annotates each node as it is added.
+
+    Stock ShapeProp walks a finished graph, and frees a value at its last use. Here a node's
+    operands are in `env` only while it runs, so that tensors die when Python drops them.
     """
 
-    def __init__(self, level_below: kernels.Kernels) -> None:
-        fx.Interpreter.__init__(self, nn.Module(), garbage_collect_values=False, graph=fx.Graph())
-        self.kernels = level_below
-        self.attributes: dict[fx.Node, Storage] = {}  # what each get_attr node stands for
-        self._memo: dict[tuple[Any, ...], Effect] = {}
-        self.count = 0
+    env: dict[fx.Node, Any]
+    kernels: Kernels
 
-    def run_call(
-        self,
-        function: Function,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        operands: list[Fake],
-        signature: tuple[Any, ...] | None,
-        run: Runner,
-    ) -> Outcome:
-        """Without a `signature`, the call can be neither looked up nor remembered."""
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.node_count = 0
+        self.weight_nodes: dict[Resident | None, fx.Node] = {}
+        self._memo: dict[tuple[Any, ...], Effect] = {}
+
+    @classmethod
+    def of_new_graph(cls, level_below: Kernels) -> Propagator:
+        holder: Any = nn.Module()  # a GraphModule would compile the graph
+        holder.graph = fx.Graph()
+        propagator = cls(holder)
+        propagator.kernels = level_below
+        return propagator
+
+    def add_call(self, call: TorchCall) -> fx.Node:
+        """Append a call's node, with its operands in `env` until `run_node` takes them."""
+        function, args, kwargs, tensors, _, _ = call
+        arguments, nested = list(args), len(tensors)
+        for position, argument in enumerate(args):
+            if type(argument) in USUAL_FAKES:
+                arguments[position] = argument.fx_node or self._add_attribute(argument)
+                nested -= 1
+        if nested:  # this walk is slow, and seldom needed
+            arguments, kwargs = replaced((arguments, kwargs), Tensor, self._node_of)
+        if function.fx_attribute is not None:
+            arguments.append(function.fx_attribute)
+        node = self._append(function.fx_op, function.fx_target, tuple(arguments), kwargs)
+        self.env[node] = call
+        return node
+
+    def run_node(self, n: fx.Node) -> Any:
+        """Run a node and annotate it. One that fails or has no effect leaves the graph again."""
+        if n not in self.env:  # `propagate` is walking a finished graph
+            return super().run_node(n)
+        call: TorchCall = self.env.pop(n)
+        operands = list(map(operand_of, call.tensors))
+        timeline, number = self.kernels.timeline, self.kernels.node
+        start = len(timeline)
+        try:
+            result, made, operators = self.run_call(call)
+        except BaseException:
+            self._remove(n)
+            raise
+        if has_no_effect(operators, made):
+            self._remove(n)
+            return result
+        self._describe(n, result)
+        if not made:  # an assignment such as `x[0] = y`
+            made = [tensor for tensor in call.tensors if tensor.fx_storage.writer == number]
+        if call.key is None:
+            operands += self._packed_operands(call)
+        function = call.function
+        record = Record(
+            "operation", *_as_outputs(made, number), number, function.name, function.label
+        )
+        record.operands, record.operators = operands, operators
+        record.start, record.stop = start, len(timeline)
+        n.meta["fxsum"] = record
+        self.kernels.node = number + 1
+        return result
+
+    def run_call(self, call: TorchCall) -> tuple[Any, list[Fake], tuple[Call, ...]]:
+        """Run a call, or look its effect up. Returns its result, its tensors and its operators."""
+        function, args, kwargs, operands, key, run = call
         below = self.kernels
-        key = None
-        if signature is not None and not _torch.any_autocast_enabled():
+        if key is not None:
             needs_grad = tuple([operand.requires_grad for operand in operands])
             # Autograd has to see each operator for itself.
-            if not (True in needs_grad and torch.is_grad_enabled()):
-                key = (function, signature, needs_grad, torch.get_default_dtype())
+            if _torch.any_autocast_enabled() or (True in needs_grad and torch.is_grad_enabled()):
+                key = None
+            else:
+                key = (function, key, needs_grad, torch.get_default_dtype())
                 effect = self._memo.get(key)
                 if effect is not None:
-                    result, made, _ = apply(effect, operands, below.ledger, below.node)
+                    result, made, _ = apply(effect, operands, below.timeline, below.node)
                     return result, made, effect.kernels
-        before = [(each.fx_layout, each.fx_storage.contents) for each in operands] if key else []
-        live = below.ledger.live
+        before = [(fake.fx_layout, fake.fx_storage.contents) for fake in operands] if key else []
+        start = len(below.timeline)
         below.begin()
         result = run(function, args, kwargs)
         tensors: list[Any] = []
         template = template_of(result, tensors)
-        made = [each for each in tensors if isinstance(each, Fake)]
+        made = [tensor for tensor in tensors if isinstance(tensor, Fake)]
         ran = tuple(below.ran)
         is_plain = len(made) == len(tensors) and (ran or (made and function.name[-1] != "_"))
-        if key and is_plain and below.is_repeatable:
-            outputs = self._outputs(made, operands, before)
-            if outputs is not None:
-                call = Call(function.name, function.callable, *below.described((args, kwargs)), ())  # type: ignore[call-arg]
-                effect = self._adopt(call, outputs, template, operands, before, made)
-                effect.kernels, effect.transient = ran, below.ledger.high - live
-                if len(self._memo) < kernels.MEMO_SIZE:
-                    self._memo[key] = effect
+        if key and is_plain and below.is_repeatable and self._is_typical(made, operands, before):
+            outputs = outputs_of(made, operands, _storage_of, _layout_and_bytes)
+            effect = self._as_one_step(call, outputs, template, before, made)
+            high = max(accumulate([nbytes for _, nbytes in below.timeline[start:]], initial=0))
+            effect.kernels = ran
+            effect.transient = high if high > sum(output.nbytes for output in outputs) else 0
+            if len(self._memo) < kernels.MEMO_SIZE:
+                self._memo[key] = effect
         return result, made, ran
 
-    def _outputs(
-        self, made: list[Fake], operands: list[Fake], before: list[Any]
-    ) -> tuple[Output, ...] | None:
-        """None where another call with these layouts might relate its tensors differently."""
+    def _is_typical(self, made: list[Fake], operands: list[Fake], before: list[Any]) -> bool:
+        """Whether any call with these layouts would relate its tensors as this one did."""
         storages = [operand.fx_storage for operand in operands]
         for operand, (layout, contents) in zip(operands, before, strict=True):
             is_written = operand.fx_storage.contents is not contents
             if operand.fx_layout is not layout or layout.stored is not None:
-                return None
+                return False
             if is_written and storages.count(operand.fx_storage) > 1:
-                return None
-        outputs = []
-        siblings: dict[Storage, int] = {}
-        for slot, fake in enumerate(made):
-            layout, storage, needs_grad = fake.fx_layout, fake.fx_storage, fake.requires_grad
-            if storages.count(storage) == 1:
-                index = storages.index(storage)
-                outputs.append(Output(layout, index, fake is operands[index], None, 0, needs_grad))
-            elif storage in storages or storage.born != self.kernels.node:
-                return None
-            elif siblings.setdefault(storage, slot) != slot:
-                outputs.append(Output(layout, None, False, siblings[storage], 0, needs_grad))
-            else:
-                outputs.append(Output(layout, None, False, None, storage.nbytes, needs_grad))
-        return tuple(outputs)
+                return False
+        return all(
+            storages.count(storage) == 1
+            if storage in storages
+            else storage.born == self.kernels.node
+            for storage in map(_storage_of, made)
+        )
 
-    def _adopt(
+    def _as_one_step(
         self,
-        call: Call,
+        call: TorchCall,
         outputs: tuple[Output, ...],
         template: Any,
-        operands: list[Fake],
         before: list[Any],
         made: list[Fake],
     ) -> Effect:
         """Make the whole call one step of its outputs' trail, just as a look-up of it would."""
+        args, kwargs = self.kernels.described((call.args, call.kwargs))
+        described = Call(call.function.name, call.function.callable, args, kwargs, ())
         held = [contents for _, contents in before]
-        storages = [operand.fx_storage for operand in operands]
+        storages = [operand.fx_storage for operand in call.tensors]
         reads = [n for n, storage in enumerate(storages) if id(storage) in self.kernels.read]
         writes = [n for n, storage in enumerate(storages) if storage.contents is not held[n]]
-        effect = Effect(call, outputs, template, tuple(reads), tuple(writes), ())
+        effect = Effect(described, outputs, template, tuple(reads), tuple(writes), ())
         step = Step(effect, [held[index] for index in reads])
         for slot, output in enumerate(outputs):
             if output.operand is None and output.sibling is None:
@@ -147,54 +205,75 @@ class Propagator(ShapeProp):
             storages[index].contents = (step, slot)
         return effect
 
+    def _packed_operands(self, call: TorchCall) -> list[Operand]:
+        handles: list[torch.ScriptObject] = []
+        replaced((call.args, call.kwargs), torch.ScriptObject, handles.append)
+        parts = (part for handle in handles for part in self.kernels.converter.packed(handle).parts)
+        return [Operand(layout.info, -1, -1, -1, resident) for layout, resident in parts]
+
     def _append(self, op: str, target: Any, args: tuple[Any, ...], kwargs: Any) -> fx.Node:
-        self.count += 1
-        return _torch.append_node(self.graph, f"n{self.count}", op, target, args, kwargs)
+        self.node_count += 1
+        return _torch.append_node(self.graph, f"n{self.node_count}", op, target, args, kwargs)
 
-    def add_input(self, name: str, fake: Fake) -> None:
-        self.annotate(self._append("placeholder", name, (), {}), fake)
+    def _remove(self, node: fx.Node) -> None:
+        self.node_count -= 1
+        _torch.remove_node(node)
 
-    def add_call(
-        self, function: Function, args: Any, kwargs: dict[str, Any], result: Any, operands: int
-    ) -> fx.Node:
-        """`operands` counts the tensors. The slow walk for nested ones is seldom needed."""
-        args = list(args)
-        for place, each in enumerate(args):
-            if type(each) in USUAL_FAKES:
-                args[place] = each.fx_node or self._attribute(each)
-                operands -= 1
-        if operands:
-            args, kwargs = replaced((args, kwargs), Tensor, self._argument)
-        if function.fx_attribute is not None:
-            args.append(function.fx_attribute)
-        node = self._append(function.fx_op, function.fx_target, tuple(args), kwargs)
-        self.annotate(node, result)
-        return node
-
-    def add_output(self, result: Any) -> None:
-        node = self._append("output", "output", (map_aggregate(result, self._argument),), {})
-        node.meta["tensor_meta"] = map_aggregate(result, _metadata)
-
-    def annotate(self, node: fx.Node, result: Any) -> None:
-        """Describe the result on the node. Each item of a sequence gets a node of its own."""
+    def _describe(self, node: fx.Node, result: Any) -> None:
+        """Set a node's `tensor_meta`. Each item of a sequence gets a node of its own."""
         if isinstance(result, Fake):
-            node.meta["tensor_meta"] = result.fx_layout.metadata or _metadata(result)
+            node.meta["tensor_meta"] = result.fx_layout.metadata or _metadata(result.fx_layout)
             result.fx_node = node
         elif isinstance(result, SEQUENCES):
-            node.meta["tensor_meta"] = map_aggregate(result, _metadata)
+            node.meta["tensor_meta"] = map_aggregate(result, _described)
             for index, item in enumerate(result):
                 if isinstance(item, Fake | tuple | list):
-                    self.annotate(self._append("call_function", getitem, (node, index), {}), item)
+                    picked = self._append("call_function", getitem, (node, index), {})
+                    picked.meta["fxsum"] = Record("item")
+                    self._describe(picked, item)
 
-    def _argument(self, value: Any) -> Any:
+    def _node_of(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        fake = self.kernels.twins.adopt(value)
-        return fake.fx_node or self._attribute(fake)
+        fake = self.kernels.converter.adopt(value)
+        return fake.fx_node or self._add_attribute(fake)
 
-    def _attribute(self, fake: Fake) -> fx.Node:
+    def _add_attribute(self, fake: Fake) -> fx.Node:
+        fake.fx_node = self.add_weight(fake.fx_layout, fake.fx_storage.resident)
+        return fake.fx_node
+
+    def add_weight(self, layout: Layout, resident: Resident | None) -> fx.Node:
+        """Append the node of a tensor that no input and no operation gave."""
         node = self._append("get_attr", "", (), {})
-        self.annotate(node, fake)
-        if fake.fx_storage.ledger is None:
-            self.attributes[node] = fake.fx_storage
+        record = node.meta["fxsum"] = Record("weight")
+        node.meta["tensor_meta"], record.resident = layout.metadata or _metadata(layout), resident
+        self.weight_nodes.setdefault(resident, node)
         return node
+
+    def add_input(self, name: str, fake: Fake, number: int) -> None:
+        node = self._append("placeholder", name, (), {})
+        node.meta["fxsum"] = Record("input", (fake.fx_layout.info,), 0, number)
+        self._describe(node, fake)
+
+    def add_output(self, result: Any) -> None:
+        node = self._append("output", "output", (map_aggregate(result, self._node_of),), {})
+        node.meta.update(fxsum=Record("output"), tensor_meta=map_aggregate(result, _described))
+
+
+def _storage_of(fake: Fake) -> Any:
+    return fake.fx_storage
+
+
+def _layout_and_bytes(fake: Fake) -> tuple[Layout, int]:
+    return fake.fx_layout, fake.fx_storage.nbytes
+
+
+def _as_outputs(made: list[Fake], number: int) -> tuple[tuple[TensorInfo, ...], int]:
+    """Mark tensors as an operation's. Returns their descriptions, and their new storages' bytes."""
+    if len(made) == 1:
+        made[0].fx_source, storage = number, made[0].fx_storage
+        return (made[0].fx_layout.info,), storage.nbytes if storage.born == number else 0
+    for fake in made:
+        fake.fx_source = number
+    new = {fake.fx_storage for fake in made if fake.fx_storage.born == number}
+    return tuple([fake.fx_layout.info for fake in made]), sum(storage.nbytes for storage in new)

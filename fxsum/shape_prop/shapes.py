@@ -3,7 +3,7 @@
 Torch's own meta kernels for these are written in Python, take up to a millisecond each and import
 dynamo. They also skip checks and lose memory formats that real kernels keep. A rule takes layouts.
 It returns NotImplemented to leave a call to the meta kernel, or else each output as a `New` tensor,
-a `View` of the first operand, or `IN_PLACE` for that operand itself.
+a `Alias` of the first operand, or `IN_PLACE` for that operand itself.
 """
 
 from __future__ import annotations
@@ -19,8 +19,9 @@ from fxsum import _torch
 from fxsum._utils import limits
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.units import format_shape
-from fxsum.fake.tensor import Layout, dense_strides
-from fxsum.shape_prop.miniatures import order_of, trial
+from fxsum.errors import either
+from fxsum.fake.layout import Layout, dense_strides, order_of
+from fxsum.shape_prop.miniatures import trial
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -34,21 +35,21 @@ class New:
 
 
 @dataclass(slots=True)
-class View:
+class Alias:
     shape: Sequence[int]
     strides: Sequence[int]
     offset: int
 
 
-IN_PLACE = View((), (), 0)
+IN_PLACE = Alias((), (), 0)
 
 
 class Mismatch(RuntimeError):
     """Operands that do not fit. The message goes on from a module's name."""
 
-    def __init__(self, message: str, hint: str = "") -> None:
+    def __init__(self, message: str, hint: str = "", expected: int | None = None) -> None:
         super().__init__(message)
-        self.hint = hint
+        self.hint, self.expected = hint, expected
 
 
 def shape_rule(*names: str) -> Callable[[Rule], Rule]:
@@ -74,7 +75,7 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _image_order(*tensors: Layout) -> list[int] | None:
-    """Channels last if any of the tensors is."""
+    """Return the channels-last order if any of the tensors has it, and else None."""
     for tensor in tensors:
         shape, strides = tensor.shape, tensor.strides
         if len(shape) in (4, 5) and strides != dense_strides(shape):
@@ -87,7 +88,7 @@ def _image_order(*tensors: Layout) -> list[int] | None:
 
 
 def elementwise(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
-    shapes = [each.shape for each in (*args, *kwargs.values()) if type(each) is Layout]
+    shapes = [arg.shape for arg in (*args, *kwargs.values()) if type(arg) is Layout]
     if not shapes:
         return NotImplemented
     shape = shapes[0] if len(set(shapes)) == 1 else broadcast(*shapes)
@@ -155,7 +156,7 @@ def _arange(op: _torch.OpOverload, *bounds: Any, **kwargs: Any) -> Any:
 
 @shape_rule("aten::cat")
 def _cat(op: _torch.OpOverload, tensors: list[Layout], dim: int = 0) -> Any:
-    parts = [each for each in tensors if each.shape != (0,)]
+    parts = [tensor for tensor in tensors if tensor.shape != (0,)]
     if not parts or not -len(parts[0].shape) <= dim < len(parts[0].shape):
         return NotImplemented
     shape, dtype = list(parts[0].shape), tensors[0].dtype
@@ -164,10 +165,10 @@ def _cat(op: _torch.OpOverload, tensors: list[Layout], dim: int = 0) -> Any:
         others = (len(part.shape), *part.shape[:dim], *part.shape[dim + 1 :])
         if others != (len(shape), *shape[:dim], *shape[dim + 1 :]):
             raise Mismatch(f"cannot join {parts[0]} and {part} along dimension {dim}")
-    for each in tensors:
-        dtype = torch.promote_types(dtype, each.dtype)
+    for tensor in tensors:
+        dtype = torch.promote_types(dtype, tensor.dtype)
     shape[dim] = sum(part.shape[dim] for part in parts)
-    is_channels_last = all(_image_order(each) for each in tensors)
+    is_channels_last = all(_image_order(tensor) for tensor in tensors)
     return New(shape, dtype, _image_order(parts[0]) if is_channels_last else None)
 
 
@@ -211,7 +212,7 @@ def _vector_product(op: _torch.OpOverload, *operands: Layout, **kwargs: Any) -> 
 def _grouped_product(
     op: _torch.OpOverload, left: Layout, right: Layout, offsets: Any = None, *rest: Any
 ) -> Any:
-    """The meta kernel applies CUDA's dtype rule, and so refuses float32."""
+    """Multiply in groups, in any dtype. The meta kernel refuses float32, as CUDA does."""
     if left.shape[-1] != right.shape[-2]:
         raise Mismatch(f"cannot multiply {left} by {right}")
     groups = []
@@ -228,11 +229,11 @@ def _check_channels(image: Layout, channels: int) -> None:
             hint = "The channels seem to be last. PyTorch wants them right after the batch."
         elif image.shape[0] == channels:
             hint = "The batch dimension seems to be missing. Put it first."
-        raise Mismatch(f"expects {channels} channels and got {image}", hint)
+        raise Mismatch(f"expects {channels} channels and got {image}", hint, channels)
 
 
 def _per_axis(option: str, values: Sequence[int], rank: int, least: int) -> list[int]:
-    """An option's value for each axis, where one value stands for all."""
+    """Return an option's value for each axis, where one value stands for all."""
     if len(values) not in (1, rank) or min(values) < least:
         raise Mismatch(f"needs a {option} of {least} or more on {rank} axes, and has {values}")
     return list(values) * (rank // len(values))
@@ -291,7 +292,7 @@ def _convolution_backward(
         New(weight.shape, grad.dtype, order),
         New(grad.shape[1:2], grad.dtype),
     )
-    return tuple(each if wanted else None for each, wanted in zip(grads, options[-1], strict=True))
+    return tuple(new if wanted else None for new, wanted in zip(grads, options[-1], strict=True))
 
 
 def _normalised(
@@ -337,7 +338,7 @@ def _embedding(op: _torch.OpOverload, table: Layout, indices: Layout, *_: Any) -
     if indices.dtype not in (torch.int64, torch.int32):
         raise Mismatch(
             f"expects integer indices and got {indices}",
-            "Pass a shape, or fxsum.Spec(shape, torch.long).",
+            either("Pass a shape, or fxsum.Spec(shape, torch.long).", "Pass -i SHAPE:long."),
         )
     if len(table.shape) != 2 or (indices.numel and not table.shape[0]):
         raise Mismatch(f"cannot look up rows in a table of {table}")

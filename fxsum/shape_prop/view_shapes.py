@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from fxsum.fake.tensor import Layout, dense_strides
-from fxsum.shape_prop.shapes import View, shape_rule
+from fxsum.fake.layout import Layout, dense_strides
+from fxsum.shape_prop.shapes import Alias, shape_rule
 
 
 @shape_rule("aten::permute")
@@ -14,7 +14,7 @@ def _permute(op: Any, tensor: Layout, dims: list[int]) -> Any:
     rank = len(tensor.shape)
     if sorted(dim + rank if dim < 0 else dim for dim in dims) != list(range(rank)):
         return NotImplemented
-    return View([tensor.shape[n] for n in dims], [tensor.strides[n] for n in dims], tensor.offset)
+    return Alias([tensor.shape[n] for n in dims], [tensor.strides[n] for n in dims], tensor.offset)
 
 
 @shape_rule("aten::transpose")
@@ -22,9 +22,9 @@ def _transpose(op: Any, tensor: Layout, first: int, second: int) -> Any:
     shape, strides = list(tensor.shape), list(tensor.strides)
     if not -len(shape) <= min(first, second) <= max(first, second) < len(shape):
         return NotImplemented
-    for each in (shape, strides):
-        each[first], each[second] = each[second], each[first]
-    return View(shape, strides, tensor.offset)
+    for numbers in (shape, strides):
+        numbers[first], numbers[second] = numbers[second], numbers[first]
+    return Alias(shape, strides, tensor.offset)
 
 
 @shape_rule("aten::t")
@@ -34,7 +34,7 @@ def _matrix_transpose(op: Any, tensor: Layout) -> Any:
 
 @shape_rule("aten::detach", "aten::alias")
 def _alias(op: Any, tensor: Layout) -> Any:
-    return View(tensor.shape, tensor.strides, tensor.offset)
+    return Alias(tensor.shape, tensor.strides, tensor.offset)
 
 
 @shape_rule("aten::view", "aten::_unsafe_view")
@@ -45,7 +45,7 @@ def _view(op: Any, tensor: Layout, sizes: Any) -> Any:
         sizes = [tensor.numel // -prod(sizes) if size == -1 else size for size in sizes]
     if prod(sizes) != tensor.numel or min(sizes, default=1) < 1:
         return NotImplemented
-    return View(sizes, dense_strides(tuple(sizes)), tensor.offset)
+    return Alias(sizes, dense_strides(tuple(sizes)), tensor.offset)
 
 
 @shape_rule("aten::select")
@@ -54,7 +54,7 @@ def _select(op: Any, tensor: Layout, dim: int, index: int) -> Any:
     if not (-len(shape) <= dim < len(shape) and -shape[dim] <= index < shape[dim]):
         return NotImplemented
     offset = tensor.offset + index % shape.pop(dim) * strides.pop(dim)
-    return View(shape, strides, offset)
+    return Alias(shape, strides, offset)
 
 
 @shape_rule("aten::slice")
@@ -67,4 +67,4 @@ def _slice(
     taken = range(shape[dim])[start:end:step]
     offset = tensor.offset + taken.start * strides[dim]
     shape[dim], strides[dim] = len(taken), strides[dim] * step
-    return View(shape, strides, offset)
+    return Alias(shape, strides, offset)

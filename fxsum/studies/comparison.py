@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import asdict
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -51,7 +50,9 @@ class Module(NamedTuple):
     @property
     def essence(self) -> object:
         """What makes it count as changed. An output can differ through no doing of its own."""
-        weights = {each.name: (each.shape, each.dtype, each.trainable) for each in self.weights}
+        weights = {
+            weight.name: (weight.shape, weight.dtype, weight.trainable) for weight in self.weights
+        }
         return self.type, self.figures, weights, self.kernel
 
 
@@ -70,7 +71,7 @@ class ModuleChange(NamedTuple):
         return "added" if self.before is None else "removed" if self.after is None else "changed"
 
     def change(self, figure: str) -> int:
-        before, after = (each.figures[figure] if each else 0 for each in (self.before, self.after))
+        before, after = (side.figures[figure] if side else 0 for side in (self.before, self.after))
         return after - before
 
 
@@ -156,7 +157,9 @@ class Comparison:
                 self.modules.append(ModuleChange(name, was, now))
         if before.is_checkpoint or after.is_checkpoint:
             self.modules = [
-                each for each in self.modules if each.status == "changed" or each.change("params")
+                module
+                for module in self.modules
+                if module.status == "changed" or module.change("params")
             ]
 
     def having(self, status: Status) -> list[ModuleChange]:
@@ -182,7 +185,7 @@ def _side_data(measurements: Measurements) -> Json:
         "inputs": [
             {"name": node["name"], **node["outputs"][0]._asdict()} for node in measurements.inputs
         ],
-        "settings": asdict(measurements.settings),
+        "settings": dict(measurements.settings),
         "exact": measurements.exact,
     }
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from operator import mul
 from typing import TYPE_CHECKING, Any
 
+from fxsum._utils.numbers import is_whole
 from fxsum._utils.units import parse_bytes
-from fxsum.errors import FxsumError, TraceError, did_you_mean
+from fxsum.errors import FxsumError, TraceError, bad_option, did_you_mean
 from fxsum.model.copying import Copier
 from fxsum.model.inputs import Arguments, arguments_of
 from fxsum.model.subject import runnable
@@ -79,8 +79,8 @@ class Scaling:
             shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
             return Spec(shape, spec.dtype, fill=spec.fill)
 
-        thorough = replace(checked(options), checks_large_indices=True)
-        return report_of(self._model, _with_specs(self._arguments, sized), thorough)
+        arguments = _with_specs(self._arguments, sized)
+        return report_of(self._model, arguments, checked(options), checks_large_indices=True)
 
     def _sample(self, point: Point) -> dict[str, int] | TraceError:
         if point not in self._samples:
@@ -113,7 +113,7 @@ class Scaling:
         return formula
 
     def _far_point(self, index: int, steps: Point) -> Point | None:
-        """Off the samples, and along one dimension so far out that a sliding window shows."""
+        """Pick a point off the samples, so far along one dimension that a window shows."""
         far, operations = None, 0
         for size in _FAR_SIZES:
             multiples = [
@@ -138,8 +138,11 @@ class Scaling:
             for quantity in [name for name, formula in formulas.items() if formula is None]:
                 formulas[quantity] = self._fit(quantity, steps)
             if formulas["macs"] is not None:
-                return {name: each and self._widened(name, each) for name, each in formulas.items()}
-        errors = [each for each in self._samples.values() if isinstance(each, TraceError)]
+                return {
+                    name: formula and self._widened(name, formula)
+                    for name, formula in formulas.items()
+                }
+        errors = [sample for sample in self._samples.values() if isinstance(sample, TraceError)]
         if len(errors) == len(self._samples):
             raise errors[0]
         return formulas
@@ -148,7 +151,7 @@ class Scaling:
         """Drop the restriction to multiples for each dimension that does without, as a batch."""
         steps = list(formula.steps)
         for index, step in enumerate(formula.steps):
-            point = tuple(3 if n == index else 2 * each for n, each in enumerate(formula.steps))
+            point = tuple(3 if n == index else 2 * other for n, other in enumerate(formula.steps))
             sample = self._sample(point) if step > 1 else None
             if isinstance(sample, dict) and sample[quantity] == value_at(formula, point):
                 steps[index] = 1
@@ -169,7 +172,7 @@ class Scaling:
     __repr__ = __str__
 
     def largest(self, dimension: str, /, *, memory: int | float | str, **given: Any) -> int:
-        """The largest size of `dimension` whose peak fits in `memory`, or 0 if none does.
+        """Return the largest size of `dimension` whose peak fits in `memory`, or 0 if none does.
 
         `memory` is bytes, or text such as "24GiB". The keywords are the sizes of the other
         dimensions, and options of `analyze`. In training the peak is the whole step's. The answer
@@ -184,8 +187,12 @@ class Scaling:
             raise FxsumError(f"{dimension} is the size to find. Pass only the other dimensions.")
         sizes = {name: given.pop(name, None) for name in self._names if name != dimension}
         for name, size in sizes.items():
-            if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
-                raise FxsumError(f"{name} needs a size of 1 or more. Pass one, as in {name}=8.")
+            if not is_whole(size) or size < 1:
+                raise FxsumError(
+                    f"{name} needs a size of 1 or more. Pass one, as in {name}=8.",
+                    option=name,
+                    got=size,
+                )
         budget, options = _bytes(memory), self._options | given
         errors: list[TraceError] = []
 
@@ -209,7 +216,7 @@ def _bytes(memory: object) -> int:
     if isinstance(memory, str):
         memory = parse_bytes(memory)
     if isinstance(memory, bool) or not isinstance(memory, int | float) or not 0 < memory < 2**80:
-        raise FxsumError(f'memory={memory!r} is no size. Pass bytes, or text such as "24GiB".')
+        raise bad_option("memory", memory, "is no size", 'bytes, or text such as "24GiB"')
     return int(memory)
 
 

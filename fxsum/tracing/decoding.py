@@ -10,23 +10,24 @@ from typing import Any, NamedTuple
 import torch
 
 from fxsum._utils.objects import attributes_of, is_plain_object
-from fxsum.errors import FxsumError
+from fxsum._utils.signatures import positional_names, signature_of
+from fxsum._utils.trees import tensors_by_path
+from fxsum.errors import FxsumError, named
 from fxsum.fake.tensor import Fake
-from fxsum.model.inputs import (
-    Arguments,
-    is_cache_path,
-    positional_names,
-    signature_of,
-    tensors_by_path,
-)
+from fxsum.model.inputs import Arguments, is_cache_path
 from fxsum.tracing.run import Run
 
-_NO_CACHE = (
-    "context= needs a model that returns its cache and takes it back under a name such as "
-    "past_key_values, cache or state; {}. Without one, pass the whole sequence as the input."
-)
 _ABOUT_A_CACHE = re.compile(r"^(use|return|output|is|reset)_|_(pos|position|len|length|index)s?$")
 _RECURRENT_NAMES = ("hidden", "hx", "h", "h0", "hidden_state", "carry", "memory")
+
+
+def _no_cache(reason: str) -> FxsumError:
+    return FxsumError(
+        named("context") + " needs a model that returns its cache and takes it back under a name "
+        f"such as past_key_values, cache or state; {reason}. Without one, pass the whole sequence "
+        "as the input.",
+        option="context",
+    )
 
 
 class _Encoded(NamedTuple):
@@ -39,24 +40,24 @@ class _Encoded(NamedTuple):
 
 
 def _returned_cache(result: Any) -> tuple[str | None, Any]:
-    """The cache, and the name that it came under if it had one."""
+    """Find the cache in a result, and the name that it came under if it had one."""
     fields: Mapping[str, Any] = {}
     if isinstance(result, Mapping):
         fields = result
     elif hasattr(result, "_asdict"):
         fields = result._asdict()
     elif isinstance(result, tuple | list):
-        held = [each for each in result[1:] if any(t.dim() > 1 for _, t in tensors_by_path(each))]
+        held = [item for item in result[1:] if any(t.dim() > 1 for _, t in tensors_by_path(item))]
         # Beside a structure of tensors, a lone one is more likely some features.
         return None, min(held, key=torch.is_tensor, default=None)
     elif is_plain_object(result):
         fields = attributes_of(result)
-    named = (each for each in fields.items() if is_cache_path(each[0]) and each[1] is not None)
-    return next(named, (None, None))
+    caches = (item for item in fields.items() if is_cache_path(item[0]) and item[1] is not None)
+    return next(caches, (None, None))
 
 
 def _taker(signature: inspect.Signature, field: str | None) -> str:
-    """The argument that takes the cache back."""
+    """Name the argument that takes the cache back."""
     parameters = signature.parameters
     names = [
         name
@@ -66,25 +67,27 @@ def _taker(signature: inspect.Signature, field: str | None) -> str:
     takers = [name for name in names if name == field]
     takers += [name for name in names if is_cache_path(name)]
     takers += [name for name in names[1:] if name in _RECURRENT_NAMES]
-    if field is not None and any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+    if field is not None and any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    ):
         takers.append(field)
     if not takers:
-        raise FxsumError(_NO_CACHE.format("this one has no such argument"))
+        raise _no_cache("this one has no such argument")
     return takers[0]
 
 
 def _check_used(run: Run, taker: str) -> None:
-    """A model that drops its cache would be reported as if there were no context."""
-    given = {n for n, port in enumerate(run.inputs) if port.path.partition(".")[0] == taker}
-    operands = (each for operation in run.recorder.operations for each in operation.operands)
-    if given.isdisjoint(each.source for each in operands):
-        raise FxsumError(_NO_CACHE.format(f"this one makes no use of it as {taker}"))
+    """Refuse a model that drops its cache, which would be reported as if there were no context."""
+    nodes = run.recorder.propagator.graph.nodes
+    inputs = (node for node in nodes if node.op == "placeholder")
+    if not any(node.users for node in inputs if node.target.partition(".")[0] == taker):
+        raise _no_cache(f"this one makes no use of it as {taker}")
 
 
 def _resized(run: Run, fake: Fake, length: int) -> Fake:
     batch, _, *rest = fake.fx_layout.shape
-    layout = run.twins.layouts.dense((batch, length, *rest), fake.dtype)
-    return run.twins.given(layout, None if fake.is_floating_point() else 1, run.recorder.inputs)
+    layout = run.recorder.converter.layouts.dense((batch, length, *rest), fake.dtype)
+    return run.inputs.filled(layout, None if fake.is_floating_point() else 1)
 
 
 def decode(run: Run, arguments: Arguments, context: int) -> None:
@@ -92,30 +95,30 @@ def decode(run: Run, arguments: Arguments, context: int) -> None:
     found = _with_context(run, arguments, context)
     if found is not None:
         run.forward(found[0])
-        if run.error is None:
+        if run.failure is None:
             _check_used(run, found[1])
 
 
 def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Arguments, str] | None:
-    """The arguments with the earlier tokens' cache, and its name there. None if the call fails."""
+    """Return the arguments with the earlier tokens' cache, and its name; None on a failure."""
     entry = run.subject.entry
-    signature = signature_of(entry) or inspect.Signature()
+    signature = signature_of(entry)
     names = positional_names(entry, len(arguments.args))
     given = dict(zip(names, arguments.args, strict=True)) | arguments.kwargs
     tensors = {
-        name: each
-        for name, each in given.items()
-        if isinstance(each, Fake) and each.dim() in (2, 3)
+        name: value
+        for name, value in given.items()
+        if isinstance(value, Fake) and value.dim() in (2, 3)
     }
     # In an encoder-decoder, only the decoder's tokens are cached one by one.
     tensors = {
-        name: each for name, each in tensors.items() if name.startswith("decoder_")
+        name: tensor for name, tensor in tensors.items() if name.startswith("decoder_")
     } or tensors
-    tokens = next((each for name, each in tensors.items() if "mask" not in name), None)
+    tokens = next((tensor for name, tensor in tensors.items() if "mask" not in name), None)
     if tokens is None:
-        raise FxsumError(_NO_CACHE.format("this one takes no tokens"))
+        raise _no_cache("this one takes no tokens")
     new = tokens.shape[1]
-    masks = [name for name, each in tensors.items() if "mask" in name and each.dim() == 2]
+    masks = [name for name, tensor in tensors.items() if "mask" in name and tensor.dim() == 2]
     if "use_cache" in signature.parameters:
         given.setdefault("use_cache", True)
 
@@ -125,19 +128,19 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
 
     earlier = arguments_with(
         {
-            name: _resized(run, each, context)
-            for name, each in tensors.items()
-            if each.shape[:2] == tokens.shape[:2] or name in masks
+            name: _resized(run, tensor, context)
+            for name, tensor in tensors.items()
+            if tensor.shape[:2] == tokens.shape[:2] or name in masks
         }
     )
     result = None
     with run.failure_caught(), run.recorder.scopes.muted():
         result = run.call(torch.no_grad()(lambda: entry(*earlier.args, **earlier.kwargs)))
-    if run.error is not None:
+    if run.failure is not None:
         return None
     field, cache = _returned_cache(result)
     if not any(True for _ in tensors_by_path(cache)):
-        raise FxsumError(_NO_CACHE.format("this one returns none"))
+        raise _no_cache("this one returns none")
     taker = _taker(signature, field)
     masked = new + context * run.conditions.masks_cover_context
     longer = {name: _resized(run, tensors[name], masked) for name in masks}

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from fxsum import _torch
+from fxsum._utils.trees import tensors_by_path
 from fxsum.errors import FxsumError
-from fxsum.fake.conversion import Twins
+from fxsum.fake.conversion import Converter
 from fxsum.fake.tensor import Fake
-from fxsum.model.inputs import tensors_by_path
 
 
 class RealLeaf(FxsumError):
@@ -30,16 +30,16 @@ def _candidates(result: Any) -> Iterator[Tensor]:
 
 
 def loss_of(result: Any) -> Tensor | None:
-    """The model's own `loss`, or else its first output that has a gradient."""
-    return next((each for each in _candidates(result) if each.requires_grad), None)
+    """Return the model's own `loss`, or else its first output that has a gradient."""
+    return next((tensor for tensor in _candidates(result) if tensor.requires_grad), None)
 
 
-def refuse_real_leaves(outputs: Any, twins: Twins) -> None:
+def refuse_real_leaves(outputs: Any, converter: Converter) -> None:
     """Fail if a backward pass from the outputs would give one of the user's tensors a gradient.
 
     No mode sees a custom autograd function take a tensor, so a real one can get into the graph.
     """
-    if not twins.adopted_trainable:
+    if not converter.adopted_trainable:
         return
     pending, seen = [tensor.grad_fn for tensor in _candidates(outputs)], set()
     while pending:

@@ -1,14 +1,13 @@
-"""One run of a model's copy: the forward pass and, for training, the backward pass."""
+"""One run of a model's copy, from its arguments to a `Trace`."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -17,198 +16,99 @@ from torch import Tensor
 from fxsum import _torch
 from fxsum._utils import process
 from fxsum._utils.limits import LimitReached
+from fxsum._utils.trees import tensors_by_path
 from fxsum._utils.undo import Change, run_with
-from fxsum.errors import FxsumError
-from fxsum.fake.conversion import Twins
-from fxsum.fake.tensor import Fake, Storage, alias_of
-from fxsum.model.copying import Copier
-from fxsum.model.inputs import (
-    Arguments,
-    dtype_by_name,
-    is_cache_path,
-    positional_names,
-    tensors_by_path,
-)
+from fxsum.fake.conversion import Converter
+from fxsum.fake.history import Call
+from fxsum.fake.tensor import Fake
+from fxsum.model.inputs import Arguments
 from fxsum.model.inventory import Inventory
 from fxsum.model.subject import Subject
-from fxsum.shape_prop.effects import Call, replaced
-from fxsum.shape_prop.values.escaped import caches_cleared
-from fxsum.spec import Spec
+from fxsum.options import AnalysisOptions
+from fxsum.shape_prop.record import operand_of, record_of
+from fxsum.shape_prop.values.escaped import caches_cleared, escaped_value
+from fxsum.tracing.arguments import Inputs
+from fxsum.tracing.backward import BackwardLog
 from fxsum.tracing.losses import loss_of, refuse_real_leaves
-from fxsum.tracing.recorder import FAILED_CALL, Failure, Operand, Recorder, operand_of
+from fxsum.tracing.optimizers import optimizer_state
+from fxsum.tracing.recorder import FAILED_CALL, Recorder
 from fxsum.tracing.scopes import FAILED_MODULE, Scopes
+from fxsum.tracing.trace import Failure, Finding, Gradient, Observation, Port, Step, Trace
 
 
 @dataclass(frozen=True)
 class Conditions:
     """How a run is made. The last five are corrections that earlier, failed runs suggested."""
 
+    options: AnalysisOptions
     macs_of: Callable[[Call], int]
-    train: bool = False
-    dtype: torch.dtype | None = None
-    autocast: torch.dtype | None = None
-    checks_large_indices: bool = False
+    checks_large_indices: bool = False  # slower, for a search that must not pass a table's end
     input_dtypes: Mapping[int, torch.dtype] = field(default_factory=dict)
     arrays_as_tensors: bool = False
     needs_autograd: bool = False  # in an inference call, as for forces from an energy
     needs_stand_ins: bool = False
     masks_cover_context: bool = True  # a state-space model's cover only the new tokens
 
-
-class Port(NamedTuple):
-    """A tensor that goes into or comes out of the call."""
-
-    path: str
-    operand: Operand
-    is_repeat: bool = False  # the same tensor came earlier under another path
+    @property
+    def is_training(self) -> bool:
+        return self.options["mode"] == "train"
 
 
 class Run:
-    """After a failure, `error` is set and the rest is as far as it got."""
+    """Call `prepare`, `forward` and `backward` as far as they apply, and then `finish`."""
 
     def __init__(self, model: Callable[..., Any], conditions: Conditions) -> None:
+        options: Mapping[str, Any] = conditions.options
+        converter = Converter(escaped_value, options["dtype"])
         self.conditions = conditions
-        self.twins = Twins(conditions.dtype)
-        self.subject = Subject(model, self.twins)
-        self.recorder = Recorder(self.twins, conditions.macs_of, conditions.autocast)
+        self.subject = Subject(model, converter)
+        self.recorder = Recorder(converter, conditions.macs_of, options["autocast"])
         self.recorder.checks_large_indices = conditions.checks_large_indices
-        self.inventory = Inventory(self.subject, self.twins)
-        self.inputs: list[Port] = []
-        self.outputs: list[Port] = []
-        self.guesses: dict[int, int] = {}  # an input whose dtype is guessed: its node to its number
-        self.has_arrays = False
-        self.lacks_loss = False
-        self.varies = False  # another run, on other draws of Python's or NumPy's, went otherwise
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.failed_call: Failure | None = None
-        self.failed_module = ""
-        self.saved: list[tuple[int, int]] = []  # for backward: the node that saved it, its bytes
-        self.grads: list[tuple[Fake, int, int]] = []  # a parameter, its gradient's bytes and birth
-        self.backward_start = 0
-        self._saved: list[tuple[int, weakref.ref[Fake]]] = []
+        self.inventory = Inventory(self.subject, converter)
+        self.inputs = Inputs(self.subject, self.recorder)
+        self.failure: Failure | None = None
         self._arguments: Arguments | None = None
-        self._guessed: list[weakref.ref[Fake]] = []
-        self._names: list[str] = []
-
-    def close(self) -> None:
-        """Break the cycles, as the garbage collector takes twice as long to free the rest."""
-        recorder = self.recorder
-        _torch.unlink_nodes(recorder.propagator.graph)
-        for module in self.subject.modules.values():
-            Scopes.unwatch(module)
-        for holder in (recorder.kernels, recorder, self.subject, self):
-            vars(holder).clear()
-
-    def with_modes(self, work: Callable[[], Any]) -> Any:
-        with self.recorder.operators, self.recorder:
-            return work()
+        self._result: Any = None
+        self._outputs: list[Port] = []
+        self._step: Step | None = None
+        self._lacks_loss = False
 
     def prepare(self, arguments: Arguments) -> Arguments:
-        """The arguments with placeholders for tensors, and the model ready to be called."""
-        recorder, subject = self.recorder, self.subject
-        names = positional_names(subject.entry, len(arguments.args))
-        guessed: list[Fake] = []
-        name = ""
-
-        def placeholder(given: Tensor | Spec) -> Fake:
-            if isinstance(given, Tensor):
-                return self.twins.make(given, recorder.inputs)
-            dtype = given.dtype or self.conditions.input_dtypes.get(len(guessed))
-            fake = self._from_spec(given, dtype or dtype_by_name(name) or self._floating_dtype())
-            if given.dtype is None:
-                guessed.append(fake)
-            return fake
-
-        copier = Copier(placeholder, subject.copier)
-        copies = []
-        for name, value in (*zip(names, arguments.args, strict=True), *arguments.kwargs.items()):
-            copies.append(
-                copier.copy(
-                    replaced(value, numpy.ndarray, self._array) if _has_array(value) else value,
-                    name,
-                )
-            )
-        self._guessed, self._names = [weakref.ref(each) for each in guessed], names
+        """Make the model ready to be called, and return the arguments with fake tensors."""
+        recorder, subject, conditions = self.recorder, self.subject, self.conditions
+        copies = self.inputs.copied(
+            arguments,
+            self.inventory.first_dtype(),
+            conditions.input_dtypes,
+            conditions.arrays_as_tensors,
+        )
         with recorder.scopes.muted(), torch.no_grad():
-            self.with_modes(partial(subject.set_training, self.conditions.train))
+            recorder.with_modes(partial(subject.set_training, conditions.is_training))
         for name, module in subject.modules.items():
             recorder.scopes.watch(name, module)
-        keywords = dict(zip(arguments.kwargs, copies[len(names) :], strict=True))
-        return Arguments(tuple(copies[: len(names)]), keywords)
-
-    def _array(self, array: numpy.ndarray[Any, Any]) -> Any:
-        self.has_arrays = True
-        return torch.as_tensor(array.copy()) if self.conditions.arrays_as_tensors else array
-
-    def _floating_dtype(self) -> torch.dtype:
-        """That of the first layers, where inputs go: the first matrix, or any floating weight."""
-        layouts = [each.fx_layout for each in self.inventory.parameters]
-        usable = [
-            each for each in layouts if each.dtype.is_floating_point and each.dtype.itemsize > 1
-        ]
-        matrices = (each for each in usable if len(each.shape) > 1)
-        first = next(matrices, usable[0] if usable else None)
-        return torch.get_default_dtype() if first is None else first.dtype
-
-    def _from_spec(self, spec: Spec, dtype: torch.dtype) -> Fake:
-        shape = tuple(size for size in spec.shape if isinstance(size, int))
-        if shape != spec.shape:
-            raise FxsumError(
-                f"The shape {spec.shape} has a named dimension. Pass a number for it, or call "
-                "fxsum.scaling, which takes names."
-            )
-        is_continuous = dtype.is_floating_point or dtype.is_complex
-        fill = 1 if spec.fill is None and not is_continuous else spec.fill
-        layout = self.twins.layouts.dense(shape, self.twins.cast(dtype))
-        return self.twins.given(layout, fill, self.recorder.inputs)
-
-    def _add_inputs(self, arguments: Arguments) -> None:
-        recorder = self.recorder
-        numbers = {id(each()): number for number, each in enumerate(self._guessed)}
-        named = (*zip(self._names, arguments.args, strict=True), *arguments.kwargs.items())
-        for name, value in named:
-            for path, tensor in tensors_by_path(value, name):
-                fake, node = self.twins.adopt(tensor), len(self.inputs)
-                storage = fake.fx_storage
-                if storage.ledger is not None:
-                    storage.move_to(
-                        recorder.past if is_cache_path(name) else recorder.inputs, storage.nbytes
-                    )
-                    storage.born = storage.writer = node
-                fake.fx_source = node
-                recorder.propagator.add_input(path, fake)
-                self.inputs.append(Port(path, operand_of(fake)))
-                if id(fake) in numbers:
-                    self.guesses[node] = numbers[id(fake)]
-        recorder.kernels.node = len(self.inputs)
-        shapes = [port.operand.tensor.shape for port in self.inputs]
-        recorder.images = sum(prod(shape[:-3]) for shape in shapes if len(shape) in (3, 4))
+        return copies
 
     @contextmanager
-    def failure_caught(self) -> Iterator[None]:
+    def failure_caught(self, in_backward: bool = False) -> Iterator[None]:
         try:
             yield
         except (Exception, LimitReached) as error:
-            self.error = error
-            self.failed_call = vars(error).pop(FAILED_CALL, None)
-            self.failed_module = vars(error).pop(FAILED_MODULE, "")
+            module, call = vars(error).pop(FAILED_MODULE, ""), vars(error).pop(FAILED_CALL, ())
+            self.failure = Failure(error, module, *call)._replace(in_backward=in_backward)
 
     def call(self, work: Callable[[], Any]) -> Any:
         """Call `work` in the state that `forward` runs in."""
-        autocast, conditions = self.recorder.autocast, self.conditions
-        changes: list[Change] = [
-            partial(caches_cleared, self.subject.entry, self.subject.modules.values())
-        ]
+        recorder, subject, conditions = self.recorder, self.subject, self.conditions
+        changes: list[Change] = [partial(caches_cleared, subject.entry, subject.modules.values())]
         if conditions.needs_stand_ins:
             changes.append(process.stand_ins)
-        if autocast is not None:
-            changes += [partial(autocast.turn_on, device) for device in ("cuda", "cpu")]
-        needs_grad = conditions.train or conditions.needs_autograd
+        if recorder.autocast is not None:
+            changes += [partial(recorder.autocast.turn_on, device) for device in ("cuda", "cpu")]
+        needs_grad = conditions.is_training or conditions.needs_autograd
 
         def traced() -> Any:
-            with torch.set_grad_enabled(needs_grad), self.twins.layouts.trace:
-                return self.with_modes(work)
+            with torch.set_grad_enabled(needs_grad), recorder.converter.state:
+                return recorder.with_modes(work)
 
         return run_with(changes, traced)
 
@@ -216,80 +116,133 @@ class Run:
         """Call the model with arguments from `prepare`."""
         recorder, subject = self.recorder, self.subject
         self._arguments = arguments  # a real caller holds them too
-        self._add_inputs(arguments)
-        recorder.tracks_autograd = self.conditions.train
+        self.inputs.add_to_graph(arguments)
+        shapes = [port.operand.tensor.shape for port in self.inputs.ports]
+        recorder.readings.images = sum(prod(shape[:-3]) for shape in shapes if len(shape) in (3, 4))
+        work = partial(subject.entry, *arguments.args, **arguments.kwargs)
+        if subject.entry is not subject.root:
+            work = partial(recorder.scopes.run, "", subject.entry, arguments.args, arguments.kwargs)
         with self.failure_caught(), ExitStack() as stack:
-            if self.conditions.train:
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _same))
-            work = partial(subject.entry, *arguments.args, **arguments.kwargs)
-            if subject.entry is not subject.root:
-                work = partial(
-                    recorder.scopes.run, "", subject.entry, arguments.args, arguments.kwargs
+            if self.conditions.is_training:
+                log = recorder.backward = BackwardLog(recorder.kernels, recorder.scopes)
+                hooks = torch.autograd.graph.saved_tensors_hooks(
+                    lambda tensor: log.save(tensor, recorder.inside is not None), lambda kept: kept
                 )
-            self.result = self.call(work)
-            if self.conditions.train:
-                refuse_real_leaves(self.result, self.twins)
+                stack.enter_context(hooks)
+            self._result = self.call(work)
+            if self.conditions.is_training:
+                refuse_real_leaves(self._result, recorder.converter)
             seen: set[int] = set()
-            for path, tensor in tensors_by_path(self.result):
-                operand = operand_of(self.twins.adopt(tensor))
-                self.outputs.append(Port(path or "output", operand, id(tensor) in seen))
+            for path, tensor in tensors_by_path(self._result):
+                operand = operand_of(recorder.converter.adopt(tensor))
+                self._outputs.append(Port(path or "output", operand, id(tensor) in seen))
                 seen.add(id(tensor))
         if self.inventory.shapeless:
-            self.inventory = Inventory(subject, self.twins)
+            self.inventory = Inventory(subject, recorder.converter)
+        self._list_unregistered()
 
-    def _save(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, Fake):
-            return tensor
-        with _torch.no_function_modes():
-            alias = alias_of(tensor)  # the tensor itself would close a cycle through its grad_fn
-        kernels = self.recorder.kernels
-        # A custom autograd function saves its tensors after its last operation is over.
-        self._saved.append((kernels.node - (not self.recorder.is_inside), weakref.ref(alias)))
-        return alias
-
-    def _count_saved(self) -> None:
-        counted: set[Storage] = set()
-        for node, reference in self._saved:
-            alias = reference()
-            if alias is not None and alias.fx_storage.ledger and alias.fx_storage not in counted:
-                counted.add(alias.fx_storage)
-                self.saved.append((node, alias.fx_storage.nbytes))
-
-    def _differentiate(self, loss: Tensor) -> None:
-        backward = self.recorder.backward
-        assert backward is not None
-        with torch.enable_grad():
-            if loss.is_complex():
-                loss = torch.view_as_real(loss.resolve_conj())
-            if loss.dim():
-                loss = loss.sum()
-                node, _, high = backward.pop()
-                backward.append((node, (), high))  # the sum is not the model's
-            torch.autograd.backward(loss)
+    def _list_unregistered(self) -> None:
+        """Add the parameters that the call used and no module lists, as those in a plain list."""
+        recorder, weights = self.recorder, self.inventory.weights
+        for resident, parameter in recorder.converter.parameters.items():
+            node = recorder.propagator.weight_nodes.get(resident)
+            if resident not in weights and node is not None and node.users:
+                call = record_of(next(iter(node.users))).call
+                self.inventory.add_unregistered(recorder.scopes.calls[call].module, parameter)
 
     def backward(self) -> None:
-        recorder = self.recorder
-        self._count_saved()
-        recorder.backward = []
-        self.backward_start = recorder.kernels.node
-        recorder.scopes.begin_backward()
-        with self.failure_caught():
+        """Run the backward pass of a training step, and step its optimizer."""
+        recorder, log = self.recorder, self.recorder.backward
+        assert log is not None
+        log.begin()
+        with self.failure_caught(in_backward=True):
             # Checkpointing turns the CPU's flag on again itself.
             changes = [partial(recorder.autocast.turn_on, "cuda")] if recorder.autocast else []
-            loss = loss_of(self.result)
-            self.lacks_loss = loss is None
-            if loss is not None and recorder.operations:
-                run_with(changes, partial(self.with_modes, partial(self._differentiate, loss)))
-        recorder.scopes.end_backward()
-        for parameter in self.inventory.parameters:
-            if isinstance(parameter.grad, Fake):
-                storage = parameter.grad.fx_storage
-                self.grads.append((parameter, storage.nbytes, storage.born))
+            loss = loss_of(self._result)
+            self._lacks_loss = loss is None
+            if loss is not None and recorder.kernels.node > len(self.inputs.ports):
+                run_with(changes, partial(recorder.with_modes, partial(_differentiate, loss, log)))
+        log.end()
+        if self.failure is None:
+            parameters, optimizer = self.inventory.parameters, self.conditions.options["optimizer"]
+            gradients = [
+                Gradient(grad.fx_layout.shape, grad.fx_storage.nbytes, grad.fx_storage.block)
+                for parameter in parameters
+                if isinstance(grad := parameter.grad, Fake)
+            ]
+            state = optimizer_state(recorder, parameters, optimizer) if optimizer else []
+            self._step = Step(gradients, state)
+
+    def _observations(self) -> Iterator[Observation]:
+        state, subject = self.recorder.converter.state, self.subject
+        # An array that is handed straight back to the caller steered nothing.
+        leaves = _torch.tree_leaves(self._result) if self.recorder.readings.observations else ()
+        returned = {id(leaf) for leaf in leaves if isinstance(leaf, numpy.ndarray)}
+        for observation, answer in self.recorder.readings.observations:
+            if id(answer) not in returned:
+                yield observation
+        flags: dict[Finding, bool] = {
+            "strays": state.has_strays,
+            "addresses": state.gave_addresses,
+            "arrays": self.inputs.has_arrays,
+            "offloaded": subject.is_offloaded,
+            "sharded": subject.copier.is_sharded,
+            "no-loss": self._lacks_loss,
+        }
+        yield from (Observation(finding) for finding, is_seen in flags.items() if is_seen)
+        yield from (Observation("lazy", module) for module in self.inventory.shapeless)
+        if not subject.is_function:
+            yield from (Observation("unregistered", owner) for owner in self.inventory.unregistered)
+
+    def finish(self) -> Trace:
+        """Close the graph, and return what the run has left. The run is useless afterwards."""
+        recorder, subject, propagator = self.recorder, self.subject, self.recorder.propagator
+        for resident, layout in self.inventory.layouts.items():
+            if resident not in propagator.weight_nodes:
+                propagator.add_weight(layout, resident)
+        propagator.add_output(_in_plain_containers(self._result))
+        trace = Trace(
+            name=subject.name,
+            graph=propagator.graph,
+            modules=subject.infos(),
+            classes={name: type(module) for name, module in subject.modules.items()},
+            calls=tuple(recorder.scopes.calls),
+            weights=self.inventory.weights,
+            inputs=tuple(self.inputs.ports),
+            outputs=tuple(self._outputs),
+            timeline=tuple(recorder.kernels.timeline),
+            callers_blocks=self.inputs.blocks,
+            read_by_python=frozenset(recorder.readings.operations),
+            observations=tuple(dict.fromkeys(self._observations())),
+            step=self._step,
+            failure=self.failure,
+        )
+        # Break the cycles, as the garbage collector takes twice as long to free the rest.
+        for module in subject.modules.values():
+            Scopes.unwatch(module)
+        for holder in (recorder.kernels, recorder, subject, self):
+            vars(holder).clear()
+        return trace
 
 
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
+def _differentiate(loss: Tensor, log: BackwardLog) -> None:
+    with torch.enable_grad():
+        if loss.is_complex():
+            loss = torch.view_as_real(loss.resolve_conj())
+        if loss.dim():
+            log.is_counting = False
+            loss = loss.sum()
+            log.is_counting = True
+        torch.autograd.backward(loss)
 
 
-def _has_array(value: Any) -> bool:
-    return any(isinstance(leaf, numpy.ndarray) for leaf in _torch.tree_leaves(value))
+def _in_plain_containers(value: Any) -> Any:
+    """Return a result in dicts, lists and tuples, as fx can write no other containers."""
+    if isinstance(value, Mapping):
+        return {key: _in_plain_containers(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = map(_in_plain_containers, value)
+        return list(items) if isinstance(value, list) else tuple(items)
+    if value is None or isinstance(value, Tensor | bool | int | float | str):
+        return value
+    return tuple(tensor for _, tensor in tensors_by_path(value)) or None

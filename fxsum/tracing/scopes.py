@@ -15,9 +15,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from fxsum import _torch
 from fxsum._utils import limits
 from fxsum._utils.limits import LimitReached
+from fxsum._utils.trees import ATOMS, SEQUENCES
 from fxsum.dag.records import ModuleCall, Nested
 from fxsum.fake.tensor import Fake
-from fxsum.shape_prop.effects import ATOMS, SEQUENCES
 from fxsum.shape_prop.kernels import Kernels
 
 # A list of all layers' caches, passed to each layer, would otherwise make the record quadratic.
@@ -61,7 +61,7 @@ class Scopes:
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """What runs inside is set-up, and no part of the call."""
+        """Record nothing inside, as it is set-up and no part of the call."""
         before, self.is_muted = self.is_muted, True
         try:
             yield
@@ -81,7 +81,7 @@ class Scopes:
             finally:
                 self.module = outer
         start, result = self._kernels.node, None
-        given = tuple([_nested(each) for each in args]), _nested(kwargs) if kwargs else ()
+        given = tuple([_nested(arg) for arg in args]), _nested(kwargs) if kwargs else ()
         number = self.current = len(self.calls)
         self.calls.append(None)  # type: ignore[arg-type]
         self._depth += 1
@@ -142,7 +142,7 @@ class _Watcher:
         return self._scopes.run(self._name, self.__wrapped__, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Watcher:
-        """A copy that `forward` makes of a module runs under the original's name."""
+        """Watch a copy that `forward` makes of a module, under the original's name."""
         module, forward = deepcopy((self._module, self.__wrapped__), memo)
         return _Watcher(self._scopes, self._name, module, forward)
 

@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from fxsum._utils.numbers import whole_number
 from fxsum.dag.measurements import SUMMED, Measurements
-from fxsum.errors import FxsumError, did_you_mean
+from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either
 
 COLUMNS = ("input", "output", "weight", "kernel", *SUMMED, "share")
 DIRECTIONS = ("down", "right")
@@ -70,7 +71,7 @@ class View:
 
 
 def measured(measurements: Measurements, columns: Sequence[str]) -> list[str]:
-    """Those of some columns that a report has figures for."""
+    """Return those of the columns that a report has figures for."""
     if not measurements.traced:
         return [column for column in columns if column not in _NEED_INPUT]
     if measurements.training is None:
@@ -81,27 +82,29 @@ def measured(measurements: Measurements, columns: Sequence[str]) -> list[str]:
 def checked(
     measurements: Measurements, options: Mapping[str, Any], known: Collection[str], user: str
 ) -> View:
-    """The options as a `View`. `known` are those that `user`, such as "tree()", takes."""
+    """Check a view's options. `known` are those that `user`, such as "tree()", takes."""
     for name in options:
         if name not in known:
             raise FxsumError(
                 f"{user} has no option {name!r}. It takes {', '.join(known) or 'none'}."
-                + did_you_mean(name, known)
+                + did_you_mean(name, known),
+                option=name,
             )
     view = View(**options)
-    _check_number("depth", view.depth, 0)
-    _check_number("width", view.width, MIN_WIDTH)
+    for name, number, least in ("depth", view.depth, 0), ("width", view.width, MIN_WIDTH):
+        if number is not None:
+            whole_number(name, number, least)
     for name, flag in (("fold", view.fold), ("rounded", view.rounded)):
         if not isinstance(flag, bool):
-            raise FxsumError(f"{name}={flag!r} is not a flag. Pass True or False.")
+            raise bad_option(name, flag, "is not a flag", "True or False")
     _check_choice("direction", view.direction, DIRECTIONS)
     for name, cost in (("sort", view.sort), ("heat", view.heat)):
         if cost is not None:
             _check_column(measurements, name, cost, SUMMED)
     if view.columns is not None:
         if isinstance(view.columns, str) or not isinstance(view.columns, Sequence):
-            raise FxsumError(
-                f"columns={view.columns!r} is not a list. Pass one such as ['output', 'params']."
+            raise bad_option(
+                "columns", view.columns, "is not a list", "one such as ['output', 'params']"
             )
         for column in view.columns:
             _check_column(measurements, "columns", column, COLUMNS)
@@ -110,34 +113,39 @@ def checked(
     return view
 
 
-def _check_number(name: str, number: object, least: int) -> None:
-    if number is not None and (type(number) is not int or number < least):
-        raise FxsumError(f"{name}={number!r} is not a whole number of {least} or more. Pass one.")
-
-
 def _check_choice(name: str, choice: object, choices: Sequence[str]) -> None:
     if choice not in choices:
         raise FxsumError(
             f"{choice!r} is no choice for {name}. Pass one of {', '.join(choices)}."
-            + did_you_mean(str(choice), choices)
+            + did_you_mean(str(choice), choices),
+            option=name,
+            expected=tuple(choices),
+            got=choice,
         )
 
 
 def _check_column(measurements: Measurements, name: str, column: str, known: Sequence[str]) -> None:
     _check_choice(name, column, known)
     if not measured(measurements, [column]):
-        remedy = 'an input and mode="train"' if column in _NEED_TRAINING else "an input"
-        raise FxsumError(f"This report has no {column!r} for {name}. Make it with {remedy}.")
+        remedy = "an input and " + TRAINING if column in _NEED_TRAINING else "an input"
+        raise FxsumError(
+            f"This report has no {column!r} for {name}. Make it with " + remedy + ".",
+            option=name,
+            got=column,
+        )
 
 
 def _check_focus(measurements: Measurements, focus: object) -> None:
     if not isinstance(focus, str):
         raise FxsumError(
-            f"focus is a {type(focus).__name__}. Pass a module's qualified name, as in 'layers.0'."
+            f"focus is a {type(focus).__name__}. Pass a module's qualified name, as in 'layers.0'.",
+            option="focus",
+            got=focus,
         )
     if focus not in measurements.modules:
         endings = [name for name in measurements.modules if name.endswith(f".{focus}")]
-        raise FxsumError(
-            f"focus={focus!r} names no module. Pass a key of report.modules."
-            + did_you_mean(endings[0] if endings else focus, endings or measurements.modules)
+        expected = either(
+            "a key of report.modules", "a qualified name, as --no-fold --table lists them"
         )
+        hint = did_you_mean(endings[0] if endings else focus, endings or measurements.modules)
+        raise bad_option("focus", focus, "names no module", expected, hint)

@@ -19,3 +19,10 @@ def check(model, *args, **kwargs):
     assert report.params == sum(p.numel() for p in model.parameters())
     assert report.exact, report.notes
     return report
+
+
+def node_sums(traced):
+    """The sums of the costs that a user's pass reads from `fxsum.trace`'s nodes."""
+    records = [node.meta["fxsum"] for node in traced.graph.nodes]
+    names = ("params", "trainable_params", "param_bytes", "macs", "flops", "activation_bytes")
+    return {name: sum(getattr(record, name) for record in records) for name in names}

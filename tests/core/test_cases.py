@@ -2,13 +2,20 @@
 
 import pytest
 import torch
+from torch.fx.passes.shape_prop import TensorMetadata
+from torch.utils._pytree import tree_leaves
 
 import fxsum
 from fxsum.shape_prop import kernels
 from tests.cases import CASES
+from tests.core.checks import node_sums
 from tests.reference import snapshot
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def is_metadata(value):
+    return isinstance(value, TensorMetadata)
 
 
 @each_case
@@ -40,11 +47,14 @@ def test_without_weights(case):
 
 
 @each_case
-def test_same_report_without_caches(case, monkeypatch):
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "train", "optimizer": "adam"}], ids=["eval", "train"]
+)
+def test_same_report_without_caches(case, options, monkeypatch):
     model, args, kwargs = case.build()
-    expected = fxsum.analyze(model, args=args, kwargs=kwargs)
+    expected = fxsum.analyze(model, args=args, kwargs=kwargs, **options)
     monkeypatch.setattr(kernels, "MEMO_SIZE", 0)
-    assert fxsum.analyze(model, args=args, kwargs=kwargs) == expected
+    assert fxsum.analyze(model, args=args, kwargs=kwargs, **options) == expected
 
 
 @each_case
@@ -52,7 +62,11 @@ def test_trace_is_a_sound_graph(case):
     model, args, kwargs = case.build()
     traced = fxsum.trace(model, args=args, kwargs=kwargs)
     traced.graph.lint()
-    assert any("tensor_meta" in node.meta for node in traced.graph.nodes)
+    sums, report = node_sums(traced), fxsum.analyze(model, args=args, kwargs=kwargs)
+    assert sums == {name: getattr(report, name) for name in sums}
+    assert sums["params"] == case.params and case.macs in (None, sums["macs"])
+    described = tree_leaves(list(traced.graph.nodes)[-1].meta["tensor_meta"], is_metadata)
+    assert next((tuple(leaf.shape) for leaf in described if is_metadata(leaf)), None) == case.out
 
 
 def test_views_and_in_place_results_take_no_bytes():

@@ -1,5 +1,7 @@
 """Bad input and failures in `forward` are explained."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -166,3 +168,27 @@ def test_the_partial_report_says_where_it_ends():
     with pytest.raises(fxsum.TraceError) as caught:
         fxsum.analyze(nn.Sequential(nn.Linear(8, 5), nn.Linear(6, 2)), (2, 8))
     assert [(note.code, note.place) for note in caught.value.partial.notes] == [("partial", "1")]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"devices": 0, "mode": "train"}, "a whole number of 1 or more"),
+        ({"mode": "test"}, 'one of "eval", "train"'),
+        ({"dtype": "float33"}, "a dtype"),
+        ({"depth": -1}, "a whole number of 0 or more"),
+        ({"sort": "size"}, ("params", "macs")),
+    ],
+)
+def test_a_bad_option_is_in_the_errors_fields(options, expected):
+    with pytest.raises(fxsum.FxsumError) as caught:
+        fxsum.summary(nn.ReLU(), (1,), **options)
+    for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
+        assert (error.option, error.got) == next(iter(options.items()))
+        assert error.expected == expected or set(expected) < set(error.expected)
+
+
+def test_a_failed_operation_is_in_the_errors_fields():
+    error = failure(nn.Sequential(nn.Linear(3, 2)), (5, 4))
+    assert (error.module, error.expected, error.got) == ("0", 3, (fxsum.Spec((5, 4), "float32"),))
+    assert failure(nn.Conv2d(3, 2, 1), (1, 4, 2, 2)).expected == 3

@@ -52,7 +52,9 @@ def run_until(moment, work):
         nonlocal passed
         # Closing a generator runs no instruction that looks for signals.
         is_closing = event == "call" and frame.f_code.co_flags & 0x20
-        if event in ("call", "c_return") and not is_closing and argument is not sys.setprofile:
+        # Once torch.compile has run, each module has a finalizer of dynamo's, which we cannot help.
+        is_spared = is_closing or "_dynamo" in frame.f_code.co_filename
+        if event in ("call", "c_return") and not is_spared and argument is not sys.setprofile:
             passed += 1
             if passed == moment:
                 raise KeyboardInterrupt

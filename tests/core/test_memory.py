@@ -62,7 +62,9 @@ def test_peaks(name):
     model, x = MODELS[name]()
     report = fxsum.analyze(model, x)
     assert report.peak_bytes == pytest.approx(real_peak(model, x), rel=0.02)
-    assert sum(astuple(report.peak)[1:]) == report.peak_bytes
+    assert report.peak.weights == sum(parameter.nbytes for parameter in model.parameters())
+    assert report.peak.buffers == sum(buffer.nbytes for buffer in model.buffers())
+    assert report.peak.inputs == x.nbytes
     assert max(live for _, live in report.graph.nodes(data="live_bytes")) == report.peak_bytes
     training = fxsum.analyze(model, x, mode="train", optimizer="adamw").training
     assert training.peak_bytes == pytest.approx(real_training_peak(model, x), rel=0.02)

@@ -167,3 +167,39 @@ def test_registration_hooks():
     for what in "module", "parameter":
         with getattr(nn.modules.module, f"register_module_{what}_registration_hook")(print):
             assert print in _torch.registration_hooks(what).values()
+
+
+@torch.library.custom_op("fxsum_contract::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    ("pattern", "call"),
+    [
+        (_torch.NO_KERNEL_FOR_DTYPE, lambda x: x.long().softmax(0)),
+        (_torch.NO_META_KERNEL, lambda x: opaque(x.to("meta"))),
+        (_torch.NO_META_KERNEL, lambda x: x.to("meta").sum().item()),
+        (_torch.WANTS_INTEGERS, lambda x: x[x]),
+        (_torch.WANTS_INTEGERS, lambda x: x.gather(0, x)),
+        (_torch.WANTS_BOOLEANS, lambda x: x.masked_fill(x, 0)),
+        (_torch.ABOUT_DTYPES, lambda x: x @ x.double()),
+        (_torch.WANTS_AUTOGRAD, lambda x: x.sum().backward()),
+    ],
+)
+def test_torchs_wording(pattern, call):
+    with pytest.raises((RuntimeError, IndexError), match=pattern):
+        call(torch.eye(2))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_torchs_wording_without_a_gpu():
+    with pytest.raises((RuntimeError, AssertionError), match=_torch.WANTS_STAND_INS):
+        torch.cuda.current_device()
+
+
+def test_a_node_can_be_removed_again():
+    graph = fx.Graph()
+    x = _torch.append_node(graph, "x", "placeholder", "x", (), {})
+    _torch.remove_node(_torch.append_node(graph, "y", "call_function", torch.neg, (x,), {}))
+    assert (list(graph.nodes), len(graph.nodes), x.users) == ([x], 1, {})

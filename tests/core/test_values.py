@@ -96,7 +96,7 @@ def test_text_and_checks_steer_nothing(capsys):
         return x + 1
 
     assert fxsum.analyze(forward, (2,)).exact
-    assert "placeholder tensor 2 float32" in capsys.readouterr().out
+    assert "fake tensor 2 float32" in capsys.readouterr().out
 
 
 def test_a_real_input_can_fail_a_check():

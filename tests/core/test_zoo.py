@@ -14,6 +14,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 import fxsum
 from fxsum.shape_prop import kernels
 from tests import zoo
+from tests.core.checks import node_sums
 
 for library in ("torchvision", "timm", "transformers", "diffusers"):
     pytest.importorskip(library)
@@ -42,9 +43,9 @@ def test_published_numbers(name):
         assert list(report.outputs[0].shape) == answer["output"]
 
     assert nx.is_directed_acyclic_graph(report.graph)
-    for column in ("params", "macs", "flops", "activation_bytes"):
-        total = sum(value for _, value in report.graph.nodes(data=column))
-        assert total == getattr(report, column) == getattr(report.modules[""], column)
+    model, args, kwargs = zoo.build(name)
+    sums = node_sums(fxsum.trace(model, args=args, kwargs=kwargs))
+    assert sums == {figure: getattr(report, figure) for figure in sums}
 
 
 def test_resnet50_activations():
@@ -79,6 +80,15 @@ def test_same_report_without_caches(name, monkeypatch):
     expected = report_of(name)
     monkeypatch.setattr(kernels, "MEMO_SIZE", 0)
     assert report_of.__wrapped__(name) == expected
+
+
+@pytest.mark.parametrize("name", ["resnet50", "gpt2", "switch", "nn_lstm"])
+def test_same_training_step_without_caches(name, monkeypatch):
+    model, args, kwargs = zoo.build(name)
+    step = {"args": args, "kwargs": kwargs, "mode": "train", "optimizer": "adamw"}
+    expected = fxsum.analyze(model, **step)
+    monkeypatch.setattr(kernels, "MEMO_SIZE", 0)
+    assert fxsum.analyze(model, **step) == expected
 
 
 @pytest.mark.parametrize("name", ["resnet50", "vit_b_16", "swin_t", "gpt2", "nn_lstm"])

@@ -97,3 +97,15 @@ def test_any_damage_is_refused_or_harmless(tmp_path_factory, random, junk):
     except fxsum.FxsumError:
         return
     assert str(report) and report.table() and report.diagram().source
+
+
+def test_a_version_1_file_is_migrated_whole(tmp_path):
+    old = json.loads((KEPT / "version1.json").read_text())
+    fxsum.load(KEPT / "version1.json").save(tmp_path / "again.json")
+    new = json.loads((tmp_path / "again.json").read_text())
+    assert new["version"] == VERSION
+    for key in old.keys() - {"version"}:
+        kept = (
+            {name: new[key][name] for name in old[key]} if isinstance(old[key], dict) else new[key]
+        )
+        assert kept == old[key], key

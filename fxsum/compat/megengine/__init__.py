@@ -44,7 +44,9 @@ class StatsDetails(NamedTuple):
 def _arguments(model: nn.Module, inputs: Any, input_shapes: Any) -> Sequence[Any]:
     if inputs is None:
         return [Spec(shape) for shape in shapes_of(input_shapes, ValueError)]
-    floating = (each.dtype for each in model.parameters() if each.is_floating_point())
+    floating = (
+        parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()
+    )
     given = list(inputs) if isinstance(inputs, tuple | list) else [inputs]
     return list(with_tensors(given, next(floating, torch.float32)))
 

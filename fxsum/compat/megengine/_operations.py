@@ -13,7 +13,7 @@ from fxsum.dag.records import ModuleCall
 
 
 def _classes(*patterns: str) -> tuple[type[nn.Module], ...]:
-    return tuple(getattr(nn, each.format(rank)) for each in patterns for rank in (1, 2, 3))
+    return tuple(getattr(nn, pattern.format(rank)) for pattern in patterns for rank in (1, 2, 3))
 
 
 _PRODUCTS: tuple[type[nn.Module], ...] = (nn.Linear, *_classes("Conv{}d", "ConvTranspose{}d"))

@@ -82,7 +82,7 @@ def parameter_table(study: Study, bar_length: int) -> Table:
     order = {name: place for place, name in enumerate(holders)}
     tensors = dict(study.modules[""].named_parameters())
     rows = []
-    for weight in sorted(study.parameters, key=lambda each: order.get(each.module, len(order))):
+    for weight in sorted(study.parameters, key=lambda record: order.get(record.module, len(order))):
         key = printable(weight.name.rpartition(".")[2])
         rows.append(
             {
@@ -118,7 +118,9 @@ def activation_table(
     counts = Counter(call.module for call in calls)
     # Where values steered the real run another way, its calls cannot be paired with the report's.
     paired = {
-        name: iter(each) for name, each in (moments or {}).items() if len(each) == counts[name]
+        name: iter(values)
+        for name, values in (moments or {}).items()
+        if len(values) == counts[name]
     }
     rows = []
     for call in calls:

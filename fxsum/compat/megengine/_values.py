@@ -15,10 +15,9 @@ from torch.nn.parameter import is_lazy
 
 from fxsum import _torch
 from fxsum._utils.isolation import isolated
+from fxsum._utils.trees import rebuilt, tensors_by_path
 from fxsum.fake.operators import run_with_own_draws
 from fxsum.model.copying import Copier
-from fxsum.model.inputs import tensors_by_path
-from fxsum.shape_prop.effects import rebuilt
 
 Moments = dict[str, str]
 UNKNOWN: Moments = {"mean": "", "std": ""}
@@ -42,9 +41,9 @@ def with_tensors(value: Any, floating: torch.dtype) -> Any:
         tensor = torch.from_numpy(value.copy())
         return tensor.to(floating) if tensor.is_floating_point() else tensor
     if isinstance(value, tuple | list):
-        return rebuilt(value, [with_tensors(each, floating) for each in value])
+        return rebuilt(value, [with_tensors(item, floating) for item in value])
     if isinstance(value, Mapping):
-        items = {key: with_tensors(each, floating) for key, each in value.items()}
+        items = {key: with_tensors(item, floating) for key, item in value.items()}
         return value if all(items[key] is value[key] for key in items) else items
     return value
 
@@ -83,7 +82,9 @@ def activation_moments(
     found: dict[str, list[Moments]] = {name: [] for name in names}
 
     def record(name: str, module: nn.Module, args: Any, result: Any) -> None:
-        found[name].append(moments_of(next((each for _, each in tensors_by_path(result)), None)))
+        found[name].append(
+            moments_of(next((tensor for _, tensor in tensors_by_path(result)), None))
+        )
 
     accelerator = "cuda" if device.type == "cpu" else device.type
     devices = {tensor.device.index or 0 for tensor in held if tensor.device.type == accelerator}
@@ -93,12 +94,12 @@ def activation_moments(
     ):
         try:
             copier = Copier(_clone)
-            twin = copier.copy(model).eval()
+            duplicate = copier.copy(model).eval()
             arguments = Copier(partial(_clone, device=device), copier).copy(list(inputs))
         except _NoValues:
             return {}
         for name in found:
-            twin.get_submodule(name).register_forward_hook(partial(record, name))
+            duplicate.get_submodule(name).register_forward_hook(partial(record, name))
         with _OwnDraws():
-            twin(*arguments)
+            duplicate(*arguments)
     return found

@@ -67,7 +67,7 @@ def _sizes_in(data: Any) -> Any:
     if isinstance(data, Mapping):
         return {key: _sizes_in(value) for key, value in data.items()}
     if isinstance(data, tuple | list):
-        return [_sizes_in(each) for each in data]
+        return [_sizes_in(item) for item in data]
     return getattr(data, "shape", data)
 
 
@@ -111,5 +111,5 @@ def inputs_of(input_size: Any, input_data: Any, batch_dim: int | None, dtypes: A
             raise refusal(TypeError, f"dtypes is {dtypes!r}. Pass a list, as in [torch.long].")
         if not dtypes:
             raise refusal(RuntimeError, "dtypes is empty. Pass one for each input.")
-        specs = typed(specs, [dtype_of(each, ValueError) for each in dtypes], RuntimeError)
+        specs = typed(specs, [dtype_of(dtype, ValueError) for dtype in dtypes], RuntimeError)
     return Inputs(specs, {}, sizes if is_nested(input_size) else [tuple(input_size)])

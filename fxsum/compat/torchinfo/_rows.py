@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from numbers import Integral
+from typing import Any
 
 import torch
 from torch import nn
 
+from fxsum._utils.numbers import is_whole
 from fxsum.compat._layers import is_childless
 from fxsum.compat._study import Study
 from fxsum.compat.torchinfo.layer_info import LayerInfo
@@ -16,8 +17,8 @@ from fxsum.errors import printable
 
 
 def _kernel_size(module: nn.Module) -> int | list[int] | None:
-    size = getattr(module, "kernel_size", None)
-    if isinstance(size, Integral):
+    size: Any = getattr(module, "kernel_size", None)
+    if is_whole(size):
         return int(size)
     return list(size) if isinstance(size, tuple | list) else None
 
@@ -64,7 +65,7 @@ class _Rows:
             kernel_size=_kernel_size(module),
             _weights=self._study.held(name),
             contains_lazy_param=bool(self._lazy)
-            and any(each in self._lazy for _, each in self._study.descendants(name)),
+            and any(below in self._lazy for _, below in self._study.descendants(name)),
         )
         if parent is not None:
             parent._below.append(row)
@@ -89,7 +90,7 @@ class _Rows:
     def _path(self, caller: str, name: str) -> tuple[str, ...]:
         """The attributes that lead to a module from its caller; none if it was only lent to it."""
         if caller not in self._paths:
-            self._paths[caller] = {each: path for path, each in self._study.descendants(caller)}
+            self._paths[caller] = {below: path for path, below in self._study.descendants(caller)}
         return self._paths[caller].get(name, ())
 
     def _add_call(self, call: ModuleCall, caller: LayerInfo) -> LayerInfo:
@@ -129,7 +130,7 @@ class _Rows:
     def find_leftovers(self) -> None:
         study, leftovers = self._study, {}
         for name in self._listed:
-            unlisted = study.descendants(name, lambda each: each not in self._listed)
+            unlisted = study.descendants(name, lambda below: below not in self._listed)
             shown = {
                 weight
                 for _, part in unlisted
@@ -137,7 +138,7 @@ class _Rows:
                 if child in self._listed
                 for weight in study.held(child).values()
             }
-            leftovers[name] = [each for each in study.held(name).values() if each not in shown]
+            leftovers[name] = [held for held in study.held(name).values() if held not in shown]
         for row, name in self._names.items():
             row._leftover = leftovers[name]
 

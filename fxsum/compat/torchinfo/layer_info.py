@@ -44,7 +44,7 @@ class LayerInfo:
     @property
     def children(self) -> list[LayerInfo]:
         """The rows of every level below it, in the table's order."""
-        return [each for child in self._below for each in (child, *child.children)]
+        return [row for child in self._below for row in (child, *child.children)]
 
     @property
     def inner_layers(self) -> dict[str, dict[ColumnSettings, str]]:

@@ -40,7 +40,7 @@ class ModelStatistics:
     def to_readable(num: int, units: Units = Units.AUTO) -> tuple[Units, float]:
         """The unit and the number in it. `AUTO` picks the largest that fits, from millions up."""
         if units == Units.AUTO:
-            fitting = (each for each in (Units.TERABYTES, Units.GIGABYTES) if num >= _FACTORS[each])
+            fitting = (unit for unit in (Units.TERABYTES, Units.GIGABYTES) if num >= _FACTORS[unit])
             units = next(fitting, Units.MEGABYTES)
         return units, num / _FACTORS[units]
 

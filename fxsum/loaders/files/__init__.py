@@ -49,11 +49,13 @@ def _in_folder(path: Path, request: Request) -> Any:
     if folder.find("config.json") or folder.find(PIPELINE_INDEX):
         return model_in_repository(folder, request)
     indexes = sorted(path.glob("*.safetensors.index*.json"))
-    checkpoints = indexes or sorted({shards_beside(each)[0] for each in path.glob("*.safetensors")})
+    checkpoints = indexes or sorted(
+        {shards_beside(shard)[0] for shard in path.glob("*.safetensors")}
+    )
     if len(checkpoints) == 1:
         return _in_file(checkpoints[0], request)
     others = checkpoints or sorted(path.glob("*/config.json"))
     if others:
-        names = ", ".join(str(each.relative_to(path)) for each in others[:8])
+        names = ", ".join(str(other.relative_to(path)) for other in others[:8])
         raise FxsumError(f"{path} has no config.json of its own. Name one of its files: {names}.")
     raise FxsumError(f"{path} has no config.json and no .safetensors file. Name a model's folder.")

@@ -52,7 +52,7 @@ def exported_model(path: Path, request: Request) -> nn.Module:
             return _unpickled(path, request)
         raise FxsumError(
             f"{path} {error}, so only torch.export.load can open it. That unpickles, which can "
-            f"run any code. If you trust the file, pass {UNPICKLE}."
+            f"run any code. If you trust the file, pass " + UNPICKLE + "."
         ) from error
     except (zipfile.BadZipFile, LookupError, ValueError, TypeError, AttributeError) as error:
         raise FxsumError(
@@ -98,9 +98,9 @@ def _read(archive: zipfile.ZipFile, path: Path, request: Request) -> nn.Module:
 def _nodes(graph: Json) -> Iterator[Json]:
     for node in graph["nodes"]:
         yield node
-        for each in node["inputs"]:
-            if "as_graph" in each["arg"]:
-                yield from _nodes(each["arg"]["as_graph"]["graph"])
+        for entry in node["inputs"]:
+            if "as_graph" in entry["arg"]:
+                yield from _nodes(entry["arg"]["as_graph"]["graph"])
 
 
 def _assembled(program: Json, ranges: Json, payloads: Json, request: Request) -> nn.Module:
@@ -187,7 +187,7 @@ def _weight(name: str, payload: Json, made: dict[object, torch.Tensor]) -> torch
     view = json.dumps([meta["sizes"], meta["strides"], meta["storage_offset"], meta["dtype"]])
     key = (payload["path_name"], view, payload["is_param"]) if payload["stored"] else name
     if key not in made:
-        sizes, strides = ([each["as_int"] for each in meta[part]] for part in ("sizes", "strides"))
+        sizes, strides = ([size["as_int"] for size in meta[part]] for part in ("sizes", "strides"))
         tensor = torch.empty_strided(sizes, strides, dtype=DTYPES[meta["dtype"]], device="meta")
         made[key] = nn.Parameter(tensor, meta["requires_grad"]) if payload["is_param"] else tensor
     return made[key]

@@ -198,9 +198,9 @@ def _step(node: Json) -> _Step | None:
     function = _function(node["target"])
     if function is None:
         return None
-    is_positional = [each.get("kind") == 1 or not each["name"] for each in node["inputs"]]
-    given = [(each["name"], _decoded(each["arg"])) for each in node["inputs"]]
-    outputs = [_decoded(each) for each in node["outputs"]]
+    is_positional = [entry.get("kind") == 1 or not entry["name"] for entry in node["inputs"]]
+    given = [(entry["name"], _decoded(entry["arg"])) for entry in node["inputs"]]
+    outputs = [_decoded(entry) for entry in node["outputs"]]
     if node["target"] in _WITH_SUBGRAPHS and len(outputs) == 1 and isinstance(outputs[0], _Name):
         outputs = [outputs]  # a subgraph always returns a list
     return _Step(
@@ -220,8 +220,8 @@ class Graph:
     """A checked graph. Nothing in it is evaluated as Python."""
 
     def __init__(self, graph: Json) -> None:
-        self.inputs = [getattr(_decoded(each), "name", "") for each in graph["inputs"]]
-        self.outputs = [_decoded(each) for each in graph["outputs"]]
+        self.inputs = [getattr(_decoded(entry), "name", "") for entry in graph["inputs"]]
+        self.outputs = [_decoded(entry) for entry in graph["outputs"]]
         self.steps = [step for node in graph["nodes"] if (step := _step(node))]
         self.last_use = {
             name: index for index, step in enumerate(self.steps) for name in step.reads
@@ -286,5 +286,5 @@ class _Run:
         if isinstance(target, _Name):
             self.values[target.name] = result
         elif isinstance(target, list) and target:
-            for each, item in zip(target, result, strict=True):
-                self._keep(each, item)
+            for part, item in zip(target, result, strict=True):
+                self._keep(part, item)

@@ -23,7 +23,8 @@ def pickled_model(path: Path, request: Request) -> Any:
     if not request.unpickle:
         raise FxsumError(
             f"{path} is a pickle, and opening one can run any code. If you trust the file, pass "
-            f"{UNPICKLE}; or name the model's code, config.json or .safetensors file."
+            + UNPICKLE
+            + "; or name the model's code, config.json or .safetensors file."
         )
     request.refuse_config("is already built")
     with failing_as(f"{path} cannot be unpickled"):
@@ -35,7 +36,7 @@ def pickled_model(path: Path, request: Request) -> Any:
     if isinstance(found, nn.Module):
         return found
     entries = found.items() if isinstance(found, Mapping) else ()
-    tensors = {str(name): each for name, each in entries if isinstance(each, torch.Tensor)}
+    tensors = {str(name): saved for name, saved in entries if isinstance(saved, torch.Tensor)}
     if not tensors:
         raise FxsumError(f"{path} holds a {type(found).__name__}, not a model or a state dict.")
     return checkpoint_of(tensors)

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 
+from fxsum._utils.numbers import is_shape
 from fxsum._utils.signatures import named_parameters
 from fxsum.errors import FxsumError
 from fxsum.loaders.inputs.diffusers_inputs import diffusers_guesses
 from fxsum.loaders.inputs.guesses import Situation, first_that_runs
+from fxsum.loaders.inputs.text import warn_of_positions
 from fxsum.loaders.inputs.transformers_inputs import transformers_guesses
-from fxsum.loaders.request import Request
+from fxsum.loaders.request import GIVE_INPUTS, Request, both
 from fxsum.spec import Spec
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]
 
 _GUESSERS = (
     ("transformers.modeling_utils", "PreTrainedModel", transformers_guesses),
@@ -24,57 +26,57 @@ _GUESSERS = (
 )
 
 
-def choose_inputs(model: Any, request: Request) -> Call:
+def choose_inputs(model: Any, request: Request) -> ArgsAndKwargs:
     """The inputs that were given, and for a library's model the others that it needs."""
-    args = tuple(_resized(_as_input(each), request) for each in request.args)
-    kwargs = {name: _resized(each, request) for name, each in request.kwargs.items()}
+    args = tuple(_resized(Spec(arg) if is_shape(arg) else arg, request) for arg in request.args)
+    kwargs = {name: _resized(value, request) for name, value in request.kwargs.items()}
     if request.infer_inputs:
         args, kwargs = _completed(model, args, kwargs, request)
     if request.infer_inputs and not args and not kwargs and (request.batch or request.seq):
         raise FxsumError(
             f"{request.name} does not state its inputs, so batch and seq have nothing to change. "
-            "Give the inputs with args= (-i), as in -i 8x3x224x224."
+            f"Give the inputs with " + GIVE_INPUTS + ", as in -i 8x3x224x224."
         )
     if request.seq is not None and not request.uses_seq and (args or kwargs):
         raise FxsumError(
-            f"{request.name} takes no sequence that seq (--seq) could set. Leave it out, or give "
-            "the input's whole shape with args= (-i)."
+            f"{request.name} takes no sequence that "
+            + both("seq", "--seq")
+            + " could set. Leave it out, or give "
+            "the input's whole shape with " + GIVE_INPUTS + "."
         )
     return args, kwargs
 
 
-def _completed(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], request: Request) -> Call:
+def _completed(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], request: Request
+) -> ArgsAndKwargs:
     for module, base, guesses in _GUESSERS:
         # A library that was never imported cannot have made the model.
         if module in sys.modules and isinstance(model, getattr(sys.modules[module], base)):
             placed = dict(zip(named_parameters(model), args, strict=False))
             situation = Situation(model, request, placed | kwargs)
             found = first_that_runs(situation, guesses)
-            return args, {name: each for name, each in found.items() if name not in placed}
+            if guesses is transformers_guesses:
+                warn_of_positions(situation, found)
+            return args, {name: value for name, value in found.items() if name not in placed}
     if args or kwargs:
         return args, kwargs
     return request.example or _lightning_example(model, request)
 
 
-def _lightning_example(model: Any, request: Request) -> Call:
+def _lightning_example(model: Any, request: Request) -> ArgsAndKwargs:
     """PyTorch Lightning's convention for a model that states its own inputs."""
     example = getattr(model, "example_input_array", None)
     if example is None:
         return (), {}
     if isinstance(example, Mapping):
-        return (), {name: _resized(_described(each), request) for name, each in example.items()}
+        return (), {name: _resized(_described(value), request) for name, value in example.items()}
     items = example if isinstance(example, tuple) else (example,)
-    return tuple(_resized(_described(each), request) for each in items), {}
+    return tuple(_resized(_described(item), request) for item in items), {}
 
 
 def _described(value: Any) -> Any:
     return Spec(value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
-
-
-def _as_input(value: Any) -> Any:
-    """As in `analyze`, a positional tuple of ints is a shape."""
-    is_shape = isinstance(value, tuple) and value and all(type(size) is int for size in value)
-    return Spec(value) if is_shape else value
 
 
 def _resized(value: Any, request: Request) -> Any:

@@ -75,21 +75,23 @@ def _spectrograms(situation: Situation, settings: Settings) -> Iterator[Inputs]:
     # Whisper's encoder, which many models borrow, takes exactly twice its positions.
     fixed = 2 * settings.size("max_source_positions")
     free = _length(situation, _SECONDS * _FRAMES_A_SECOND)
-    stated = [settings.size(each) for each in _BINS if settings.size(each)]
+    stated = [settings.size(key) for key in _BINS if settings.size(key)]
     for bins in dict.fromkeys([*stated, 80, 128, *_first_width(situation.model)]):
         layouts = [((batch, bins, fixed), fixed)] if fixed else []
         layouts += [((batch, free, bins), free), ((batch, bins, free), free)]
         for shape, frames in [*layouts, ((batch, 1, free, bins), free)]:
-            masks = {each: Spec((batch, frames), torch.bool) for each in _MASKS}
+            masks = {mask: Spec((batch, frames), torch.bool) for mask in _MASKS}
             yield {name: Spec(shape)} | situation.accepted(**masks)
 
 
 def _first_width(model: nn.Module) -> list[int]:
     """Some processors stack neighbouring frames, and only the first layer shows how many."""
-    towers = [each for name, each in model.named_modules() if "audio" in name or "encoder" in name]
+    towers = [
+        layer for name, layer in model.named_modules() if "audio" in name or "encoder" in name
+    ]
     layers = (nn.Linear, nn.LayerNorm, nn.Conv1d)
     firsts = (
-        next((each for each in owner.modules() if isinstance(each, layers)), None)
+        next((module for module in owner.modules() if isinstance(module, layers)), None)
         for owner in [model, *towers[:1]]
     )
-    return [width for each in firsts if each is not None and (width := width_read_by(each))]
+    return [width for first in firsts if first is not None and (width := width_read_by(first))]

@@ -10,7 +10,7 @@ from fxsum.spec import Spec
 
 SOUND_STEPS = 128
 _TEXT_LENGTH = 77
-# Widths that no model has, so that an error's message shows which input it is about.
+# Widths that no model has, so that an error shows which input it is about.
 _UNKNOWN_WIDTHS = (1009, 1013, 1019, 1021, 1031, 1033, 1039, 1049)
 
 
@@ -40,9 +40,9 @@ class Conditioning:
         unknown = _UNKNOWN_WIDTHS[len(self._widths) % len(_UNKNOWN_WIDTHS)]
         return self._widths.setdefault(name, self.stated(*keys) or unknown)
 
-    def replace_width(self, mentioned: set[int], wanted: int) -> bool:
+    def replace_width(self, refused: set[int], wanted: int) -> bool:
         for name, width in self._widths.items():
-            if width in mentioned and width != wanted and name not in self._repaired:
+            if width in refused and width != wanted and name not in self._repaired:
                 self._widths[name] = wanted
                 self._repaired.add(name)
                 return True

@@ -50,7 +50,7 @@ def usual_arguments(call: Conditioning) -> Inputs:
     """A value for each argument whose name is known. The first is the main input, whatever its."""
     found: Inputs = {}
     for place, name in enumerate(call.situation.takes):
-        maker = next((each for names, each in _RULES if names.fullmatch(name)), None)
+        maker = next((candidate for names, candidate in _RULES if names.fullmatch(name)), None)
         found[name] = (maker or _main)(call, name) if maker or place == 0 else None
     return found
 

@@ -6,7 +6,6 @@ looked up; for the rest, a trial shows which layer reads the input, and that lay
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from fxsum.errors import TraceError
@@ -31,7 +30,7 @@ def diffusers_guesses(situation: Situation) -> Iterator[Guess]:
                 break
             if _repair(conditioning, guess.failure):
                 continue
-            if conditioning.masks_text or not re.search("mask|NoneType", str(guess.failure)):
+            if conditioning.masks_text:
                 break
             conditioning.masks_text = True
 
@@ -50,5 +49,5 @@ def _repair(conditioning: Conditioning, failure: TraceError) -> bool:
         wanted = width_read_by(conditioning.situation.model.get_submodule(failure.module))
     except AttributeError:
         return False
-    mentioned = {int(each) for each in re.findall(r"\b\d+\b", str(failure).splitlines()[0])}
-    return wanted is not None and conditioning.replace_width(mentioned, wanted)
+    sizes = {size for tensor in failure.got or () for size in tensor.shape}
+    return wanted is not None and conditioning.replace_width(sizes, wanted)

@@ -12,8 +12,8 @@ from torch import nn
 
 from fxsum._utils.signatures import named_parameters, required_parameters
 from fxsum._utils.units import format_shape
-from fxsum.errors import FxsumError, TraceError
-from fxsum.loaders.request import SET_CONFIG, Request
+from fxsum.errors import FxsumError, TraceError, joined
+from fxsum.loaders.request import NO_INPUTS, SET_CONFIG, Request, both
 from fxsum.report import measurements_of
 
 Inputs = dict[str, Any]
@@ -92,7 +92,9 @@ def first_that_runs(
     """The given inputs if they are enough, and otherwise with the first guess that helps."""
     model, given = situation.model, situation.given
     # A named dimension is for `fxsum.scaling`, and cannot be tried.
-    if any(isinstance(size, str) for each in given.values() for size in getattr(each, "shape", ())):
+    if any(
+        isinstance(size, str) for value in given.values() for size in getattr(value, "shape", ())
+    ):
         return given
     if given and failure_of(model, given) is None:
         return given
@@ -147,24 +149,26 @@ def _explanation(situation: Situation, furthest: Guess | None) -> str:
     if not parts:
         return (
             f"{situation.request.name} has no forward of its own, so there is nothing to call. "
-            "Count its parameters with infer_inputs=False (--no-inputs)."
+            f"Count its parameters with " + NO_INPUTS + "."
         )
     first = [*needs, *optional][0]
     is_picture = "pixel" in first or first == "sample"
     shape = (1, 128) if "ids" in first else (1, 3, 224, 224) if is_picture else (1, 64, 512)
     dtype = "long" if "ids" in first else "float32"
+    example = both(
+        f"kwargs={{{first!r}: fxsum.Spec({shape}, {dtype!r})}}",
+        f"-i {first}={'x'.join(map(str, shape))}:{dtype}",
+    )
     lines = [
         f"fxsum cannot work out the inputs of {situation.request.name}. "
         f"{type(situation.model).__name__}.forward {' and '.join(parts)}.",
-        "  Give each by name with its own shape, as in "
-        f"kwargs={{{first!r}: fxsum.Spec({shape}, {dtype!r})}} "
-        f"(-i {first}={'x'.join(map(str, shape))}:{dtype}),",
-        "  or count the parameters alone with infer_inputs=False (--no-inputs).",
+        "  Give each by name with its own shape, as in " + example + ",",
+        "  or count the parameters alone with " + NO_INPUTS + ".",
     ]
     if furthest is not None:
         tried = ", ".join(f"{name} {_shown(value)}" for name, value in furthest.inputs.items())
         lines += [
             f"  With {tried}: {str(furthest.failure).splitlines()[0]}",
-            f"  If the config is at fault, change it with {SET_CONFIG}.",
+            "  If the config is at fault, change it with " + SET_CONFIG + ".",
         ]
-    return "\n".join(lines)
+    return joined(lines, "\n")

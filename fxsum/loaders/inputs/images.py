@@ -52,7 +52,7 @@ def _sizes(situation: Situation, settings: Settings) -> list[tuple[int, int]]:
         stated = [stated.get("height"), stated.get("width")]
     sides = list(stated) if isinstance(stated, list | tuple) else [stated]
     sizes = (
-        [(sides[-2:][0], sides[-1])] if sides and all(type(each) is int for each in sides) else []
+        [(sides[-2:][0], sides[-1])] if sides and all(type(side) is int for side in sides) else []
     )
     usual = [_DETECTION_SIDE] if is_detector else []
     usual += [_USUAL_SIDE, settings.size("patch_size", default=16) * _PATCHES_A_SIDE, 768]
@@ -79,7 +79,7 @@ def _whole_images(situation: Situation, settings: Settings) -> Iterator[Inputs]:
             yield {"pixel_values": Spec((batch, frames, *image))} | others
         if resolutions := settings.get("image_grid_pinpoints"):
             # The image is cut into tiles at the smallest resolution, after a thumbnail of it all.
-            whole = min(resolutions, key=lambda each: each[0] * each[1])
+            whole = min(resolutions, key=lambda size: size[0] * size[1])
             tiles = 1 + whole[0] // height * (whole[1] // width)
             sizes = {"image_sizes": torch.tensor([list(whole)] * batch)}
             yield {"pixel_values": Spec((batch, tiles, *image))} | sizes

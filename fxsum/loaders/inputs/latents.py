@@ -50,7 +50,7 @@ def _orders(situation: Situation) -> list[str]:
     name = type(situation.model).__name__
     convolutions = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
     first = next(
-        (each for each in situation.model.modules() if isinstance(each, convolutions)), None
+        (module for module in situation.model.modules() if isinstance(module, convolutions)), None
     )
     video, flat = ["bcfhw", "bfchw", "bfhwc"], ["bnc", "bcn"]
     if situation.takes.keys() & _PACKED_BY:
@@ -110,7 +110,7 @@ def latents_like(shape: tuple[int, ...], situation: Situation) -> list[Latent]:
         if len(axes) == len(shape):
             size = dict(zip(axes, shape, strict=True))
             count = size.get("n", 1)
-            rows = next(each for each in range(int(count**0.5), 0, -1) if count % each == 0)
+            rows = next(side for side in range(int(count**0.5), 0, -1) if count % side == 0)
             plane = (size.get("h", rows), size.get("w", count // rows))
             found.append(Latent(axes, size["b"], size.get("f", 1), *plane))
     return found

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
+from fxsum.api import analyze
+from fxsum.errors import FxsumError
 from fxsum.loaders.inputs.guesses import Inputs, Situation
 from fxsum.loaders.inputs.settings import Settings
 from fxsum.spec import Spec
@@ -32,13 +34,12 @@ def text_inputs(situation: Situation, marks: list[Placeholders]) -> Iterator[Inp
     if not takes.keys() & {"input_ids", "decoder_input_ids"}:
         yield {}
         return
-    reserved = sum(each.length for each in marks)
+    reserved = sum(mark.length for mark in marks)
     usual = min(_USUAL_LENGTH, settings.size(*_POSITIONS, default=_USUAL_LENGTH))
     length = situation.length(reserved + usual)
     given = situation.given_shape("input_ids")
     if length <= reserved:
         return
-    _check_positions(situation, settings, length)
     shape = (situation.batch, given[1] if len(given) > 1 else length)
     inputs: Inputs = {}
     if "input_ids" in takes:
@@ -73,31 +74,27 @@ def _marked(situation: Situation, shape: tuple[int, int], marks: list[Placeholde
     """One sample's ids, with placeholders after the first, shared by the whole batch."""
     ids, kinds = torch.ones(shape[1], dtype=torch.long), torch.zeros(shape[1], dtype=torch.long)
     start = 1
-    for each in marks:
-        ids[start : start + each.length] = each.token
-        kinds[start : start + each.length] = each.kind == "image"
-        start += each.length
+    for mark in marks:
+        ids[start : start + mark.length] = mark.token
+        kinds[start : start + mark.length] = mark.kind == "image"
+        start += mark.length
     marked = situation.accepted(input_ids=ids, mm_token_type_ids=kinds)
     return {name: row.repeat(shape[0], 1) for name, row in marked.items()}
 
 
-def _check_positions(situation: Situation, settings: Settings, length: int) -> None:
-    """Nothing checks an index into a table that has no values, so the trace would not fail."""
-    most = settings.size(*_POSITIONS, "max_target_positions")
-    if not 0 < most < length:
+def warn_of_positions(situation: Situation, inputs: Inputs) -> None:
+    """Add a caution if `seq` is past the config's positions, and a trace looks up such a row."""
+    request = situation.request
+    most = Settings(situation.model.config, "text").size(*_POSITIONS, "max_target_positions")
+    if not 0 < most < (request.seq or 0):
         return
-    for name, module in situation.model.named_modules():
-        is_table = isinstance(module, nn.Embedding) and 0 <= module.num_embeddings - most <= 2
-        caution = (
-            f"{situation.request.name} has learnt {most} positions, so a real call with {length} "
-            "tokens would fail. The numbers are those of a model with enough positions."
-        )
-        if (
-            is_table
-            and ("pos" in name or "wpe" in name)
-            and caution not in situation.request.cautions
-        ):
-            situation.request.cautions.append(caution)
+    with suppress(FxsumError):
+        notes = analyze(situation.model, kwargs=inputs).notes
+        if any(note.code == "out-of-range" for note in notes):
+            request.cautions.append(
+                f"{request.name} has learnt {most} positions, so a real call with {request.seq} "
+                "tokens would fail. The numbers are those of a model with enough positions."
+            )
 
 
 def companions(situation: Situation, inputs: Inputs) -> Inputs:

@@ -37,7 +37,9 @@ class _Medium:
 
 def transformers_guesses(situation: Situation) -> Iterator[Guess]:
     """With every kind of input that the model takes; failing that, with fewer."""
-    layouts = {kind: found for kind, each in _MEDIA.items() if (found := list(each(situation)))}
+    layouts = {
+        kind: found for kind, layouts_of in _MEDIA.items() if (found := list(layouts_of(situation)))
+    }
     options = [ways for kind in layouts if (ways := _media(situation, kind, layouts[kind]))]
     read = [
         kind
@@ -46,16 +48,16 @@ def transformers_guesses(situation: Situation) -> Iterator[Guess]:
     ]
     choices = [
         options,
-        *([each] for each in options if len(options) > 1),
+        *([option] for option in options if len(options) > 1),
         *([[]] if options else []),
     ]
     for chosen in choices:
         for media in product(*chosen):
-            marks = [each.placeholders for each in media if each.placeholders]
-            left_out = [kind for kind in read if kind not in {each.kind for each in media}]
+            marks = [medium.placeholders for medium in media if medium.placeholders]
+            left_out = [kind for kind in read if kind not in {medium.kind for medium in media}]
             for text in text_inputs(situation, marks):
                 inputs = text | {
-                    name: value for each in media for name, value in each.inputs.items()
+                    name: value for medium in media for name, value in medium.inputs.items()
                 }
                 inputs |= companions(situation, inputs)
                 is_sure = not layouts and inputs.keys() == _PLAIN_TEXT and _is_plain(situation)
@@ -96,11 +98,13 @@ def _media(situation: Situation, kind: str, layouts: list[Inputs]) -> list[_Medi
     token = Settings(config, "text").get(f"{kind}_token_id", f"{kind}_token_index")
     method = f"get_{kind}_features"
     # An outer model may pass its arguments on to an inner one, whose signature names more of them.
-    owners = (each for each in situation.model.modules() if hasattr(each, method))
-    owner = max(owners, key=lambda each: len(named_parameters(getattr(each, method))), default=None)
+    owners = (module for module in situation.model.modules() if hasattr(module, method))
+    owner = max(
+        owners, key=lambda module: len(named_parameters(getattr(module, method))), default=None
+    )
     if owner is None:
-        towers = (getattr(each, f"{kind}_tower", None) for each in situation.model.modules())
-        owner, method = next((each for each in towers if each is not None), None), "forward"
+        towers = (getattr(module, f"{kind}_tower", None) for module in situation.model.modules())
+        owner, method = next((tower for tower in towers if tower is not None), None), "forward"
     is_ours = "input_ids" in situation.takes and "input_ids" not in situation.given
     if type(token) is not int or owner is None or not is_ours:
         return [_Medium(kind, layout) for layout in layouts]
@@ -108,8 +112,8 @@ def _media(situation: Situation, kind: str, layouts: list[Inputs]) -> list[_Medi
         layout = layout | {name: situation.given[name] for name in layout.keys() & situation.given}
         if count := _feature_count(owner, method, layout):
             # Gemma 3n pads a tower's features to a fixed number.
-            each = getattr(config, f"{kind}_soft_tokens_per_image", count // situation.batch)
-            return [_Medium(kind, layout, Placeholders(kind, token, each))]
+            length = getattr(config, f"{kind}_soft_tokens_per_image", count // situation.batch)
+            return [_Medium(kind, layout, Placeholders(kind, token, length))]
     return []
 
 
@@ -139,4 +143,4 @@ def _feature_count(owner: nn.Module, method: str, layout: Inputs) -> int:
         report = analyze(_Tower(owner, method), kwargs=inputs)
     except TraceError:
         return 0
-    return sum(prod(map(int, each.shape[:-1])) for each in report.outputs)
+    return sum(prod(map(int, output.shape[:-1])) for output in report.outputs)

@@ -1,4 +1,4 @@
-"""Placeholders that outlive their trace, in an `lru_cache` or a global that `forward` filled.
+"""Fake tensors that outlive their trace, in an `lru_cache` or a global that `forward` filled.
 
 The structural copy cannot reach those places. Caches beside the model's code are cleared. Any other
 such tensor is nearly always a mask or a table of positions, so it goes on working with the values
@@ -19,7 +19,6 @@ from torch import Tensor
 from fxsum._utils.undo import Undo
 from fxsum.errors import FxsumError
 from fxsum.fake.tensor import Fake
-from fxsum.shape_prop.effects import replaced
 from fxsum.shape_prop.values.replay import TooLarge, Values
 
 _REAL = "fx_real"
@@ -35,19 +34,19 @@ def _caches_in(values: Iterable[Any]) -> Iterator[Any]:
         elif type(value) is FunctionType and value.__closure__:  # a decorator around a cache
             with suppress(ValueError):
                 held = [cell.cell_contents for cell in value.__closure__]
-                yield from (each for each in held if type(each) is _CACHE)
+                yield from (content for content in held if type(content) is _CACHE)
 
 
 def caches_cleared(entry: Any, modules: Iterable[Any], undo: Undo) -> None:
     """Afterwards, clear each `lru_cache` in the model's classes and files that took an entry."""
     classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
     own = [
-        each
-        for each in (*classes, entry)
-        if not str(getattr(each, "__module__", "")).startswith(("torch.", "builtins"))
+        owner
+        for owner in (*classes, entry)
+        if not str(getattr(owner, "__module__", "")).startswith(("torch.", "builtins"))
     ]
-    files = {sys.modules.get(getattr(each, "__module__", "")) for each in own}
-    spaces = [vars(each) for each in (*own, *files) if isinstance(each, type | ModuleType)]
+    files = {sys.modules.get(getattr(owner, "__module__", "")) for owner in own}
+    spaces = [vars(holder) for holder in (*own, *files) if isinstance(holder, type | ModuleType)]
     caches = [cache for space in spaces for cache in _caches_in(list(space.values()))]
     misses = [cache.cache_info().misses for cache in caches]
 
@@ -59,7 +58,7 @@ def caches_cleared(entry: Any, modules: Iterable[Any], undo: Undo) -> None:
     undo.append(clear)
 
 
-def real_value(fake: Fake) -> Tensor:
+def _known_value(fake: Fake) -> Tensor:
     if _REAL not in vars(fake):
         try:
             value, is_drawn = Values(lambda call: 0).of(fake)
@@ -74,20 +73,16 @@ def real_value(fake: Fake) -> Tensor:
     return vars(fake)[_REAL]  # type: ignore[no-any-return]
 
 
-def _stray_value(fake: Fake) -> Tensor:
-    trace = fake.fx_layout.trace
-    if trace is None or not trace.is_running:
-        return real_value(fake)
-    trace.has_strays = True
+def escaped_value(fake: Fake) -> Tensor:
+    """Return the values of a fake tensor that is used after its trace, or by another thread."""
+    state = fake.fx_layout.state
+    state.has_strays |= state.is_running
     try:
-        return real_value(fake)
+        return _known_value(fake)
     except FxsumError:
+        if not state.is_running:
+            raise
         raise FxsumError(
             "it hands tensors to another thread, where they cannot be traced. Run that work in "
             "the calling thread."
         ) from None
-
-
-def run_on_real_values(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = replaced((args, kwargs), Fake, _stray_value)
-    return op(*args, **kwargs)

@@ -1,18 +1,18 @@
-"""Hands a placeholder's values to Python: `.item()`, `bool()`, `.tolist()`, a format string."""
+"""Hands a fake tensor's values to Python: `.item()`, `bool()`, `.tolist()`, a format string."""
 
 from __future__ import annotations
 
 import dis
-import sys
 from collections.abc import Callable
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import numpy
 import torch
 
 from fxsum import _torch
+from fxsum._utils.frames import caller_outside_fxsum
 from fxsum.errors import FxsumError
 from fxsum.fake.tensor import Fake
 from fxsum.shape_prop.functions import Function
@@ -43,7 +43,7 @@ def _only_raises(instructions: list[dis.Instruction], numbers: dict[int, int], s
 
 @lru_cache(maxsize=1024)
 def _passing_answer(code: CodeType, offset: int) -> bool | None:
-    """If the test at `offset` guards a `raise`, as an `assert` does, the answer that passes it."""
+    """If the test at `offset` guards a `raise`, return the answer that passes it."""
     instructions = list(dis.get_instructions(code))
     numbers = {instruction.offset: number for number, instruction in enumerate(instructions)}
     at = numbers.get(offset)
@@ -59,13 +59,11 @@ def _passing_answer(code: CodeType, offset: int) -> bool | None:
 
 
 def _answer_to_a_check() -> bool | None:
-    """A drawn value must not fail a check, and one that only feeds a check steers nothing."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("fxsum."):
-        frame = frame.f_back
+    """If the caller is a check that would raise an error, return the answer that passes it."""
+    frame = caller_outside_fxsum()
     if frame is None:
         return None
-    if frame.f_globals is vars(torch) and frame.f_code.co_name.startswith("_check"):
+    if _torch.is_torchs_check(frame):
         return True
     return _passing_answer(frame.f_code, frame.f_lasti)
 
@@ -77,7 +75,7 @@ def read(
     values: Values,
     on_drawn: Callable[[str, object], None],
 ) -> Any:
-    """`on_drawn` gets what was asked for and the answer, when a drawn value may steer the run."""
+    """Give Python a tensor's values. If they were drawn, call `on_drawn` with the answer."""
     name, layout = function.name, fake.fx_layout
     try:
         value, drawn = values.of(fake)

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum._utils.trees import replaced, template_of
 from fxsum._utils.units import format_bytes
 from fxsum.errors import FxsumError
+from fxsum.fake.history import Call, Contents, Effect, Source, Step
+from fxsum.fake.layout import QUANTIZED, Layout
 from fxsum.fake.operators import drawing_from
 from fxsum.fake.packed import Packed
-from fxsum.fake.tensor import QUANTIZED, Fake, Layout
-from fxsum.shape_prop.effects import Call, Contents, Effect, Source, Step, replaced, template_of
+from fxsum.fake.tensor import Fake
 
 CAP_BYTES = 256 * 2**20  # of real storage, for one replay
 CAP_MACS = 2 * 10**9
@@ -48,12 +50,12 @@ def operands_of(call: Call) -> list[Layout]:
 
 
 def _is_opaque(layout: Layout) -> bool:
-    """Its values are no plain array, so it is kept as a tensor and not as a storage."""
+    """Whether a tensor is sparse or quantised, and so is kept whole and not as a storage."""
     return layout.stored is not None or layout.dtype in QUANTIZED
 
 
 def _view(value: Tensor, layout: Layout) -> Tensor:
-    """`layout` over the storage that starts where `value` does."""
+    """Return a view with `layout` of the storage that starts where `value` does."""
     if layout.stored is not None:
         return value
     offset = value.storage_offset() * value.element_size() // layout.dtype.itemsize + layout.offset
@@ -64,12 +66,12 @@ def _view(value: Tensor, layout: Layout) -> Tensor:
 
 
 def _unexpanded(value: Tensor) -> Tensor:
-    """The view of a tensor without the repeats that `expand` added."""
+    """Return the view of a tensor without the repeats that `expand` added."""
     return value[tuple(slice(None if stride else 1) for stride in value.stride())]
 
 
 def _original(step: Step) -> Tensor | None:
-    """The user's tensor that a step stands for, if kernels get copies straight from it."""
+    """Return the user's tensor that a step stands for, if kernels get copies straight from it."""
     return step.original if isinstance(step, Source) else None
 
 
@@ -87,7 +89,7 @@ def _blank(layout: Layout, nbytes: int) -> Tensor:
 
 
 def _laid_out(value: Tensor, layout: Layout, nbytes: int) -> Tensor:
-    """The value in a storage that is arranged as the placeholder's."""
+    """Return the value in a storage that is arranged as the fake tensor's."""
     if _is_opaque(layout):
         return value
     if value.stride() == layout.strides and value.dtype is layout.dtype and not layout.offset:
@@ -108,7 +110,7 @@ def _draw(dtype: torch.dtype, count: int, generator: torch.Generator, positive: 
 
 
 def _slots(step: Step) -> list[tuple[Layout, int]]:
-    """Each slot's layout and the bytes that computing it takes."""
+    """List the layout and the bytes of each output of a step, and then of each write."""
     if isinstance(step, Source):
         return [(step.layout, step.layout.span)]
     assert step.effect is not None
@@ -144,7 +146,7 @@ def run_for_real(call: Call, operands: Sequence[Tensor], generator: torch.Genera
     args, kwargs = replaced(
         (call.args, call.kwargs),
         (Layout, Packed),
-        lambda each: each.copied() if isinstance(each, Packed) else next(remaining),
+        lambda held: held.copied() if isinstance(held, Packed) else next(remaining),
     )
     operator = call.op
     if generator is not None:
@@ -152,8 +154,8 @@ def run_for_real(call: Call, operands: Sequence[Tensor], generator: torch.Genera
     try:
         return operator(*args, **kwargs)
     except RuntimeError as error:
-        half = next((each.dtype for each in operands if each.dtype in _HALVES), None)
-        is_missing = half is not None and "not implemented for" in str(error)
+        half = next((operand.dtype for operand in operands if operand.dtype in _HALVES), None)
+        is_missing = half is not None and _torch.NO_KERNEL_FOR_DTYPE.search(str(error))
         if not is_missing or _torch.schema_of(operator).is_mutable:
             raise
     # A GPU has kernels in half precision that the CPU lacks.
@@ -184,7 +186,7 @@ class _Kept:
 
 
 class Values:
-    """Computes placeholders' values. `macs_of` prices a step, to keep a replay quick."""
+    """Computes fake tensors' values. `macs_of` prices a step, to keep a replay quick."""
 
     def __init__(self, macs_of: Callable[[Call], int]) -> None:
         self._macs_of = macs_of
@@ -193,7 +195,7 @@ class Values:
         self._seeds = 0
 
     def of(self, fake: Fake) -> tuple[Tensor, bool]:
-        """A real tensor, never the user's own, and whether drawn values went into it."""
+        """Return a fake tensor's values, and whether drawn ones went into them."""
         layout, (step, slot) = fake.fx_layout, fake.fx_storage.contents
         with _torch.no_modes(), torch.no_grad():
             if (original := _original(step)) is not None:
@@ -212,13 +214,13 @@ class Values:
             return value, step.drawn
 
     def largest_if_cheap(self, fake: Fake, most_bytes: int) -> int | None:
-        """The largest of some integers, if they are few and only a few steps from known values."""
+        """Return the largest of some integers, if they are few and quick to compute."""
         step = fake.fx_storage.contents[0]
         trail = [step]
-        for each in trail:
-            if len(trail) > _CHEAP_STEPS or not each.known or _cost(each) > most_bytes:
+        for current in trail:
+            if len(trail) > _CHEAP_STEPS or not current.known or _cost(current) > most_bytes:
                 return None
-            trail += [earlier for earlier, _ in each.reads]
+            trail += [earlier for earlier, _ in current.reads]
         if not 0 < fake.fx_layout.span <= most_bytes:
             return None
         value, drawn = self.of(fake)
@@ -236,7 +238,7 @@ class Values:
         return sum(map(self._macs_of, effect.kernels))
 
     def _plan(self, target: Step, thrifty: bool) -> set[Step] | None:
-        """The steps whose outputs to draw, or None if only a thrifty plan stays under the cap."""
+        """Choose the steps whose outputs to draw. None if only a thrifty plan fits the cap."""
         cuts: set[Step] = set()
         seen, queue = {target}, deque([target])
         nbytes, macs = _cost(target), 0
@@ -245,8 +247,8 @@ class Values:
             if step.effect is None or step.is_cut:
                 continue
             own_macs = self._macs(step.effect)
-            missing = {each: None for each, _ in step.reads if not _is_ready(each)}
-            more = sum(_cost(each) for each in missing if each not in seen)
+            missing = {earlier: None for earlier, _ in step.reads if not _is_ready(earlier)}
+            more = sum(_cost(earlier) for earlier in missing if earlier not in seen)
             is_over = nbytes + more > CAP_BYTES or macs + own_macs > CAP_MACS
             # Drawing a product's output spares both its weight and the whole trail behind it.
             is_product = own_macs > 0 and (thrifty or not step.known)
@@ -256,7 +258,7 @@ class Values:
                 return None
             else:
                 nbytes, macs = nbytes + more, macs + own_macs
-                queue.extend(each for each in missing if each not in seen)
+                queue.extend(earlier for earlier in missing if earlier not in seen)
                 seen.update(missing)
         return cuts
 
@@ -267,7 +269,11 @@ class Values:
         pending = [target]
         while pending:
             step = pending[-1]
-            waiting = [] if step.is_cut else [each for each, _ in step.reads if not _is_ready(each)]
+            waiting = (
+                []
+                if step.is_cut
+                else [earlier for earlier, _ in step.reads if not _is_ready(earlier)]
+            )
             if waiting and step.values is None:
                 pending.extend(waiting)
                 continue
@@ -344,7 +350,7 @@ class Values:
 
 
 def _operand_from(original: Tensor, layout: Layout, effect: Effect) -> Tensor:
-    """What a replayed call gets for a tensor of the user's."""
+    """Return what a replayed call gets for a tensor of the user's."""
     if effect.kernels and all(kernel.name in _ROW_COPIES for kernel in effect.kernels):
         return _view(original.detach(), layout)
     if min(layout.info.nbytes, layout.span) > CAP_BYTES:
@@ -353,7 +359,7 @@ def _operand_from(original: Tensor, layout: Layout, effect: Effect) -> Tensor:
 
 
 def _cost(step: Step) -> int:
-    """The bytes that a step's values hold. A copy of the user's tensor lasts for one kernel."""
+    """Count the bytes that a step's values hold. Copies of the user's tensors do not last."""
     return 0 if _original(step) is not None else sum(nbytes for _, nbytes in _slots(step))
 
 

@@ -1,4 +1,4 @@
-"""CUDA's autocast rules, applied to placeholders.
+"""CUDA's autocast rules, applied to fake tensors.
 
 Torch's own would need tensors on a GPU, and the CPU's has no rule for softmax, layer norm, `pow`
 or `sum`. A test holds these tables to torch's.
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum._utils.trees import replaced
 from fxsum._utils.undo import Undo
-from fxsum.shape_prop.effects import replaced
 
 LOWER = frozenset(
     """
@@ -96,7 +96,7 @@ class Autocast:
         with _torch.no_autocast():
             result = function(*cast)
         if is_on and name in FLOAT32_INSIDE and name != "torchvision::nms":
-            return replaced(result, Tensor, lambda each: each.to(args[0].dtype))
+            return replaced(result, Tensor, lambda tensor: tensor.to(args[0].dtype))
         return result
 
     def _cast(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -108,15 +108,15 @@ class Autocast:
             cast = self._lowered
         elif name in FLOAT32 or name in FLOAT32_INSIDE:
             cast = Tensor.float
-        elif name in FLOAT32_RESULT and not any(isinstance(each, torch.dtype) for each in values):
+        elif name in FLOAT32_RESULT and not any(isinstance(value, torch.dtype) for value in values):
             if args and _is_eligible(args[0]):
                 return args, kwargs | {"dtype": torch.float32}
         elif name in WIDEST and any(
-            getattr(each, "dtype", None) is torch.float32 for each in values
+            getattr(value, "dtype", None) is torch.float32 for value in values
         ):
             cast = Tensor.float
         if cast is None:
             return args, kwargs
         return replaced(
-            (args, kwargs), Tensor, lambda each: cast(each) if _is_eligible(each) else each
+            (args, kwargs), Tensor, lambda tensor: cast(tensor) if _is_eligible(tensor) else tensor
         )

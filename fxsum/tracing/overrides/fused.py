@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fxsum._utils.units import format_shape
-from fxsum.fake.tensor import Layout
+from fxsum.fake.layout import Layout
 from fxsum.shape_prop.shapes import Mismatch, New, broadcast, like, shape_rule
 
 _library = torch.library.Library("fxsum", "FRAGMENT")
@@ -39,9 +39,9 @@ def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: A
     fits = query.shape[-1] == key.shape[-1] and key.shape[-2] == value.shape[-2]
     if not fits or len({query.dtype, key.dtype, value.dtype}) > 1:
         raise Mismatch(f"cannot attend with query {query}, key {key} and value {value}")
-    batch, *others = (each.shape[:-2] for each in (query, key, value))
+    batch, *others = (part.shape[:-2] for part in (query, key, value))
     if batch and others[0] and batch[-1] % others[0][-1] == 0:
-        others = [each[:-1] + (1,) * bool(each) for each in others]  # grouped queries
+        others = [other[:-1] + (1,) * bool(other) for other in others]  # grouped queries
     rows = (*broadcast(batch, *others), query.shape[-2])
     scores = (*rows, key.shape[-2])
     if mask is not None and broadcast(mask.shape, scores) != scores:
@@ -56,7 +56,7 @@ def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: A
 
 @shape_rule("fxsum::attention_backward")
 def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None) -> Any:
-    return [like(each) for each in operands if each is not None]
+    return [like(operand) for operand in operands if operand is not None]
 
 
 class _Attention(torch.autograd.Function):
@@ -86,7 +86,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    heads = [each.shape[-3] if each.dim() > 2 else 1 for each in (query, key)]
+    heads = [part.shape[-3] if part.dim() > 2 else 1 for part in (query, key)]
     if not enable_gqa and 1 not in heads and heads[0] != heads[1]:
         raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
     if not 0 <= dropout_p <= 1:
@@ -111,7 +111,7 @@ def _recurrent_shape(
     if data.shape[-1] != weights[0].shape[1] or data.dtype is not weights[0].dtype:
         expected = f"{weights[0].shape[1]} features of {weights[0].info.dtype}"
         raise Mismatch(f"expects {expected} and got {data}")
-    finals = [New(each.shape, each.dtype) for each in states]
+    finals = [New(state.shape, state.dtype) for state in states]
     return [New((*data.shape[:-1], width), data.dtype), *finals, New([kept], data.dtype)]
 
 
@@ -120,7 +120,7 @@ def _recurrent_backward_shape(
     op: Any, data: Layout, states: Any, weights: Any, wanted: Any, directions: int
 ) -> Any:
     operands = zip([data, *states, *weights], wanted, strict=True)
-    return [like(each) for each, is_wanted in operands if is_wanted]
+    return [like(tensor) for tensor, is_wanted in operands if is_wanted]
 
 
 class _Recurrent(torch.autograd.Function):
@@ -149,7 +149,7 @@ _KEPT_FOR_BACKWARD = {1: 1, 3: 7, 4: 7}
 
 
 def recurrent(data: Tensor, *args: Any) -> Any:
-    """`torch.lstm`, `gru`, `rnn_tanh` and `rnn_relu`, on padded or packed input."""
+    """Stand in for `torch.lstm`, `gru`, `rnn_tanh` and `rnn_relu`, on padded or packed input."""
     is_packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
     state, weights, _, layers, _, _, bidirectional, *rest = args[is_packed:]
     batch_first = bool(rest and rest[0])
@@ -157,7 +157,9 @@ def recurrent(data: Tensor, *args: Any) -> Any:
     directions, hidden = 1 + bool(bidirectional), states[-1].shape[-1]
     steps, gates = prod(data.shape[:-1]), weights[0].shape[0] // hidden
     width = directions * states[0].shape[-1]
-    if torch.is_grad_enabled() and any(each.requires_grad for each in (data, *states, *weights)):
+    if torch.is_grad_enabled() and any(
+        tensor.requires_grad for tensor in (data, *states, *weights)
+    ):
         kept = layers * directions * hidden * _KEPT_FOR_BACKWARD[gates] + (layers - 1) * width
     else:
         # The steps before they are stacked, and the layer below.

@@ -1,4 +1,4 @@
-"""What runs in place of the torch functions that placeholders cannot go through as they are."""
+"""What runs in place of the torch functions that fake tensors cannot go through."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum._utils.trees import replaced
 from fxsum.fake.devices import MOVES
 from fxsum.fake.tensor import Fake
-from fxsum.shape_prop.effects import replaced
 from fxsum.shape_prop.functions import Function
 from fxsum.tracing.overrides import fused
 
-# A placeholder's real values. The text says what for, in the note that drawn ones get.
+# A fake tensor's real values. The text says what for, in the note that drawn ones get.
 Real = Callable[[Tensor, str], Tensor]
 
 _PLAIN: dict[str, Callable[..., Any]] = {
@@ -46,7 +46,7 @@ def _lift(tensor: Tensor) -> Tensor:
 
 
 def _lifted(rows: Tensor, batch: int) -> tuple[Tensor, Tensor]:
-    """Numbers of rows in a padded batch, as its step and its sequence."""
+    """Turn numbers of rows in a padded batch into their steps and their sequences."""
     with _torch.no_modes():
         step, sequence = rows // batch, rows % batch
     return _lift(step), _lift(sequence)
@@ -74,7 +74,7 @@ def _split(real: Real, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> 
     return func(tensor, *args, **kwargs)
 
 
-def _holds_placeholders(data: Any) -> bool:
+def _holds_fakes(data: Any) -> bool:
     found: list[Fake] = []
     if isinstance(data, list | tuple):
         replaced(data, Fake, found.append)
@@ -83,32 +83,32 @@ def _holds_placeholders(data: Any) -> bool:
 
 def _stacked(item: Any) -> Tensor:
     if isinstance(item, list | tuple):
-        return torch.stack([_stacked(each) for each in item])
+        return torch.stack([_stacked(part) for part in item])
     return item.detach().reshape(()) if isinstance(item, Tensor) else torch.tensor(item)
 
 
 def _from_data(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """`torch.tensor([a, b])` reads its items in C++, past every mode."""
-    return func(*[_stacked(each) if _holds_placeholders(each) else each for each in args], **kwargs)
+    """Stack the fake items of `torch.tensor([a, b])`, which C++ would read past every mode."""
+    return func(*[_stacked(arg) if _holds_fakes(arg) else arg for arg in args], **kwargs)
 
 
 def _subscript(real: Real, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
-    """So does `x[[a, b], 0]`."""
+    """Stack the fake items of an index such as `x[[a, b], 0]`, which C++ would read."""
     if type(index) is tuple:
-        index = tuple(_stacked(each) if _holds_placeholders(each) else each for each in index)
+        index = tuple(_stacked(part) if _holds_fakes(part) else part for part in index)
     return func(tensor, index, *value)
 
 
 def _ctc_loss(
     real: Real, func: Any, scores: Tensor, targets: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """Lengths given as numbers would be written straight into a new tensor's memory."""
-    args = tuple(torch.tensor(each) if isinstance(each, list | tuple) else each for each in args)
+    """Pass lengths as tensors. Numbers would be written straight into a tensor's memory."""
+    args = tuple(torch.tensor(arg) if isinstance(arg, list | tuple) else arg for arg in args)
     return func(scores, targets, *args, **kwargs)
 
 
 def _sparse(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """The indices settle the result's size. The values only fill it."""
+    """Build a sparse tensor for real. Its indices settle its size, and its values do not."""
 
     def value(tensor: Tensor) -> Tensor:
         return real(tensor, "" if tensor.is_floating_point() else "sparse indices")
@@ -138,7 +138,7 @@ def call(function: Function, real: Real, args: tuple[Any, ...], kwargs: dict[str
 
 
 def run_control_flow(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`torch.cond` and its kin, as the plain Python that they stand for."""
+    """Run `torch.cond` and its kin as the plain Python that they stand for."""
     if name == "cond":
         condition, if_true, if_false, operands = args
         return (if_true if condition else if_false)(*operands)
@@ -158,8 +158,8 @@ def run_control_flow(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         rows = []
     else:
         body, scanned, extra = args
-        carried = [each[0] for each in scanned]
-        rows, scanned = [carried], [each[1:] for each in scanned]
+        carried = [sequence[0] for sequence in scanned]
+        rows, scanned = [carried], [sequence[1:] for sequence in scanned]
     for row in zip(*scanned, strict=True):
         results = body(*carried, *row, *extra)
         carried = results[: len(carried)]

@@ -30,19 +30,21 @@ def setting_phrases(measurements: Measurements) -> list[str]:
     if not measurements.traced:
         return ["no input"]
     settings = measurements.settings
-    inputs = [node for node in measurements.inputs if not (settings.context and node["is_cache"])]
+    inputs = [
+        node for node in measurements.inputs if not (settings["context"] and node["is_cache"])
+    ]
     phrases = [
         f"{printable(node['name'])} {node['outputs'][0]}" for node in inputs[:_INPUTS_LISTED]
     ]
     if len(inputs) > _INPUTS_LISTED:
         phrases.append(f"{len(inputs) - _INPUTS_LISTED} more inputs")
-    phrases.append(f"{settings.mode} mode")
-    if settings.dtype:
-        phrases.append(f"as {settings.dtype}")
-    if settings.autocast:
-        phrases.append(f"autocast to {settings.autocast}")
-    if settings.context:
-        phrases.append(f"after {settings.context:,} cached tokens")
+    phrases.append(f"{settings['mode']} mode")
+    if settings["dtype"]:
+        phrases.append(f"as {settings['dtype']}")
+    if settings["autocast"]:
+        phrases.append(f"autocast to {settings['autocast']}")
+    if settings["context"]:
+        phrases.append(f"after {settings['context']:,} cached tokens")
     return phrases
 
 
@@ -128,12 +130,15 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
             [
                 ("weights", training.param_bytes),
                 ("gradients", training.grad_bytes),
-                (f"{printable(settings.optimizer or 'optimizer')} state", training.optimizer_bytes),
+                (
+                    f"{printable(settings['optimizer'] or 'optimizer')} state",
+                    training.optimizer_bytes,
+                ),
                 ("saved for backward", training.saved_bytes),
             ]
         )
-        if settings.devices > 1:
-            sharding = f" with {settings.sharding}" if settings.sharding else ""
-            step[0] = f"estimate for one of {settings.devices} devices{sharding}: {step[0]}"
+        if settings["devices"] > 1:
+            sharding = f" with {settings['sharding']}" if settings["sharding"] else ""
+            step[0] = f"estimate for one of {settings['devices']} devices{sharding}: {step[0]}"
         facts += [Fact("Backward", backward), Fact("Training step", step)]
     return [fact for fact in facts if fact.phrases]

@@ -1,0 +1,77 @@
+"""Finding the user's own line, in a traceback or on the stack."""
+
+from __future__ import annotations
+
+import sys
+import sysconfig
+import traceback
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+_FXSUM = Path(__file__).parents[1]
+
+
+class Place(NamedTuple):
+    """A line of source code."""
+
+    function: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}"
+
+
+@lru_cache(maxsize=4096)
+def _owner(file: str) -> str:
+    """Whose a file is: "python" (and fxsum), "torch", "library" or "user"."""
+    path = Path(file)
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    if torch_file and path.is_relative_to(Path(torch_file).parent):
+        return "torch"
+    if path.is_relative_to(_FXSUM) or file.startswith("<frozen"):
+        return "python"
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return "library"
+    return "python" if path.is_relative_to(_STANDARD) else "user"
+
+
+def failing_place(error: BaseException, *, in_libraries: bool) -> Place | None:
+    """Return the innermost line of the user's that an error passed through.
+
+    `in_libraries` also takes a library's line, or failing that a torch layer's.
+    """
+    places = [
+        Place(frame.f_code.co_name, frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    owners = ("user", "library") if in_libraries else ("user",)
+    found = [place for place in places if _owner(place.file) in owners]
+    if in_libraries and not found:
+        found = [place for place in places if (place.function, _owner(place.file)) == _TORCH_LAYER]
+    return found[-1] if found else None
+
+
+_TORCH_LAYER = ("forward", "torch")
+
+
+def calling_place(frame: FrameType | None) -> Place | None:
+    """Return the innermost line on the stack that is a model's: the user's or a torch layer's."""
+    while frame is not None:
+        code = frame.f_code
+        owner = _owner(code.co_filename)
+        if owner != "python" and (owner != "torch" or code.co_name == "forward"):
+            return tuple.__new__(Place, (code.co_name, code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return None
+
+
+def caller_outside_fxsum() -> FrameType | None:
+    """Return the innermost frame on the stack that is not fxsum's."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _owner(frame.f_code.co_filename) == "python":
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,72 @@
+"""The pass that writes costs and parameters into the records of a trace's nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fxsum.costs.composites import price_of
+from fxsum.costs.registry import Prices
+from fxsum.dag.records import Weight
+from fxsum.shape_prop.record import Record
+from fxsum.tracing.trace import Trace
+
+
+def annotate(trace: Trace, prices: Prices) -> None:
+    """Set each record's module, costs and parameters. A second call gives the same records."""
+    for record in trace.records:
+        record.params = record.trainable_params = record.param_bytes = 0
+    for operation in trace.operations:
+        operation.module = trace.calls[operation.call].module
+        operation.family, operation.macs, operation.flops, operation.uncounted = price_of(
+            operation, prices
+        )
+        if operation.backward:
+            backward = [prices.of_all(step.operators) for step in operation.backward]
+            operation.backward_macs = sum(price.macs for price in backward)
+            operation.backward_flops = sum(price.flops for price in backward)
+            operation.uncounted += tuple(name for price in backward for name in price.uncounted)
+    _give_products_to_owners(trace)
+    _place_parameters(trace)
+
+
+def _give_products_to_owners(trace: Trace) -> None:
+    """Give a product to the submodule whose weight it uses, if Python never called that."""
+    called = {call.module for call in trace.calls}
+    owners: dict[Record, set[str]] = {}
+    for resident, users in trace.users.items():
+        weight = trace.weights.get(resident)
+        if weight is not None and weight.module not in called and len(weight.shape) > 1:
+            for operation in filter(None, map(trace.operation, users)):
+                if operation.macs and _is_within(weight.module, operation.module):
+                    owners.setdefault(operation, set()).add(weight.module)
+    for operation, modules in owners.items():
+        if len(modules) == 1:
+            [operation.module] = modules
+
+
+def _is_within(name: str, ancestor: str) -> bool:
+    return name != ancestor and (not ancestor or name.startswith(f"{ancestor}."))
+
+
+def own_user(trace: Trace, weight: Weight, users: Iterable[int]) -> Record | None:
+    """Return the first operation of a weight's own module that uses it, a view only if need be."""
+    view = None
+    for number in users:
+        operation = trace.operation(number)
+        if operation is not None and operation.module == weight.module:
+            if operation.family != "view":
+                return operation
+            view = view or operation
+    return view
+
+
+def _place_parameters(trace: Trace) -> None:
+    """Count each parameter once: on an operation of its own module, or else on its own node."""
+    own_nodes = {record.resident: record for record in reversed(trace.records) if record.resident}
+    for resident, weight in trace.weights.items():
+        if not weight.is_buffer:
+            record = own_user(trace, weight, trace.users.get(resident, ())) or own_nodes[resident]
+            record.module = weight.module
+            record.params += weight.numel
+            record.trainable_params += weight.numel * weight.trainable
+            record.param_bytes += weight.nbytes

@@ -1,0 +1,59 @@
+"""The networkx graph that stores a report's nodes and edges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fxsum.dag.records import Node, TensorInfo
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+Graph: TypeAlias = "nx.DiGraph[int]"
+Edge = tuple[int, int, TensorInfo]  # its source, its target, and one tensor that it carries
+
+
+def _counted(method: Callable[..., Any]) -> Any:
+    def edit(*args: Any, **kwargs: Any) -> Any:
+        Attributes.edits += 1
+        return method(*args, **kwargs)
+
+    return edit
+
+
+class Attributes(dict[str, Any]):
+    """A node's attributes. A user may edit them, and sums that were cached then go stale."""
+
+    __slots__ = ()
+    edits = 0  # of all nodes of all graphs
+    __setitem__ = _counted(dict.__setitem__)
+    __ior__ = _counted(dict.__ior__)
+    update = _counted(dict.update)
+
+
+def graph_of(nodes: Sequence[Node], edges: Iterable[Edge]) -> Graph:
+    """Make the graph. Several edges between two nodes become one with all their tensors."""
+    import networkx as nx  # here, so that `fxsum --help` does not wait for it
+
+    graph: Any = nx.DiGraph(size=len(nodes))
+    graph.node_attr_dict_factory = map(Attributes, nodes).__next__
+    graph.add_nodes_from(range(len(nodes)))
+    del graph.node_attr_dict_factory
+    carried: dict[tuple[int, int], list[TensorInfo]] = {}
+    for source, target, tensor in edges:
+        carried.setdefault((source, target), []).append(tensor)
+    graph.add_edges_from(
+        [
+            (*ends, {"tensor": tensors[0], "tensors": tuple(tensors)})
+            for ends, tensors in carried.items()
+        ]
+    )
+    return graph  # type: ignore[no-any-return]
+
+
+def edges_of(graph: Graph) -> Iterator[Edge]:
+    """Yield the edges in order, one for each tensor, as `graph_of` takes them."""
+    for source, target in sorted(graph.edges):
+        for tensor in graph.edges[source, target]["tensors"]:
+            yield source, target, tensor

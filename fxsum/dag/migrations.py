@@ -1,0 +1,26 @@
+"""Brings the json of a saved report from an earlier format version to the current one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fxsum.options import OPTIONS
+
+_SETTINGS_OF_1 = ("mode", "dtype", "autocast", "optimizer", "devices", "sharding", "context")
+
+
+def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
+    """Give later options their defaults. Its edges, of one tensor each, are valid as they are."""
+    later = {name: option.default for name, option in OPTIONS.items() if name not in _SETTINGS_OF_1}
+    return data | {"version": 2, "settings": later | data["settings"]}
+
+
+# From each version to the next.
+_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}
+
+
+def migrated(data: dict[str, Any]) -> dict[str, Any]:
+    while data["version"] in _STEPS:
+        data = _STEPS[data["version"]](data)
+    return data

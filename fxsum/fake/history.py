@@ -1,0 +1,105 @@
+"""What calls do to tensors, and the trail of steps that leads to a storage's values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from fxsum import _torch
+from fxsum.fake.layout import Layout
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One call of an operator, as a cost rule sees it.
+
+    In `args` and `kwargs`, and as `outputs`, a tensor is a description with `shape`, `dtype` and
+    `numel`. Other arguments are as the operator got them.
+    """
+
+    name: str  # such as "aten::mm"
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[Layout, ...]
+
+    @property
+    def output(self) -> Layout:
+        """The first output."""
+        return self.outputs[0]
+
+    def argument(self, name: str) -> Any:
+        """Return an argument by its name in the operator's schema, or its default."""
+        for position, parameter in enumerate(_torch.schema_of(self.op).arguments):
+            if parameter.name == name:
+                if position < len(self.args):
+                    return self.args[position]
+                return self.kwargs.get(name, parameter.default_value)
+        raise KeyError(f"{self.name} has no argument {name!r}")
+
+
+class Output(NamedTuple):
+    """One tensor that a call returns."""
+
+    layout: Layout
+    operand: int | None = None  # the operand whose storage it shares
+    is_operand: bool = False  # that very tensor, as an in-place operation returns it
+    sibling: int | None = None  # or the earlier output whose storage it shares
+    nbytes: int = 0  # or the size of its new storage
+    requires_grad: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Effect:
+    """All that follows from an operator or a torch function, given its operands' layouts."""
+
+    call: Call
+    outputs: tuple[Output, ...]
+    template: Any  # the result, with the ellipsis in each tensor's place
+    reads: tuple[int, ...]  # the operands whose values matter
+    writes: tuple[int, ...]
+    kernels: tuple[Call, ...]  # the operators that ran under it
+    transient: int = 0  # the most bytes that it held at once, if that is more than its outputs
+    is_random: bool = False
+
+
+class Step:
+    """One link in the trail that leads to a tensor's values. It holds no fake tensor."""
+
+    __slots__ = ("drawn", "effect", "is_cut", "known", "reads", "seed", "values")
+
+    def __init__(
+        self, effect: Effect | None, reads: list[Contents], values: Sequence[Tensor] | None = None
+    ) -> None:
+        self.effect, self.reads, self.values = effect, reads, values
+        self.known = True  # no weight or input without values lies behind it
+        for earlier, _ in reads:
+            if not earlier.known:
+                self.known = False
+        self.drawn = self.is_cut = False
+        self.seed: int | None = None
+
+
+class Source(Step):
+    """Where a trail starts: a weight, an input or a constant.
+
+    `fetch` makes its values in new memory, and is None if it has none. A source with an `original`
+    is instead copied from that tensor of the user's, a part at a time, as each kernel needs it.
+    """
+
+    __slots__ = ("fetch", "layout", "original")
+
+    def __init__(
+        self, layout: Layout, fetch: Callable[[], Tensor] | None, original: Tensor | None = None
+    ) -> None:
+        self.effect, self.reads, self.known = None, [], fetch is not None
+        self.values = self.seed = None
+        self.drawn = self.is_cut = False
+        self.layout, self.fetch, self.original = layout, fetch, original
+
+
+# A storage's values at one moment: a step, and which of its outputs, then of its writes.
+Contents: TypeAlias = tuple[Step, int]

@@ -1,0 +1,68 @@
+"""Storages that are made and freed when real ones would be, and the timeline of that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import TypeAlias
+
+import torch
+
+from fxsum.fake.addresses import Address
+from fxsum.fake.history import Contents
+
+# Each event is a block of memory, and the bytes that it gains or loses. A block is known by the
+# index of its first event.
+Timeline: TypeAlias = list[tuple[int, int]]
+
+_storage_numbers = count(1)
+
+
+class Resident:
+    """The memory of a weight or a constant, which is there before and after the call."""
+
+    __slots__ = ("nbytes",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class Storage:
+    """Shared by a tensor and its views. It is either on a timeline, or else `resident`."""
+
+    # `__del__` is a slot that holds a builtin: Python code there would swallow a Ctrl-C.
+    __slots__ = (
+        "__del__", "block", "born", "contents", "handle", "nbytes", "resident", "start",
+        "timeline", "writer",
+    )  # fmt: skip
+
+    def __init__(
+        self, nbytes: int, contents: Contents, timeline: Timeline | None = None, born: int = -1
+    ) -> None:
+        self.__del__: Callable[[], object] = int
+        self.nbytes, self.contents, self.timeline = nbytes, contents, timeline
+        self.born = self.writer = born  # the operations that made it and that last wrote to it
+        self.start: tuple[int, int] | None = None  # its `Address`, once it has one
+        self.handle: torch.UntypedStorage | None = None
+        self.resident: Resident | None = None
+        if timeline is None:
+            self.block, self.resident = -1, Resident(nbytes)
+        else:
+            self.block = block = len(timeline)
+            timeline.append((block, nbytes))
+            self.__del__ = partial(timeline.append, (block, -nbytes))
+
+    def grow_to(self, nbytes: int) -> None:
+        if nbytes <= self.nbytes:
+            return
+        if self.resident is not None:
+            self.resident.nbytes = nbytes
+        elif self.timeline is not None:
+            self.timeline.append((self.block, nbytes - self.nbytes))
+            self.__del__ = partial(self.timeline.append, (self.block, -nbytes))
+        self.nbytes = nbytes
+
+    def address(self) -> Address:
+        self.start = self.start or (-next(_storage_numbers), 0)
+        return Address(*self.start)

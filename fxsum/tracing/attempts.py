@@ -1,0 +1,163 @@
+"""Tracing a call: run it, and run it again with corrections if a guess made it fail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsum import _torch
+from fxsum._utils.limits import LimitReached
+from fxsum._utils.process import host_random_state
+from fxsum.errors import FxsumError
+from fxsum.model.inputs import Arguments
+from fxsum.spec import Spec, as_dtype
+from fxsum.tracing.decoding import decode
+from fxsum.tracing.losses import RealLeaf
+from fxsum.tracing.run import Conditions, Run
+from fxsum.tracing.trace import Failure, Observation, Port, Trace
+
+_MOST_CORRECTIONS = 12
+_REPEATS = 12  # of a call that drew from Python's or NumPy's generator
+
+Model = Callable[..., Any]
+
+
+def traced(
+    model: Model, arguments: Arguments | None, conditions: Conditions, *, backward: bool = True
+) -> Trace:
+    """Trace a call, or with no arguments only list the weights. A failure is in the trace."""
+    if arguments is None:
+        return Run(model, conditions).finish()
+    random_state, context = host_random_state(), conditions.options["context"] or 0
+    trace, conditions = _corrected(model, arguments, conditions, backward)
+    if trace.failure is None and context:
+        trace = _attempt(model, arguments, conditions, context=context)
+        if trace.failure is not None:
+            conditions = replace(conditions, masks_cover_context=False)
+            other = _attempt(model, arguments, conditions, context=context)
+            trace = trace if other.failure else other
+    if trace.failure is None and host_random_state() != random_state:
+        # The work may differ from call to call, as where layers are dropped at random.
+        others = (_attempt(model, arguments, conditions, context=context) for _ in range(_REPEATS))
+        work = _work(trace)
+        if any(_work(other) != work for other in others):
+            trace = replace(trace, observations=(*trace.observations, Observation("varies")))
+    return trace
+
+
+def _attempt(
+    model: Model,
+    arguments: Arguments,
+    conditions: Conditions,
+    backward: bool = False,
+    context: int = 0,
+) -> Trace:
+    run = Run(model, conditions)
+    prepared = run.prepare(arguments)
+    if context:
+        decode(run, prepared, context)
+    else:
+        run.forward(prepared)
+    if backward and conditions.is_training and run.failure is None:
+        run.backward()
+    return run.finish()
+
+
+def _corrected(
+    model: Model, arguments: Arguments, conditions: Conditions, backward: bool = False
+) -> tuple[Trace, Conditions]:
+    """Return a trace that ends well, or else the one that got furthest, and its conditions."""
+    best, tried = _attempt(model, arguments, conditions, backward), [conditions]
+    while best.failure is not None and len(tried) <= _MOST_CORRECTIONS:
+        untried = (other for other in _corrections(best, conditions) if other not in tried)
+        if (other := next(untried, None)) is None:
+            break
+        tried.append(other)
+        trace = _attempt(model, arguments, other, backward)
+        if trace.failure is None or _progress(trace) > _progress(best):
+            best, conditions = trace, other
+    return best, conditions
+
+
+def _work(trace: Trace) -> list[object]:
+    return [(operation.function, operation.outputs) for operation in trace.operations]
+
+
+def _progress(trace: Trace) -> tuple[int, bool]:
+    return len(trace.operations), bool(trace.failure and trace.failure.function)
+
+
+def _corrections(trace: Trace, conditions: Conditions) -> Iterator[Conditions]:
+    """Yield conditions under which the call may run, such as another dtype for a guessed input."""
+    failure = trace.failure
+    assert failure is not None
+    text = str(failure.error)
+    if trace.saw("arrays"):
+        yield replace(conditions, arrays_as_tensors=True)
+    if _torch.WANTS_AUTOGRAD.search(text):
+        yield replace(conditions, needs_autograd=True)
+    if _torch.WANTS_STAND_INS.search(text) or isinstance(failure.error, RealLeaf):
+        yield replace(conditions, needs_stand_ins=True)
+    if not failure.function:
+        return
+    dtypes = [torch.long] if _torch.WANTS_INTEGERS.search(text) else []
+    dtypes += [torch.bool] if _torch.WANTS_BOOLEANS.search(text) else []
+    if dtypes or _torch.ABOUT_DTYPES.search(text):
+        dtypes += [as_dtype(operand.tensor.dtype) for operand in failure.operands[::-1]]
+        dtypes.append(torch.float32)
+    for dtype in dict.fromkeys(dtypes):
+        for port in _guessed_ancestors(trace, failure):
+            if port.guess is not None and dtype is not as_dtype(port.operand.tensor.dtype):
+                yield replace(
+                    conditions, input_dtypes={**conditions.input_dtypes, port.guess: dtype}
+                )
+
+
+def _guessed_ancestors(trace: Trace, failure: Failure) -> Iterator[Port]:
+    """Yield the inputs behind a failed call, the nearest first.
+
+    Of two that are as near, the later operand's is first, as indices follow what they index.
+    """
+    queue = [operand.source for operand in failure.operands[::-1]]
+    seen = {-1}
+    for number in queue:
+        if number not in seen:
+            seen.add(number)
+            if operation := trace.operation(number):
+                queue += [operand.source for operand in operation.operands]
+            elif number < len(trace.inputs):
+                yield trace.inputs[number]
+
+
+def hint_for(model: Model, arguments: Arguments, conditions: Conditions, failure: Failure) -> str:
+    """If the model runs once a usual slip in the first input is mended, say so."""
+    if failure.in_backward or isinstance(failure.error, LimitReached | FxsumError):
+        return ""
+    for mended, hint in _usual_slips(arguments):
+        if _corrected(model, mended, conditions)[0].failure is None:
+            return hint
+    return ""
+
+
+def _usual_slips(arguments: Arguments) -> Iterator[tuple[Arguments, str]]:
+    """Yield the arguments with the first one mended, and the hint to give if they then run."""
+    first = arguments.args[0] if arguments.args else None
+    if isinstance(first, list) and first and all(type(size) is int and size > 0 for size in first):
+        mended = replace(arguments, args=(Spec(first), *arguments.args[1:]))
+        yield mended, f"A list goes to forward as it is. A shape is a tuple: {tuple(first)}."
+    if not isinstance(first, Tensor | Spec) or 0 in first.shape:
+        return
+    shape = tuple(first.shape)
+    batch, channels = "The batch dimension is missing", "The channels go first, not last"
+    shapes = [((1, *shape), batch)]
+    if len(shape) > 2:
+        shapes.insert(0, ((shape[0], shape[-1], *shape[1:-1]), channels))
+        shapes.insert(len(shape) > 3, shapes.pop())
+        shapes.append(((1, shape[-1], *shape[:-1]), f"{batch}, and {channels.lower()}"))
+    for other, slip in shapes:
+        mended = replace(arguments, args=(Spec(other, first.dtype), *arguments.args[1:]))
+        yield mended, f"{slip}: it runs with the shape {other}."

@@ -1,0 +1,124 @@
+"""`Trace`: all that one run of a model leaves behind. Every figure is a function of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from torch import fx
+
+from fxsum.dag.records import ModuleCall, ModuleInfo, TensorInfo, Weight
+from fxsum.fake.storage import Resident
+from fxsum.shape_prop.record import Operand, Record, record_of
+
+Finding = Literal[
+    "drawn",  # a drawn value steered the run; the detail says what was asked for
+    "varies",  # another run, on other draws of Python's or NumPy's, went otherwise
+    "strays",  # another thread worked on the fake tensors
+    "lazy",
+    "offloaded",
+    "sharded",
+    "no-loss",
+    "out-of-range",
+    "unregistered",
+    "arrays",  # an input is a NumPy array
+    "addresses",  # `data_ptr()` was called
+]
+
+
+class Observation(NamedTuple):
+    """Something that the tracer saw, and that may need a note."""
+
+    finding: Finding
+    module: str = ""
+    detail: str = ""
+
+
+class Port(NamedTuple):
+    """A tensor that goes into or comes out of the call."""
+
+    path: str
+    operand: Operand
+    is_repeat: bool = False  # the same tensor came earlier under another path
+    guess: int | None = None  # if an input's dtype was guessed, which of the guesses that is
+
+
+class Failure(NamedTuple):
+    """Where a run failed. `function` and `operands` are there if a torch call did."""
+
+    error: BaseException
+    module: str = ""
+    function: str = ""
+    label: str = ""
+    operands: Sequence[Operand] = ()
+    in_backward: bool = False
+
+
+class Gradient(NamedTuple):
+    shape: tuple[int, ...]
+    nbytes: int
+    block: int
+
+
+class Step(NamedTuple):
+    """What a training step has besides its forward pass."""
+
+    gradients: Sequence[Gradient]
+    optimizer_state: Sequence[tuple[TensorInfo, int]]  # each tensor, and how many are like it
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """An fx graph with a `Record` on each node, and the tables that those refer to."""
+
+    name: str  # the model's class, or the function's name
+    graph: fx.Graph
+    modules: Mapping[str, ModuleInfo]
+    classes: Mapping[str, type]  # each module's
+    calls: Sequence[ModuleCall]  # none if there was no input
+    weights: Mapping[Resident, Weight]
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    timeline: Sequence[tuple[int, int]]
+    callers_blocks: Mapping[int, Literal["inputs", "cache"]]  # those that the call was given
+    read_by_python: frozenset[int]  # the operations whose values Python asked for
+    observations: Sequence[Observation]
+    step: Step | None = None
+    failure: Failure | None = None
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return list(map(record_of, self.graph.nodes))
+
+    @cached_property
+    def operations(self) -> list[Record]:
+        """The records of the torch calls, as they ran."""
+        return [record for record in self.records if record.kind == "operation"]
+
+    def operation(self, number: int) -> Record | None:
+        """Return the operation of a number, or None if that is an input's or nobody's."""
+        index = number - len(self.inputs)
+        return self.operations[index] if 0 <= index < len(self.operations) else None
+
+    @cached_property
+    def users(self) -> dict[Resident, list[int]]:
+        """The operations that take each weight and constant; outputs count on from those."""
+        users: dict[Resident, list[int]] = {}
+        takers = [record.operands for record in self.operations]
+        takers += [[port.operand] for port in self.outputs]
+        for number, operands in enumerate(takers, len(self.inputs)):
+            for operand in operands:
+                if operand.resident is not None:
+                    users.setdefault(operand.resident, []).append(number)
+        return users
+
+    @cached_property
+    def levels(self) -> list[int]:
+        """The bytes on the timeline that are alive before each event, and after the last."""
+        return list(accumulate([nbytes for _, nbytes in self.timeline], initial=0))
+
+    def saw(self, finding: Finding) -> bool:
+        return any(observation.finding == finding for observation in self.observations)
