@@ -18,7 +18,7 @@ from fxsum.views.options import View
 from fxsum.views.outline import facts
 from fxsum.views.outline.cells import HEADINGS, ZERO, format_figure
 from fxsum.views.outline.repeats import range_label, stem
-from fxsum.views.text.exports import markdown_text
+from fxsum.views.text.exports import markdown_table, markdown_text
 from fxsum.views.text.grid import Column, Line, Page, plain, total_width
 from fxsum.views.text.tables import SCREEN_LINES, SCREEN_WIDTH
 
@@ -304,28 +304,23 @@ def text_lines(comparison: Comparison, view: View, encoding: str | None = None) 
     return lines + [[(line, "dim" if rows else "")] for line in count]
 
 
-def _markdown_table(table: Sequence[Sequence[str]], first_figure: int) -> str:
-    columns = [
-        [heading, "---:" if at >= first_figure else ":---", *map(markdown_text, cells)]
-        for at, (heading, *cells) in _without_empty_columns(table)
-    ]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
-
-
 def as_markdown(comparison: Comparison, view: View) -> str:
     rows = _rows(comparison, view, _MOST_ROWS)
-    table = _modules_table(rows, _figures_shown(comparison, rows), view)
+    totals = _totals_table(comparison, view)
+    modules = _modules_table(rows, _figures_shown(comparison, rows), view)
     blocks = [
         "\n".join(
             f"- **{word}**: {markdown_text(label)} ({markdown_text(setting)})"
             for word, label, setting in _sides(comparison)
         ),
         *_cautions(comparison),
-        _markdown_table(_totals_table(comparison, view), 1),
-        _markdown_table(table, _NAMING_COLUMNS),
-        _count(comparison, rows),
     ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    for table, first_figure in ((totals, 1), (modules, _NAMING_COLUMNS)):
+        if columns := dict(_without_empty_columns(table)):
+            headings, *body = zip(*columns.values(), strict=True)
+            escaped = [headings, *(list(map(markdown_text, cells)) for cells in body)]
+            blocks.append(markdown_table(escaped, [at >= first_figure for at in columns]))
+    return "\n\n".join([*blocks, _count(comparison, rows)]) + "\n"
 
 
 FORMATS: dict[str, Callable[[Comparison, View], str]] = {

@@ -105,9 +105,16 @@ def markdown_text(text: str) -> str:
     return _MARKDOWN_MARKS.sub(r"\\\g<0>", printable(text))
 
 
+def markdown_table(table: Sequence[Sequence[str]], is_number: Sequence[bool]) -> str:
+    """Join rows of escaped cells, headings first, into a table with numbers aligned right."""
+    headings, *body = table
+    alignments = ["---:" if number else ":---" for number in is_number]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, alignments, *body))
+
+
 def as_markdown(measurements: Measurements, view: View) -> str:
     sheet = _Sheet(measurements, view)
-    table = [sheet.headings, ["---:" if number else ":---" for number in sheet.is_number]]
+    table = [sheet.headings]
     for row, texts in zip(sheet.rows, sheet.body, strict=True):
         label, *rest = map(markdown_text, texts)
         table.append(["&emsp;" * row.level + (f"*{label}*" if row.is_each else label), *rest])
@@ -118,7 +125,7 @@ def as_markdown(measurements: Measurements, view: View) -> str:
     blocks = [
         f"**{markdown_text(measurements.name)}**: {setting}",
         facts.warning(measurements),
-        "\n".join(f"| {' | '.join(cells)} |" for cells in table),
+        markdown_table(table, sheet.is_number),
         legend(sheet.rows),
         "The whole model:" if view.focus else "",
         "\n".join(f"- **{label}**: {markdown_text(text)}" for label, text in remarks),
