@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+import networkx as nx
 
 from fxsum.dag.records import TensorInfo
 from fxsum.views.diagram.wiring import End
@@ -76,3 +78,22 @@ def targets_of(boxes: Sequence[Box]) -> dict[Box, list[Box]]:
             if link.role != "loop":
                 targets[source].append(box)
     return targets
+
+
+def ranks_of(sources: Mapping[Box, Iterable[Box]]) -> dict[Box, int]:
+    """Return the length of the longest path that leads to each box.
+
+    The keys of `sources` are in flow order. An arrow from a later key is a loop, and is ignored.
+    """
+    position = {box: at for at, box in enumerate(sources)}
+    graph: nx.DiGraph[Box] = nx.DiGraph()
+    graph.add_nodes_from(sources)
+    graph.add_edges_from(
+        (source, box)
+        for box in sources
+        for source in sources[box]
+        if position[source] < position[box]
+    )
+    return {
+        box: rank for rank, boxes in enumerate(nx.topological_generations(graph)) for box in boxes
+    }

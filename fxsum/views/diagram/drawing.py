@@ -13,7 +13,7 @@ from fxsum._utils.undo import under
 from fxsum._utils.units import format_count, format_shape
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import printable
-from fxsum.views.diagram.boxes import ARITHMETIC, Box, Frame, Link, targets_of
+from fxsum.views.diagram.boxes import ARITHMETIC, Box, Frame, Link, ranks_of, targets_of
 from fxsum.views.diagram.engine import Diagram
 from fxsum.views.diagram.flow import Flow
 from fxsum.views.diagram.palette import FAINT, INK, MUTED, SKIP, heat_fill, swatch_of
@@ -326,10 +326,12 @@ class Drawing:
 
 def _arrow_levels(targets: dict[Box, list[Box]]) -> int:
     """Estimate the levels that all arrows cross, which is what Graphviz's time grows with."""
-    levels = dict.fromkeys(targets, 0)
-    for box, later in targets.items():
-        for target in later:
-            levels[target] = max(levels[target], levels[box] + 1)
+    levels = ranks_of(
+        {
+            box: [source for source, link in box.sources.items() if link.role != "loop"]
+            for box in targets
+        }
+    )
     for box, later in reversed(targets.items()):
         if later and len(later) >= len(box.sources):  # Graphviz moves it down to its targets
             levels[box] = min(levels[target] for target in later) - 1

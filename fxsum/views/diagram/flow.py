@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from fxsum.dag.records import Node
 from fxsum.views.diagram import simplify
-from fxsum.views.diagram.boxes import PLUMBING, Box, Frame, Link, targets_of
+from fxsum.views.diagram.boxes import PLUMBING, Box, Frame, Link, ranks_of, targets_of
 from fxsum.views.diagram.wiring import Wiring
 from fxsum.views.options import View
 from fxsum.views.outline.hierarchy import Outline
@@ -212,14 +212,12 @@ def _detours(boxes: Sequence[Box]) -> int:
     return sum(link.role != "main" for link in links)
 
 
-def _ranks(boxes: Sequence[Box], before: Mapping[Box, Iterable[Box]]) -> list[list[Box]]:
-    """The boxes, by the longest path that leads to each."""
-    depths: dict[Box, int] = {}
-    ranks: dict[int, list[Box]] = defaultdict(list)
-    for box in boxes:
-        depths[box] = max((depths.get(other, -1) for other in before[box]), default=-1) + 1
-        ranks[depths[box]].append(box)
-    return list(ranks.values())
+def _by_rank(sources: Mapping[Box, Iterable[Box]]) -> list[list[Box]]:
+    """Group boxes by the length of the longest path that leads to them."""
+    groups: dict[int, list[Box]] = defaultdict(list)
+    for box, rank in ranks_of(sources).items():
+        groups[rank].append(box)
+    return list(groups.values())
 
 
 def _fits(boxes: Sequence[Box], direction: str) -> bool:
@@ -227,8 +225,9 @@ def _fits(boxes: Sequence[Box], direction: str) -> bool:
     if sum(box.kind != "fork" for box in boxes) > _MOST_BOXES:
         return False
     if any(box.sources or box.end for box in boxes):
-        early = _ranks(boxes, {box: box.sources for box in boxes})
-        late = _ranks(boxes[::-1], targets_of(boxes))
+        # dot may put a box anywhere between its earliest rank and its latest.
+        early = _by_rank({box: box.sources for box in boxes})
+        late = _by_rank(dict(reversed(targets_of(boxes).items())))
         late = [[box for box in rank if box.kind != "output"] for rank in late]
     else:
         early = late = [[box] for box in boxes]

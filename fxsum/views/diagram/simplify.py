@@ -9,7 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
-from fxsum.views.diagram.boxes import ARITHMETIC, PLUMBING, Box, Frame, Link, targets_of
+import networkx as nx
+
+from fxsum.views.diagram.boxes import ARITHMETIC, PLUMBING, Box, Frame, Link, ranks_of, targets_of
 from fxsum.views.outline.parts import MACS, PARAMS
 
 Loop: TypeAlias = tuple[Box, Box, Link]
@@ -27,22 +29,6 @@ _SLIGHT = 16  # a tensor this many times smaller than the one it meets only modu
 _SKIP_WINDOW = 512  # boxes; bounds the search for a longer path, which keeps it linear
 
 
-def _outputs_reached(boxes: Sequence[Box], loops: Sequence[Loop]) -> dict[Box, int]:
-    """For each box, a bit for each output that it has a path to."""
-    reached = dict.fromkeys(boxes, 0)
-    outputs = [box for box in boxes if box.kind == "output"]
-    results = [box for box in outputs if box.end and not box.end.is_cache]
-    for bit, box in enumerate(results or outputs):
-        reached[box] = 1 << bit
-    for _ in range(len(loops) + 1):
-        for source, target, _link in loops:
-            reached[source] |= reached[target]
-        for box in reversed(boxes):
-            for source in box.sources:
-                reached[source] |= reached[box]
-    return reached
-
-
 def _maker(box: Box) -> Box:
     """The box whose result this one only reshapes or slices."""
     while box.kind == "function" and box.family in PLUMBING and len(box.sources) == 1:
@@ -55,14 +41,25 @@ def needed_loops(boxes: Sequence[Box], carried: Sequence[Loop]) -> list[Loop]:
 
     The usual one, from a block's last box to its first, is said by the count on its frame.
     """
+    if not carried:
+        return []
+    graph: nx.DiGraph[Box] = nx.DiGraph()
+    graph.add_nodes_from(boxes)
+    graph.add_edges_from((source, box) for box in boxes for source in box.sources)
+    outputs = [box for box in boxes if box.kind == "output"]
+    results = [box for box in outputs if box.end and not box.end.is_cache] or outputs
     loops: list[Loop] = []
-    while carried:
-        reached = _outputs_reached(boxes, loops)
-        missing = [loop for loop in carried if reached[loop[1]] & ~reached[_maker(loop[0])]]
+    while True:
+        upstreams = [nx.ancestors(graph, result) | {result} for result in results]
+        missing = [
+            (source, target, link)
+            for source, target, link in carried
+            if any(target in upstream and _maker(source) not in upstream for upstream in upstreams)
+        ]
         if not missing:
-            break
+            return loops
         loops += missing
-    return loops
+        graph.add_edges_from(loop[:2] for loop in missing)
 
 
 def _is_plumbing(box: Box) -> bool:
@@ -109,25 +106,18 @@ def _merged(boxes: Sequence[Box], heads: Mapping[Box, Box]) -> list[Box]:
 
 def with_tangles_merged(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]:
     """One box for several functions that feed each other, as in a rotary embedding."""
-    leader: dict[Box, Box] = {}
-
-    def leader_of(box: Box) -> Box:
-        while leader[box] is not box:
-            leader[box] = box = leader[leader[box]]
-        return box
-
-    for box in boxes:
-        if box.kind == "function":
-            leader[box] = box
-            for source in box.sources:
-                if source in leader and source.stretch == box.stretch:
-                    leader[leader_of(box)] = leader_of(source)
-    tangles = defaultdict(list)
-    for box in leader:
-        tangles[leader_of(box)].append(box)
+    functions = {box: at for at, box in enumerate(boxes) if box.kind == "function"}
+    graph: nx.Graph[Box] = nx.Graph()
+    graph.add_edges_from(
+        (source, box)
+        for box in functions
+        for source in box.sources
+        if source in functions and source.stretch == box.stretch
+    )
+    tangles = [sorted(group, key=functions.__getitem__) for group in nx.connected_components(graph)]
     heads = {
         box: tangle[0]
-        for tangle in tangles.values()
+        for tangle in tangles
         if len(tangle) >= _LEAST_TANGLE and not any(box in pinned for box in tangle)
         for box in tangle[1:]
     }
@@ -199,13 +189,11 @@ def mark_roles(boxes: Sequence[Box]) -> None:
 
 def _trunk(boxes: Sequence[Box], skips: Mapping[Box, Sequence[Box]]) -> set[Box]:
     """The boxes on the longest path that alone feed the next one. Conditioning joins a stream."""
-    depths: dict[Box, int] = {}
-    for box in boxes:
-        depths[box] = max((depths[source] for source in box.sources), default=0) + 1
+    ranks = ranks_of({box: box.sources for box in boxes})
     trunk: set[Box] = set()
-    last = max(boxes, key=depths.__getitem__, default=None)
+    last = max(boxes, key=ranks.__getitem__, default=None)
     while last is not None and last.sources:
-        before = max(last.sources, key=depths.__getitem__)
+        before = max(last.sources, key=ranks.__getitem__)
         if all(
             source is before or link.role == "side" or last in skips.get(source, ())
             for source, link in last.sources.items()
