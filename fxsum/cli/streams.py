@@ -11,15 +11,19 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
-from typing import Any, NoReturn, TextIO, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO, cast
 
 from fxsum.errors import printable
-from fxsum.views.text.grid import Page, width_of
+from fxsum.views.text.grid import Page
+
+if TYPE_CHECKING:
+    from rich.live import Live
+    from rich.spinner import Spinner
 
 _STDOUT, _STDERR = 1, 2
 _SECONDS_UNSEEN = 1.0
-_SECONDS_A_FRAME = 0.15
-_SPINNER = "|/-\\"
+_SECONDS_A_FRAME = 0.13
+_MARGIN = 3  # the spinner, a space, and the last column, where some terminals wrap
 
 
 def _point(descriptor: int, at: str | int) -> None:
@@ -65,7 +69,7 @@ class _Progress:
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
         self.doing = "Starting"
-        self._drawn = 0
+        self._live: Live | None = None
         self._is_mid_line = False
         self._lock = threading.RLock()
         self._stopped = threading.Event()
@@ -75,37 +79,59 @@ class _Progress:
 
     def write(self, text: str) -> int:
         with self._lock, suppress(OSError, ValueError):
-            self._draw("")
+            # Printing through rich would wrap the text and hold back an unfinished line.
+            self._wipe()
             self._is_mid_line = not text.endswith("\n") if text else self._is_mid_line
             self.stream.write(text)
             self.stream.flush()
         return len(text)
 
-    def _draw(self, line: str) -> None:
-        if line or self._drawn:
-            with suppress(OSError, ValueError):
-                self.stream.write(f"\r{line}{' ' * (self._drawn - width_of(line))}\r")
-                self.stream.flush()
-            self._drawn = width_of(line)
+    def start(self) -> None:
+        """Show the spinner once the work has taken a second."""
+        from rich.console import Console
+        from rich.live import Live
+        from rich.spinner import Spinner
 
-    def spin(self) -> None:
+        console = Console(file=self.stream, force_jupyter=False)
+        if console.is_interactive:  # a dumb terminal cannot erase a line
+            # rich's own refresh thread would draw over a line that the model has not finished.
+            self._live = Live(
+                console=console,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            spinner = Spinner("line")  # its frames are ASCII
+            threading.Thread(target=self._spin, args=(self._live, spinner), daemon=True).start()
+
+    def _spin(self, live: Live, spinner: Spinner) -> None:
+        from rich.text import Text
+
         start = time.monotonic()
         self._stopped.wait(_SECONDS_UNSEEN - _SECONDS_A_FRAME)
         while not self._stopped.wait(_SECONDS_A_FRAME):
-            seconds, columns = time.monotonic() - start, 0
+            with self._lock, suppress(OSError, ValueError), live.console as console:
+                if self._is_mid_line or self._stopped.is_set():
+                    continue
+                page = Page(max(console.width - _MARGIN, 1), console.encoding)
+                line = page.safe(f"{printable(self.doing)} ({time.monotonic() - start:.0f} s)")
+                spinner.update(text=Text(page.clipped(line, page.width)))  # a str would be markup
+                if not live.is_started:
+                    live.start()
+                    console.show_cursor()  # or a crash or a kill would leave it hidden
+                live.update(spinner, refresh=True)
+
+    def _wipe(self) -> None:
+        if self._live is not None:
             with suppress(OSError, ValueError):
-                columns = os.get_terminal_size(self.stream.fileno()).columns
-            page = Page(max((columns or 80) - 1, 8), self.stream.encoding)
-            mark = _SPINNER[int(seconds / _SECONDS_A_FRAME) % len(_SPINNER)]
-            line = page.safe(f"{mark} {printable(self.doing)} ({seconds:.0f} s)")
-            with self._lock:
-                if not (self._is_mid_line or self._stopped.is_set()):
-                    self._draw(page.clipped(line, page.width))
+                self._live.stop()
 
     def stop(self) -> None:
+        """Erase the spinner for good."""
         self._stopped.set()
         with self._lock:
-            self._draw("")
+            self._wipe()
 
 
 class Backstage(ExitStack):
@@ -136,7 +162,7 @@ class Backstage(ExitStack):
         self.callback(_flush)
         self.enter_context(redirect_stdout(cast(TextIO, progress)))
         if progress.isatty() and not self._debug:
-            threading.Thread(target=progress.spin, daemon=True).start()
+            progress.start()
             self.callback(progress.stop)
         if self._owns_process:
             self.callback(atexit.register, _keep_exit_quiet)

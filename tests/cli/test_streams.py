@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -54,6 +55,19 @@ while True:
         time.sleep(60)
     except KeyboardInterrupt:
         pass
+"""
+SLOW = """
+import sys, time
+from fxsum.cli.streams import Backstage
+
+with Backstage(debug="debug" in sys.argv, owns_process=True) as stage:
+    stage.announce("[/bold] :smile: \\u5c42" + " long" * 30)
+    time.sleep(2)
+    print("[red]one", end="")
+    time.sleep(0.5)
+    print(" line")
+    print("x" * 100)
+    time.sleep(0.5)
 """
 
 
@@ -140,26 +154,70 @@ def test_a_missing_stream(saved, folder, closing):
     assert "Parameters  60," in (folder / "b.txt").read_text(encoding="utf-8")
 
 
-@posix_only
-def test_a_terminal_shows_progress_and_ctrl_c_wipes_it(folder):
-    (folder / "stuck.py").write_text(STUCK)
+def left_on_screen(seen):
+    """The lines that a terminal holds after some output, and whether its cursor is visible."""
+    lines, row, column, is_visible = [""], 0, 0, True
+    for piece in re.findall(r"\x1b\[[?\d]*\w|.", seen.decode("ascii"), re.DOTALL):
+        if piece == "\r":
+            column = 0
+        elif piece in ("\n", "\x1b[1A"):
+            row += 1 if piece == "\n" else -1
+            lines.append("")
+        elif piece == "\x1b[2K":
+            lines[row] = ""
+        elif piece in ("\x1b[?25h", "\x1b[?25l"):
+            is_visible = piece.endswith("h")
+        else:
+            lines[row] = lines[row][:column] + piece + lines[row][column + 1 :]
+            column += 1
+    return "\n".join(lines).rstrip().split("\n"), is_visible
+
+
+def on_a_terminal(arguments, interrupt_at=None):
+    """Run Python with an ASCII terminal as stderr. Return its status and what it wrote there."""
     screen, terminal = os.openpty()
     with subprocess.Popen(
-        [sys.executable, "-m", "fxsum", "stuck.py:Net"],
+        [sys.executable, *arguments],
         stdout=subprocess.PIPE,
         stderr=terminal,
+        env=os.environ | {"TERM": "xterm", "COLUMNS": "60", "PYTHONIOENCODING": "ascii"},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as child:
         os.close(terminal)
         seen = b""
         try:
-            while not re.search(rb"importing.*Building stuck.py:Net \(\d+ s\)", seen, re.DOTALL):
-                seen += os.read(screen, 4096)
-            child.send_signal(signal.SIGINT)
-            assert child.wait(timeout=60) == 130
+            with suppress(OSError):  # Linux ends a terminal's output with an error
+                while chunk := os.read(screen, 4096):
+                    seen += chunk
+                    if interrupt_at and re.search(interrupt_at, seen, re.DOTALL):
+                        child.send_signal(signal.SIGINT)
+                        interrupt_at = None
+            child.wait(timeout=60)
         finally:
             child.kill()
+            os.close(screen)
         assert child.stdout.read() == b""
-    seen += os.read(screen, 4096)
-    os.close(screen)
-    assert re.search(rb"\r +\r$", seen) and seen.count(b"\n") == 1
+    return child.returncode, seen
+
+
+@posix_only
+def test_a_terminal_shows_progress_and_ctrl_c_wipes_it(folder):
+    (folder / "stuck.py").write_text(STUCK)
+    progress = rb"importing.*Building stuck.py:Net \(\d+ s\)"
+    status, seen = on_a_terminal(["-m", "fxsum", "stuck.py:Net"], progress)
+    assert status == 130
+    assert left_on_screen(seen) == (["importing"], True)
+
+
+@posix_only
+@pytest.mark.parametrize("debug", [False, True])
+def test_progress_is_plain_text_and_leaves_only_the_models_prints(debug):
+    status, seen = on_a_terminal(["-c", SLOW, *["debug"] * debug])
+    assert status == 0
+    assert (b"[/bold] :smile: \\u5c42 long" in seen) is not debug
+    assert left_on_screen(seen) == (["[red]one line", "x" * 100], True)
+
+
+def test_rich_is_not_imported_without_a_terminal(process, saved):
+    ran = process("'b.json -o b.txt'", EACH_LINE.replace('"torch"', '"rich.live"'))
+    assert ran.out.endswith("[0] False\n")
