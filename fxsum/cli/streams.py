@@ -1,4 +1,4 @@
-"""Standard output for the answer alone; progress and messages on standard error."""
+"""Keeps standard output for the result, and sends progress and messages to standard error."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MARGIN = 3  # the spinner, a space, and the last column, where some terminals w
 
 
 def _point(descriptor: int, at: str | int) -> None:
-    """Send a descriptor's writes to a path, or where another descriptor's go."""
+    """Redirect a file descriptor to a path or to another descriptor."""
     opened = os.open(at, os.O_WRONLY) if isinstance(at, str) else os.dup(at)
     os.dup2(opened, descriptor)
     os.close(opened)
@@ -41,21 +41,21 @@ def _flush() -> None:
 
 @contextmanager
 def surviving_closed_pipe(is_stderr: bool = False) -> Iterator[None]:
-    """A reader that has left ends the writing and nothing else, so a budget still fails."""
+    """Ignore a closed pipe while writing, so that the exit status still reports a budget."""
     stream = sys.stderr if is_stderr else sys.stdout
     try:
         yield
         if stream is not None:
             stream.flush()
     except OSError as error:
-        with suppress(OSError, ValueError):  # or Python's last flush would fail again, aloud
+        with suppress(OSError, ValueError):  # or the flush at exit would print an error
             _point(stream.fileno(), os.devnull)
-        if not is_stderr and error.errno not in (errno.EPIPE, errno.EINVAL):  # the last on Windows
+        if not is_stderr and error.errno not in (errno.EPIPE, errno.EINVAL):  # EINVAL on Windows
             raise
 
 
 def say(message: str) -> None:
-    """One message on standard error."""
+    """Print a message on standard error, with control characters escaped."""
     if sys.stderr is not None:
         page = Page(None, sys.stderr.encoding)
         lines = (page.safe(printable(line)) for line in message.split("\n"))
@@ -64,7 +64,7 @@ def say(message: str) -> None:
 
 
 class _Progress:
-    """A stream whose last line, on a terminal, says what has been going on and for how long."""
+    """Wraps a stream, and can show a spinner with the current task and the seconds below it."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -135,9 +135,10 @@ class _Progress:
 
 
 class Backstage(ExitStack):
-    """Where foreign code runs. What it prints goes to standard error, and its logs nowhere.
+    """Runs the model's code with its prints sent to standard error, and its logs discarded.
 
-    The descriptors move too, since native code and child processes write straight to them.
+    File descriptors are redirected too, since native code and child processes write straight to
+    them. With `debug`, logs are kept.
     """
 
     def __init__(self, *, debug: bool, owns_process: bool) -> None:
@@ -150,7 +151,7 @@ class Backstage(ExitStack):
         self._progress.doing = doing
 
     def announce_writing(self, path: str) -> None:
-        """From here on Ctrl-C unwinds, so that no half-written file stays behind."""
+        """Announce a write, and let Ctrl-C raise from here on so that partial files are removed."""
         self._is_writing = True
         self.announce(f"Writing {path}")
 
@@ -186,7 +187,7 @@ class Backstage(ExitStack):
             self._progress.stream = self.enter_context(
                 os.fdopen(os.dup(kept), "w", encoding=encoding, errors="backslashreplace")
             )
-            # A log handler that was made meanwhile may write to it later.
+            # A log handler may keep this stream and write to it after the copy is closed.
             self.callback(setattr, self._progress, "stream", sys.stderr)
 
     def _interrupt(self, number: int, frame: object) -> NoReturn:
@@ -199,7 +200,7 @@ class Backstage(ExitStack):
 
 
 def _keep_exit_quiet() -> None:
-    """Runs before the exit handlers of the model's code, and before C flushes its own buffers."""
+    """Keep the model's exit handlers, and C's final flush, from writing to standard output."""
     _flush()
     with suppress(OSError):
         _point(_STDOUT, _STDERR)

@@ -1,4 +1,4 @@
-"""Arithmetic that is no matrix product: norms, pooling, reductions, losses, transforms."""
+"""Arithmetic other than matrix products: norms, pooling, reductions, losses, transforms."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _FOR_EACH = """
     pow reciprocal rsqrt sigmoid sign sqrt sub tanh
     """.split()
 
-# Torch's tag finds most elementwise operators. These lack it.
+# Most elementwise operators are found by `torch.Tag.pointwise`. These lack the tag.
 cost(
     "elementwise",
     """
@@ -41,7 +41,7 @@ cost(
 
 @cost("elementwise", " ".join(f"_foreach_{name}" for name in _FOR_EACH))
 def each_tensor(call: Call) -> Cost:
-    return Cost(flops=sum(each.numel for each in call.args[0]))
+    return Cost(flops=sum(tensor.numel for tensor in call.args[0]))
 
 
 @cost("pooling", "affine_grid_generator")
@@ -64,13 +64,16 @@ def reduction(call: Call) -> Cost:
 @cost("reduction", "max min aminmax var std var_mean std_mean norm linalg_vector_norm logsumexp")
 @cost("reduction", "logcumsumexp dist renorm linalg__powsum")
 def wider_reduction(call: Call) -> Cost:
-    """The same, whatever it computes on the way; `max` of two tensors is elementwise."""
+    """One operation for each input element, or each output element if there are more.
+
+    The output is larger when `max` or `min` broadcasts two tensors.
+    """
     return Cost(flops=max(call.args[0].numel, call.output.numel))
 
 
 @cost("reduction", "sort topk _unique _unique2 unique_dim")
 def ordering(call: Call) -> Cost:
-    """A comparison for each element and each halving of the number that are kept in order."""
+    """n log2(k) comparisons, where k is the sorted length, or the k of `topk`."""
     tensor = call.args[0]
     kept = tensor.numel
     if call.name == "aten::topk":
@@ -108,7 +111,7 @@ def rms_norm(call: Call) -> Cost:
 @cost("normalization", "native_batch_norm _native_batch_norm_legit")
 @cost("normalization", "_native_batch_norm_legit_functional")
 def batch_norm(call: Call) -> Cost:
-    """Stored statistics fold into one scale and one shift."""
+    """5 FLOPs an element in training. In eval 2, since it is only a scale and a shift."""
     return Cost(flops=(5 if call.argument("training") else 2) * call.output.numel)
 
 
@@ -126,7 +129,7 @@ def stored_batch_norm(call: Call) -> Cost:
 @cost("normalization", "native_batch_norm_backward _fused_rms_norm_backward")
 @cost("normalization", "_weight_norm_interface_backward")
 def normalisation_backward(call: Call) -> Cost:
-    """Twice a forward pass that computes its statistics."""
+    """Twice the 5 FLOPs an element of a forward pass that computes its statistics."""
     return Cost(flops=10 * call.args[0].numel)
 
 
@@ -141,7 +144,7 @@ def _ranked(*patterns: str) -> str:
 @cost("pooling", _ranked("max_pool{}d_with_indices", "avg_pool{}d", "fractional_max_pool{}d"))
 @cost("pooling", _ranked("max_pool{}d", "quantized_max_pool{}d", "quantized::max_pool{}d"))
 def pooling(call: Call) -> Cost:
-    """The window's size for each output."""
+    """One operation for each element of each output's window."""
     window = call.args[1]
     size = window[0] ** _rank(call) if len(window) == 1 else prod(window)
     return Cost(flops=call.output.numel * size)
@@ -149,7 +152,7 @@ def pooling(call: Call) -> Cost:
 
 @cost("pooling", _ranked("_adaptive_avg_pool{}d", "adaptive_avg_pool{}d", "adaptive_max_pool{}d"))
 def adaptive_pooling(call: Call) -> Cost:
-    """The windows differ in size, and overlap where the sizes do not divide."""
+    """One operation for each element of each window. Windows overlap if sizes do not divide."""
     rank = _rank(call)
     flops = prod(call.output.shape[:-rank])
     for size, count in zip(call.args[0].shape[-rank:], call.output.shape[-rank:], strict=True):
@@ -163,11 +166,11 @@ def adaptive_pooling(call: Call) -> Cost:
 ))  # fmt: skip
 @cost("pooling", "col2im unfold_backward")
 def spreading(call: Call) -> Cost:
-    """One addition for each element on the larger side."""
+    """One addition for each element of the input or the output, whichever is larger."""
     return Cost(flops=max(call.args[0].numel, call.output.numel))
 
 
-# The neighbours that one output element is mixed from.
+# How many input elements are interpolated into one output element.
 _TAPS = {"linear1d": 2, "bilinear2d": 4, "trilinear3d": 8, "bicubic2d": 16, "lanczos2d": 36}
 
 
@@ -175,7 +178,7 @@ _TAPS = {"linear1d": 2, "bilinear2d": 4, "trilinear3d": 8, "bicubic2d": 16, "lan
     f"upsample_{kind}{way} _upsample_{kind}_aa{way}" for kind in _TAPS for way in ("", "_backward")
 ))  # fmt: skip
 def interpolation(call: Call) -> Cost:
-    """A multiplication and an addition for each neighbour."""
+    """A multiplication and an addition for each neighbour of each resampled element."""
     taps = next(count for kind, count in _TAPS.items() if f"_{kind}" in call.name)
     resampled = call.args[0] if "backward" in call.name else call.output
     return Cost(flops=2 * taps * resampled.numel)
@@ -224,7 +227,7 @@ def embedding_update(call: Call) -> Cost:
                  "multilabel_margin_loss")
 ))  # fmt: skip
 def loss(call: Call) -> Cost:
-    """An elementwise function and a reduction."""
+    """Two operations for each element: the loss function and the reduction."""
     return Cost(flops=2 * max(call.args[0].numel, call.output.numel))
 
 
@@ -272,6 +275,6 @@ def factorisation(call: Call) -> Cost:
 
 @cost("other", "linalg_solve_triangular triangular_solve cholesky_solve linalg_lu_solve")
 def substitution(call: Call) -> Cost:
-    """n operations for each unknown and each triangle."""
+    """n operations for each unknown in each triangular solve of an n×n system."""
     triangles = 1 if "triangular" in call.name else 2
     return Cost(flops=triangles * call.output.numel * call.output.shape[-2])

@@ -13,6 +13,7 @@ from fxsum.fake.packed import Packed
 
 
 def _products(macs: int, other: int = 0) -> Cost:
+    """Return a cost of two FLOPs for each MAC, plus `other` FLOPs."""
     return Cost(macs=macs, flops=2 * macs + other)
 
 
@@ -21,7 +22,7 @@ def _bias_adds(call: Call, bias: Any) -> int:
 
 
 def _multiply(left: Layout, right: Layout) -> int:
-    """Each element of one operand meets a whole row of the other. Only stored ones count."""
+    """Count the MACs of `left @ right`. Of a sparse operand, only stored elements count."""
     if right.stored is not None and left.stored is None:
         return right.stored * left.shape[-2]
     columns = right.shape[-1] if len(right.shape) > 1 else 1
@@ -56,7 +57,7 @@ def product_with_packed_weight(call: Call) -> Cost:
 
 @cost("linear", "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
 def grouped_product(call: Call) -> Cost:
-    """However the rows or columns are split into groups, each is in just one."""
+    """Each row or column is in exactly one group, so the split does not change the count."""
     left, right = call.args[:2]
     if len(left.shape) == 3 and len(right.shape) == 2:
         return _products(left.shape[1] * right.numel)
@@ -77,7 +78,7 @@ def bilinear(call: Call) -> Cost:
 
 @cost("linear", "_euclidean_dist")
 def distances_by_product(call: Call) -> Cost:
-    """`cdist` as a product of the points, each with two columns added."""
+    """`cdist` runs as a matrix product, with two extra columns for the squared norms."""
     return _products(call.output.numel * (call.args[0].shape[-1] + 2), call.output.numel)
 
 
@@ -118,7 +119,7 @@ def deformable_convolution_backward(call: Call) -> Cost:
 
 
 def _attend(rows: int, key: Layout, value: Layout) -> Cost:
-    """Both products, with no discount for a causal mask, and a softmax over the scores."""
+    """Count QKᵀ, the softmax and the product with V, with no discount for a causal mask."""
     scores = rows * key.shape[-2]
     return _products(scores * (key.shape[-1] + value.shape[-1]), 5 * scores)
 
@@ -137,6 +138,7 @@ def attention_backward(call: Call) -> Cost:
 
 
 def _multi_head(query: Layout, key: Layout, heads: int) -> tuple[int, int]:
+    """Return the MACs and the other FLOPs of attention with its four projections."""
     width, scores = query.shape[-1], prod(query.shape[:-1]) * key.shape[-2]
     projected = 2 * (query.numel + key.numel)
     return projected * width + 2 * scores * width, projected + 5 * heads * scores
@@ -162,12 +164,12 @@ _GATE_FLOPS = {1: 2, 3: 10, 4: 13}
 
 
 def _recur(data: Layout, weights: list[Layout], hidden: int, cells: int) -> Cost:
-    """Every weight is used once for each step of each sequence."""
+    """Count an RNN's cost: every weight is used once for each step of each sequence."""
     steps = prod(data.shape[:-1])
-    matrices = [each for each in weights if len(each.shape) > 1]
-    biases = sum(each.numel for each in weights if len(each.shape) == 1)
+    matrices = [weight for weight in weights if len(weight.shape) > 1]
+    biases = sum(weight.numel for weight in weights if len(weight.shape) == 1)
     gates = _GATE_FLOPS.get(matrices[0].shape[0] // hidden, 0) * hidden * cells
-    return _products(steps * sum(each.numel for each in matrices), steps * (biases + gates))
+    return _products(steps * sum(matrix.numel for matrix in matrices), steps * (biases + gates))
 
 
 @cost("recurrent", "fxsum::recurrent")
@@ -204,6 +206,7 @@ def recurrent_layer_backward(call: Call) -> Cost:
 
 
 def _packed_parts(call: Call) -> list[Layout]:
+    """Return the weights and biases inside a quantized call's packed parameters."""
     found: list[Packed] = []
     replaced(call.args, Packed, found.append)
     return [layout for packed in found for layout, _ in packed.parts]

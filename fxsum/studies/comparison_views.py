@@ -1,4 +1,4 @@
-"""A comparison folded to one screen, as text or Markdown; and whole, as json."""
+"""A comparison as text or Markdown folded to one screen, or in full as JSON."""
 
 from __future__ import annotations
 
@@ -47,8 +47,8 @@ _LABEL_WIDTH = len("Before  ")
 _NAMING_COLUMNS = 3
 
 
-class Row(NamedTuple):
-    """Modules with one status that share a line. The rest are those that found no room."""
+class ChangeGroup(NamedTuple):
+    """Modules with the same status, shown on one row. `is_rest` marks the "(n more)" row."""
 
     members: Sequence[ModuleChange]
     is_rest: bool = False
@@ -58,16 +58,16 @@ class Row(NamedTuple):
 
 
 def _types(module: ModuleChange) -> str:
-    return " -> ".join(dict.fromkeys(each.type for each in (module.before, module.after) if each))
+    return " -> ".join(dict.fromkeys(side.type for side in (module.before, module.after) if side))
 
 
 def _pieces(module: ModuleChange) -> list[str]:
-    """Its name, cut so that every second piece is a number."""
+    """Split a module's name into text and numbers, with the numbers at odd indices."""
     return re.split(r"(\d+)", module.name)
 
 
 def _traits(module: Module) -> dict[str, str]:
-    """What can be said of a module, the most telling first."""
+    """Return a module's kernel size and its weights' shapes and dtypes, in that order."""
     traits = {"kernel": format_shape(module.kernel)} if module.kernel else {}
     for weight in module.weights:
         name = weight.name.rpartition(".")[2]
@@ -77,7 +77,7 @@ def _traits(module: Module) -> dict[str, str]:
 
 
 def _detail(module: ModuleChange) -> str:
-    """The first thing that differs, besides the type and the figures."""
+    """Describe the first difference in a module's kernel, weights or output, or return ""."""
     before, after = module.before, module.after
     if before is None or after is None or before.type != after.type:
         return ""
@@ -96,15 +96,21 @@ def _detail(module: ModuleChange) -> str:
     return ""
 
 
-def _grouped(modules: Sequence[ModuleChange], key: Callable[[ModuleChange], Hashable]) -> list[Row]:
+def _grouped(
+    modules: Sequence[ModuleChange], key: Callable[[ModuleChange], Hashable]
+) -> list[ChangeGroup]:
     groups: dict[Hashable, list[ModuleChange]] = {}
     for module in modules:
         groups.setdefault((module.status, _types(module), key(module)), []).append(module)
-    return [Row(members) for members in groups.values()]
+    return [ChangeGroup(members) for members in groups.values()]
 
 
-def _folded(comparison: Comparison, room: int) -> list[Row]:
-    """The first of these folds that fits, each coarser than the last; or the largest changes."""
+def _folded(comparison: Comparison, room: int) -> list[ChangeGroup]:
+    """Group the changed modules into at most `room` rows.
+
+    Ever coarser groupings are tried. If none fits, keep the largest changes and sum the others in
+    one row for each status.
+    """
     values: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
     for module in comparison.modules:
         for at, piece in enumerate(_pieces(module)):
@@ -136,19 +142,20 @@ def _folded(comparison: Comparison, room: int) -> list[Row]:
         places = [at for at, row in enumerate(rows) if row.members[0].status == status]
         rest = [rows[at] for at in places if at not in largest]
         shown += [rows[at] for at in places if at in largest]
-        shown += [Row([each for row in rest for each in row.members], True)] if rest[1:] else rest
+        members = [member for row in rest for member in row.members]
+        shown += [ChangeGroup(members, is_rest=True)] if rest[1:] else rest
     return shown
 
 
-def _name(row: Row) -> str:
-    """One name for all, with a range wherever their numbers differ."""
+def _name(row: ChangeGroup) -> str:
+    """Return one name for a row's modules, with a range wherever their numbers differ."""
     if row.is_rest:
         return f"({len(row.members):,} more)"
     names = zip(*map(_pieces, row.members), strict=False)
-    pieces = [sorted(set(each), key=lambda n: (len(n), n)) for each in names]
+    pieces = [sorted(set(variants), key=lambda n: (len(n), n)) for variants in names]
     labels = list(map(range_label, pieces))
-    if prod(map(len, pieces)) > len(row.members):  # the ranges would take in other modules
-        for at in [at for at, each in enumerate(pieces) if each[1:]][1:]:
+    if prod(map(len, pieces)) > len(row.members):  # the ranges would include other modules
+        for at in [at for at, variants in enumerate(pieces) if variants[1:]][1:]:
             labels[at] = "*"
     return "".join(labels) or "(root)"
 
@@ -178,8 +185,8 @@ def _totals_table(comparison: Comparison, view: View) -> list[list[str]]:
     return table
 
 
-def _figures_shown(comparison: Comparison, rows: Sequence[Row]) -> list[str]:
-    """The usual ones, and any other without which a row would seem not to have changed."""
+def _figures_shown(comparison: Comparison, rows: Sequence[ChangeGroup]) -> list[str]:
+    """Choose the figure columns: the defaults, and any needed to show why a row changed."""
     shown = [figure for figure in _USUAL_FIGURES if figure in comparison.figures]
     for figure in comparison.figures:
         if any(row.change(figure) and not any(map(row.change, shown)) for row in rows):
@@ -189,24 +196,26 @@ def _figures_shown(comparison: Comparison, rows: Sequence[Row]) -> list[str]:
     return [figure for figure in comparison.figures if figure in shown]
 
 
-def _rows(comparison: Comparison, view: View, room: int) -> list[Row]:
-    return _folded(comparison, room) if view.fold else [Row([each]) for each in comparison.modules]
+def _rows(comparison: Comparison, view: View, room: int) -> list[ChangeGroup]:
+    if view.fold:
+        return _folded(comparison, room)
+    return [ChangeGroup([module]) for module in comparison.modules]
 
 
-def _description(row: Row, figures: Sequence[str], is_brief: bool) -> str:
+def _description(row: ChangeGroup, figures: Sequence[str], is_brief: bool) -> str:
     if row.is_rest:
         return ""
     kind = _types(row.members[0]) + (f" ×{len(row.members)}" if row.members[1:] else "")
     detail, *others = {_detail(member) for member in row.members}
     if others or not detail:
         return kind
-    if is_brief:  # a row whose figures stay would not show why it is there
+    if is_brief:  # keep the detail only if no figure shows why the row changed
         return kind if any(map(row.change, figures)) else detail
     return f"{kind}: {detail}"
 
 
 def _modules_table(
-    rows: Sequence[Row], figures: Sequence[str], view: View, is_brief: bool = False
+    rows: Sequence[ChangeGroup], figures: Sequence[str], view: View, is_brief: bool = False
 ) -> list[list[str]]:
     table = [["", "Module", "Type", *(HEADINGS[figure] for figure in figures)]]
     for row in rows:
@@ -238,7 +247,7 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
             yield f"{word} is not exact. Its own report has notes that say why."
 
 
-def _count(comparison: Comparison, rows: Sequence[Row]) -> str:
+def _count(comparison: Comparison, rows: Sequence[ChangeGroup]) -> str:
     if not rows:
         return "No module was added, removed or changed."
     counts = ", ".join(f"{len(comparison.having(status)):,} {status}" for status in STATUSES)
@@ -251,8 +260,10 @@ def _grid(page: Page, columns: list[Column]) -> list[Line]:
     return [[(text, "bold") for text, _ in heading], *body]
 
 
-def _module_lines(page: Page, rows: Sequence[Row], figures: list[str], view: View) -> list[Line]:
-    """Where room is short the details go first, then FLOPs, the types and the last figures."""
+def _module_lines(
+    page: Page, rows: Sequence[ChangeGroup], figures: list[str], view: View
+) -> list[Line]:
+    """Lay out the modules' table. To fit, drop details, then FLOPs, types and the last figures."""
 
     def columns_of(is_brief: bool, *least: int) -> list[Column]:
         status, name, kind, *changes = zip(
@@ -331,7 +342,7 @@ FORMATS: dict[str, Callable[[Comparison, View], str]] = {
 
 
 def suffix_of(path: str | os.PathLike[str]) -> str:
-    """The key of `FORMATS` that a path ends in."""
+    """Return a path's suffix as a key of `FORMATS`, or raise if it names no format."""
     suffix = as_path(path).suffix[1:].lower()
     if suffix not in FORMATS:
         raise FxsumError(

@@ -1,4 +1,4 @@
-"""`diff` and `Diff`: the public face of a comparison."""
+"""`diff` and `Diff`: the public API for comparing two reports."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ class Diff:
         return self._names("changed")
 
     def markdown(self) -> str:
-        """The text's tables as Markdown, for a pull request."""
+        """Return the printed tables as Markdown, for a pull request."""
         return FORMATS["md"](self._comparison, View())
 
     def json(self) -> str:
-        """Every total and every module that differs, with nothing folded or rounded."""
+        """Return every total and every differing module as JSON, unfolded and unrounded."""
         return FORMATS["json"](self._comparison, View())
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -77,5 +77,5 @@ def _side(given: object) -> Side:
 
 
 def diff(a: Report | str | os.PathLike[str], b: Report | str | os.PathLike[str], /) -> Diff:
-    """What changed from `a` to `b`. Each is a report, or the path of a saved one."""
+    """Compare report `a` with report `b`. Each is a `Report`, or the path of a saved one."""
     return Diff(Comparison(_side(a), _side(b)))

@@ -13,7 +13,7 @@ from fxsum.errors import FxsumError
 Point = tuple[int, ...]
 
 _HIGHEST_DEGREE = 6  # attention over a cube of one side length
-_FIRST_MULTIPLE = 2  # a size of 1 often takes a path of its own
+_FIRST_MULTIPLE = 2  # models often special-case a size of 1
 _POWERS = dict(enumerate(("", "", "²", "³", "⁴", "⁵", "⁶")))
 
 
@@ -22,7 +22,7 @@ class Formula:
     """A polynomial. Print it, or call it with a size for each name."""
 
     names: tuple[str, ...]
-    terms: dict[Point, Fraction]  # each name's power, to the coefficient
+    terms: dict[Point, Fraction]  # the coefficient for each tuple of the names' powers
     steps: Point  # it holds where each size is a multiple of its step
 
     def __call__(self, **sizes: int) -> int:
@@ -56,7 +56,7 @@ class Formula:
 
 
 def value_at(formula: Formula, point: Point) -> Fraction:
-    """Unrounded, and whether or not the sizes are multiples of the steps."""
+    """Evaluate a formula exactly, without checking that the sizes are multiples of its steps."""
     total = Fraction()
     for powers, factor in formula.terms.items():
         total += factor * prod(size**power for size, power in zip(point, powers, strict=True))
@@ -64,7 +64,7 @@ def value_at(formula: Formula, point: Point) -> Fraction:
 
 
 def _coefficients(xs: Sequence[int], ys: Sequence[Fraction]) -> list[Fraction]:
-    """Those of the polynomial through the points, the constant first (Newton's method)."""
+    """Return the coefficients of the polynomial through the points, constant first (Newton)."""
     differences = list(ys)
     for order in range(1, len(xs)):
         for index in range(len(xs) - 1, order - 1, -1):
@@ -78,7 +78,10 @@ def _coefficients(xs: Sequence[int], ys: Sequence[Fraction]) -> list[Fraction]:
 
 
 def _axis(index: int, steps: Point, measure: Callable[[Point], int | None]) -> list[int] | None:
-    """Just enough sizes along one dimension: the next one lay on the curve through them."""
+    """Return just enough sizes along one dimension to determine the polynomial, or None.
+
+    Sizes are added until a sample lies on the curve through the earlier ones.
+    """
     sizes: list[int] = []
     values: list[Fraction] = []
     for multiple in range(_FIRST_MULTIPLE, _FIRST_MULTIPLE + _HIGHEST_DEGREE + 2):
@@ -98,7 +101,10 @@ def _axis(index: int, steps: Point, measure: Callable[[Point], int | None]) -> l
 def fit(
     names: tuple[str, ...], steps: Point, measure: Callable[[Point], int | None]
 ) -> Formula | None:
-    """The polynomial through samples at multiples of `steps`, or None. It is not confirmed."""
+    """Fit a polynomial to samples at multiples of `steps`, or return None if none fits.
+
+    The caller must check the result on other sizes.
+    """
     axes = []
     for index in range(len(names)):
         axis = _axis(index, steps, measure)
@@ -111,9 +117,11 @@ def fit(
         if value is None:
             return None
         grid[place] = Fraction(value)
-    # Along one dimension after another, values at places turn into coefficients of powers.
+    # Interpolating along each dimension in turn converts the samples into coefficients.
     for index, axis in enumerate(axes):
         for start in [place for place in grid if not place[index]]:
             line = [(*start[:index], n, *start[index + 1 :]) for n in range(len(axis))]
-            grid.update(zip(line, _coefficients(axis, [grid[each] for each in line]), strict=True))
+            grid.update(
+                zip(line, _coefficients(axis, [grid[place] for place in line]), strict=True)
+            )
     return Formula(names, {powers: factor for powers, factor in grid.items() if factor}, steps)

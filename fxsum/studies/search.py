@@ -8,7 +8,7 @@ _FIRST_SIZES = (1, 2, 32, 224, 512, 480, 384, 640)  # tried in turn, until one r
 # Strides, patches and windows let some models run only on the multiples of such a step.
 _STEPS = sorted(odd << n for odd in (1, 3, 5, 7) for n in range(10) if odd << n <= 640)[::-1]
 _LARGEST_SIZE = 2**40
-_LONGEST_LEAP = 16  # so that a limit of the model's own is met while it is cheap to see
+_LONGEST_LEAP = 16  # grow gradually, to hit a model's own size limit while traces are cheap
 
 
 class _Search:
@@ -19,6 +19,7 @@ class _Search:
         self.fitting, self.too_large = 0, _LARGEST_SIZE + 1
 
     def fits(self, size: int) -> bool:
+        """Whether a size runs within the budget. Record its peak, and update the bounds."""
         if size >= self.too_large or size in self._failed:
             return False
         found = self._peak(size)
@@ -33,12 +34,12 @@ class _Search:
         return found <= self._budget
 
     def _guess(self) -> int:
-        """The peak is close to linear in a size, so a line through the last two guesses well."""
+        """Estimate the size that meets the budget, from a line through the last two peaks."""
         (x0, y0), (x1, y1) = self.peaks[-2:] if len(self.peaks) > 1 else self.peaks * 2
         return x1 + (self._budget - y1) * (x1 - x0) // (y1 - y0) if y1 != y0 else self.too_large
 
     def narrow(self, step: int) -> None:
-        """Among the multiples of `step`, until one fits and the next does not, or does not run."""
+        """Search the multiples of `step` for one that fits while the next fails or is too large."""
         low, high = self.fitting // step, -(-self.too_large // step)
         widths = [high - low]
         while high - low > 1:
@@ -54,9 +55,9 @@ class _Search:
 
 
 def largest_within(peak: Callable[[int], int | None], budget: int, name: str) -> int | None:
-    """The largest size with a peak within the budget, or 0; None if no size runs at all.
+    """Return the largest size whose peak is within the budget: 0 if none is, None if none runs.
 
-    `peak` gives None for a size that does not run. `name` is what the size is of.
+    `peak` returns None for a size that does not run. `name` names the size in error messages.
     """
     search = _Search(peak, budget)
     for size in _FIRST_SIZES:

@@ -20,7 +20,8 @@ from fxsum.views.text import exports, tables
 from fxsum.views.text.grid import plain
 
 _PNG_DPI = 144
-_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH  # root may write anything, and should not
+# os.access lets root write a read-only file, so the mode is checked too.
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _NO_WAIT = getattr(os, "O_NONBLOCK", 0)
 
 
@@ -65,7 +66,7 @@ FORMATS = {
 
 
 def suffix_of(path: str | os.PathLike[str]) -> str:
-    """The key of `FORMATS` that a path ends in."""
+    """Return a path's suffix as a key of `FORMATS`, or raise if it names no format."""
     suffix = as_path(path).suffix[1:].lower()
     if suffix not in FORMATS:
         raise FxsumError(
@@ -86,7 +87,7 @@ def save(
 
 
 def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Write a file, and keep what it is: a pipe stays a pipe, and an owner the owner."""
+    """Write a file, atomically where possible. Pipes, links, owner and mode are preserved."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     target = as_path(path)
     try:
@@ -105,9 +106,9 @@ def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
 
 
 def _replaced(target: Path, old: os.stat_result | None, data: bytes) -> bool:
-    """Replace a file in one step, so that a failure leaves the old one as it was.
+    """Replace a file atomically, so that a failure leaves the old one intact.
 
-    Returns False, with nothing changed, if a new file could not have the old one's owner.
+    Return False, with nothing changed, if the new file cannot be given the old one's owner.
     """
     draft = target.with_name(f".fxsum-{uuid.uuid4().hex}")
     try:

@@ -19,7 +19,7 @@ ARITHMETIC = {"add": "+", "sub": "−", "mul": "×", "div": "÷"}
 
 @dataclass(slots=True, eq=False)
 class Frame:
-    """An open part."""
+    """The border around a part whose children are drawn."""
 
     part: Part
     label: str
@@ -27,30 +27,30 @@ class Frame:
 
 
 class Link(NamedTuple):
-    """How one box feeds another."""
+    """An arrow into a box: the tensor that it carries, and how it is drawn."""
 
     tensor: TensorInfo | None
-    # A side arrow brings a mask or conditioning, and a loop goes back for a run's next repeat.
-    # Control stands for values that Python read from an input and no operation passed on.
+    # skip: bypasses a longer path. side: brings a mask or conditioning. loop: feeds a run's next
+    # repeat. control: Python read the input's values, but no operation passed them on.
     role: Literal["main", "skip", "side", "loop", "control"] = "main"
 
 
 @dataclass(slots=True, eq=False)
 class Box:
-    """A closed part, a few that read as one, an end, or the point where an arrow forks."""
+    """One Graphviz node: one or more layers or functions, an input, an output or a fork."""
 
     kind: Literal["input", "output", "layer", "function", "fork"]
     rows: list[Row] = field(default_factory=list)
     end: End | None = None
     frame: Frame | None = None
-    prefix: str = ""  # the labels of open parts that got no frame
+    prefix: str = ""  # the names of enclosing modules that have no frame
     nodes: Sequence[int] = ()
     family: str = "other"
-    is_signal: bool = True
-    is_idle: bool = False  # parameters without an operation
+    is_signal: bool = True  # it carries data, not a mask, positions or a constant
+    is_idle: bool = False  # it has parameters but no operation
     is_single: bool = False  # a module that calls no other
     is_join: bool = False  # it takes a result from several repeats of a run
-    stretch: int = 0  # functions that ran with no layer between them have the same
+    stretch: int = 0  # shared by functions that ran with no layer between them
     sources: dict[Box, Link] = field(default_factory=dict)
 
     @property
@@ -59,7 +59,7 @@ class Box:
 
     @property
     def frames(self) -> list[Frame]:
-        """The frames around it, the outermost first."""
+        """The frames around this box, the outermost first."""
         frames, frame = [], self.frame
         while frame is not None:
             frames.append(frame)
@@ -72,6 +72,7 @@ class Box:
 
 
 def targets_of(boxes: Sequence[Box]) -> dict[Box, list[Box]]:
+    """Return the boxes that each box feeds, ignoring loop arrows."""
     targets: dict[Box, list[Box]] = {box: [] for box in boxes}
     for box in boxes:
         for source, link in box.sources.items():

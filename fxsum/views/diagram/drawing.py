@@ -30,7 +30,7 @@ _SIZE, _SMALL = 12, 10
 _LONGEST_TEXT = 44
 _TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
 _SPACE = "&#160;"
-_LOOSE_SPACE = re.compile(r"^ | $|(?<= ) ")  # those that SVG would drop
+_LOOSE_SPACE = re.compile(r"^ | $|(?<= ) ")  # spaces that SVG would drop
 _ARROWS = {
     "main": {"weight": "100"},
     "skip": {"color": SKIP, "fontcolor": SKIP, "weight": "1", "penwidth": "1.3"},
@@ -42,17 +42,19 @@ _ARROWS = {
 
 @under(collector_paused)
 def diagram_of(measurements: Measurements, view: View) -> Diagram:
+    """Build the Graphviz graph of a report, without laying it out."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
     boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
     return Drawing(outline, boxes, view).diagram
 
 
 def _text(words: str, size: int = _SIZE, colour: str = INK, *, bold: bool = False) -> str:
-    """A user's text in an HTML-like label."""
+    """Escape and style text for a Graphviz HTML-like label, shortening it if it is long."""
     words = printable(words)
     if len(words) > _LONGEST_TEXT and size == _SIZE:
         words = f"{words[: _LONGEST_TEXT // 2]}…{words[1 - _LONGEST_TEXT // 2 :]}"
-    # Graphviz expands \N and its like here too, and decodes an entity twice if it is whole.
+    # Graphviz expands escapes such as \N here too, and decodes entities twice. A zero-width space
+    # after the ampersand stops the second pass.
     words = escape(words.replace("&", "&\u200b") if ";" in words else words).replace("\\", "\\\\")
     words = _LOOSE_SPACE.sub(_SPACE, words) or _SPACE
     return (
@@ -66,7 +68,7 @@ def _label(lines: Sequence[str], align: str = "center") -> str:
 
 
 class Drawing:
-    """A `diagram`, and the part behind each of its elements in `parts`, by the element's id."""
+    """Builds `diagram` from boxes. `parts` maps each node's and cluster's id to its part."""
 
     def __init__(self, outline: Outline, boxes: Sequence[Box], view: View) -> None:
         self._outline = outline
@@ -123,7 +125,7 @@ class Drawing:
         return costs
 
     def _remarks(self, part: Part) -> list[str]:
-        """What a count or a lack of parameters leaves open."""
+        """Return "in parallel" and "weights shared", where they apply to a part."""
         outline = self._outline
         remarks = ["in parallel"] if is_parallel(outline.measurements, part) else []
         totals = outline.measurements.module_totals
@@ -153,7 +155,7 @@ class Drawing:
         return _label([*lines, self._key(boxes)])
 
     def _key(self, boxes: Sequence[Box]) -> str:
-        """What the colours mean."""
+        """Return the legend of the colours, as a Graphviz table."""
         if heat := self._view.heat:
             hottest = f"{format_figure(heat, self._hottest)} {_lower(HEADINGS[heat])}, all repeats"
             entries = {heat_fill(0): "0", heat_fill(1): hottest}
@@ -175,7 +177,7 @@ class Drawing:
                 inside[frame].append(item)
                 item, frame = frame, frame.parent
             inside[frame].append(item)
-        # Written as lines: `subgraph` would copy the body once for each level of nesting.
+        # Clusters are written as raw lines: `subgraph` would copy the body at each nesting level.
         pending: list[Frame | Box | None] = [*reversed(inside[None])]
         while pending:
             entry = pending.pop()
@@ -325,7 +327,7 @@ class Drawing:
 
 
 def _arrow_levels(targets: dict[Box, list[Box]]) -> int:
-    """Estimate the levels that all arrows cross, which is what Graphviz's time grows with."""
+    """Estimate how many ranks the arrows cross in total. Graphviz's time grows with this."""
     levels = ranks_of(
         {
             box: [source for source, link in box.sources.items() if link.role != "loop"]
@@ -339,7 +341,11 @@ def _arrow_levels(targets: dict[Box, list[Box]]) -> int:
 
 
 def _evident_shapes(box: Box) -> set[tuple[int, ...]]:
-    """An end has its shape inside it, and a function's is news only if it has changed."""
+    """Return the shapes that need no label on a box's arrows.
+
+    An input or output shows its shape inside its box. A function's output needs a label only if its
+    shape differs from those of the inputs.
+    """
     if box.end is not None:
         return {tensor.shape for tensor in box.end.tensors}
     links = box.sources.values() if box.kind != "layer" else ()
@@ -347,10 +353,11 @@ def _evident_shapes(box: Box) -> set[tuple[int, ...]]:
 
 
 def _named(label: str, frame: Frame | None) -> str:
-    """A bare index reads better after its container's name."""
+    """Prefix an index with its container's name, so that "0" reads "layers.0"."""
     is_bare = label[:1].isdigit() and frame is not None and frame.part.kind == "module"
     return f"{frame.label.rpartition('.')[2]}.{label}" if frame and is_bare else label
 
 
 def _lower(heading: str) -> str:
+    """Lower a heading's first letter, unless it starts an acronym such as "MACs"."""
     return heading if heading[1].isupper() else heading[0].lower() + heading[1:]

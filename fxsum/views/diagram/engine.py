@@ -1,6 +1,6 @@
 """Running Graphviz: the system's `dot`, or else the copy inside pygraphviz.
 
-Either runs in a process of its own, which Ctrl-C and a time limit can stop.
+Both run in a subprocess, so that Ctrl-C and a time limit can stop them.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ for source in json.load(sys.stdin):
 class Diagram(graphviz.Digraph):  # type: ignore[misc]
     """A `graphviz.Digraph` that also draws where Graphviz is not installed."""
 
-    arrows = arrow_levels = 0  # how many it has, and the levels that they cross in all
+    arrows = arrow_levels = 0  # the number of arrows, and of ranks that they cross in total
 
     def check_size(self) -> None:
         """Refuse a drawing that Graphviz would take minutes to lay out."""
@@ -77,6 +77,7 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
 
 
 def _output_of(command: list[str], given: str, format: str) -> bytes:
+    """Run Graphviz with `given` as its standard input, and return its standard output."""
     try:
         done = subprocess.run(
             command, input=given.encode(), capture_output=True, timeout=limits.DRAWING_SECONDS

@@ -1,4 +1,4 @@
-"""From an outline to boxes and arrows, opened as far as a page allows."""
+"""Turning an outline into boxes and arrows, with as much detail as fits a page."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from fxsum.views.outline.rows import (
     squeezed,
 )
 
-# What dot gives each rank, in points, as measured on the boxes that drawing.py makes.
+# The length of a rank in dot's layout, in points, as measured on the boxes that drawing.py makes.
 _RANK_DOWN = {"input": 64, "output": 48, "layer": 67, "function": 42, "fork": 25}
 _RANK_RIGHT = {"input": 190, "output": 110, "layer": 230, "function": 80, "fork": 40}
 _FRAME = {"down": 50, "right": 24}
@@ -42,10 +42,10 @@ _ATTENTION = (_PRODUCTS, ("softmax",), _PRODUCTS)
 
 
 def family_of(nodes: Iterable[Node]) -> str:
-    """The kind of layer that some operations are taken for: attention, or else the costliest."""
+    """Return the family of a group of operations: attention if present, else the costliest."""
     costs: Counter[str] = Counter()
     has_root = False
-    matched = 0  # steps of an attention that is written out
+    matched = 0  # how many steps of matmul, softmax, matmul have been seen
     for node in nodes:
         if matched < len(_ATTENTION) and node["name"] in _ATTENTION[matched]:
             matched += not node["params"]
@@ -54,12 +54,12 @@ def family_of(nodes: Iterable[Node]) -> str:
     if matched == len(_ATTENTION):
         return "attention"
     if has_root and costs["reduction"] and set(costs) <= {"reduction", "elementwise", *PLUMBING}:
-        return "normalization"  # written out, as most RMS norms are
+        return "normalization"  # built from primitives, as most RMS norms are
     return "attention" if costs["attention"] else max(costs, key=costs.__getitem__, default="view")
 
 
 class Flow:
-    """Makes the boxes of one outline, sources before their targets."""
+    """Builds the boxes of an outline, ordered so that sources come before their targets."""
 
     def __init__(self, outline: Outline, signal: Sequence[bool]) -> None:
         self.outline = outline
@@ -74,6 +74,7 @@ class Flow:
         return self._boxes(opened_to_depth(self.outline, view.depth, self._inside))
 
     def _inside(self, part: Part) -> Sequence[Part]:
+        """Return the parts to draw inside a part, or none if it should stay one box."""
         outline = self.outline
         if part is outline.root:
             is_whole = outline.children(part) and outline.has_submodules(part)
@@ -85,6 +86,7 @@ class Flow:
         return outline.steps(part) if is_open or outline.has_submodules(part) else ()
 
     def _fitted(self, direction: str) -> list[Box]:
+        """Open the costliest parts first, for as long as the diagram fits a page."""
         opened: Opened = {}
         best = self._boxes(opened)
         refusals = 0
@@ -95,7 +97,7 @@ class Flow:
             if is_slight or refusals > _MOST_REFUSALS or level > _MOST_BOXES:
                 return ()
             steps = self._inside(part)
-            # A part that is most of the model is opened at any price: its cheapest share a box.
+            # A part that is most of the model must open, even if its children have to share boxes.
             must_open = level == 0 or (importance > 0.5 and len(best) <= _FEW_BOXES)
             rooms = [len(steps)] if sum(not s.is_minor for s in steps) <= _MOST_CHILDREN else []
             rooms += [room for room in (24, 16, 10, 6, 3) if must_open and room < len(steps)]
@@ -114,6 +116,7 @@ class Flow:
         return best
 
     def _boxes(self, opened: Opened) -> list[Box]:
+        """Return the connected and simplified boxes for one choice of open parts."""
         boxes = self._unwired(opened)
         if not self.outline.measurements.traced:
             return boxes
@@ -134,6 +137,7 @@ class Flow:
         return boxes
 
     def _unwired(self, opened: Opened) -> list[Box]:
+        """Return a box for each input, closed part and output, with no arrows yet."""
         root = self.outline.root
         boxes: list[Box] = []
         stretch = 0
@@ -189,13 +193,17 @@ class Flow:
                 continue
             if wire.is_carried:
                 carried.append((source, target, Link(wire.tensor, "loop")))
-            else:  # of several tensors the last made is most often the main one
+            else:  # overwrite: of several tensors, the newest is usually the main one
                 target.sources[source] = Link(wire.tensor)
         return carried
 
 
 def _with_tails_apart(steps: Sequence[Part], parts: Sequence[Part]) -> list[Part]:
-    """A bundle's last slices feed the next layer, which would seem to follow the bundle's own."""
+    """Split the trailing reshapes and slices off each bundle made to save room.
+
+    They prepare the next layer's input. Left inside, they would make that layer seem to depend on
+    the bundle's layers.
+    """
     apart: list[Part] = []
     for part in parts:
         cut = len(part.members) if part.kind == "bundle" and part not in steps else 0
@@ -207,7 +215,7 @@ def _with_tails_apart(steps: Sequence[Part], parts: Sequence[Part]) -> list[Part
 
 
 def _detours(boxes: Sequence[Box]) -> int:
-    """The arrows that run alongside the main path. Many of them hide it."""
+    """Count the arrows beside the main path. Too many make it hard to follow."""
     links = [link for box in boxes if box.kind != "fork" for link in box.sources.values()]
     return sum(link.role != "main" for link in links)
 
@@ -221,7 +229,7 @@ def _by_rank(sources: Mapping[Box, Iterable[Box]]) -> list[list[Box]]:
 
 
 def _fits(boxes: Sequence[Box], direction: str) -> bool:
-    """Whether dot is likely to lay some boxes out on one page. Asking it would take too long."""
+    """Estimate whether the boxes fit one page. Running dot to find out would take too long."""
     if sum(box.kind != "fork" for box in boxes) > _MOST_BOXES:
         return False
     if any(box.sources or box.end for box in boxes):
@@ -243,6 +251,7 @@ def _fits(boxes: Sequence[Box], direction: str) -> bool:
 
 
 def _width(box: Box) -> int:
+    """Estimate a box's width in points, with the gap beside it."""
     if box.kind == "fork":
         return _DETOUR
     words = [box.end.label] if box.end else [box.prefix, box.part.label]

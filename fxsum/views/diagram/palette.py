@@ -34,6 +34,6 @@ def swatch_of(family: str) -> Swatch:
 
 
 def heat_fill(heat: float) -> str:
-    """One hue that darkens from 0 to 1, and stays light enough for dark text."""
+    """Return the fill for a heat from 0 to 1. The darkest is still light enough for dark text."""
     channels = (round(cold + (hot - cold) * heat) for cold, hot in zip(_COLD, _HOT, strict=True))
     return "#" + bytes(channels).hex()

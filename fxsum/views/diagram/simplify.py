@@ -1,6 +1,7 @@
-"""The passes that turn every box and arrow into those that an author would draw.
+"""Passes that simplify the full graph into the diagram that a person would draw.
 
-Each takes and returns boxes with sources before their targets.
+In every list of boxes, sources come before their targets. `pinned` boxes are the ends of loop
+arrows, and are never dropped or merged.
 """
 
 from __future__ import annotations
@@ -25,21 +26,21 @@ _LONGEST_CHAIN = 3
 _LEAST_TANGLE = 3
 _LEAST_BROADCAST = 3
 _LEAST_TAPS = 5
-_SLIGHT = 16  # a tensor this many times smaller than the one it meets only modulates it
+_SLIGHT = 16  # an input this many times smaller than a box's largest counts as conditioning
 _SKIP_WINDOW = 512  # boxes; bounds the search for a longer path, which keeps it linear
 
 
 def _maker(box: Box) -> Box:
-    """The box whose result this one only reshapes or slices."""
+    """Follow reshapes and slices back to the box that computed the tensor."""
     while box.kind == "function" and box.family in PLUMBING and len(box.sources) == 1:
         (box,) = box.sources
     return box
 
 
 def needed_loops(boxes: Sequence[Box], carried: Sequence[Loop]) -> list[Loop]:
-    """The links between repeats without which a path to an output would break.
+    """Return the arrows between repeats that some box needs in order to reach an output.
 
-    The usual one, from a block's last box to its first, is said by the count on its frame.
+    The usual arrow, from a block's last box to its first, is implied by the count on its frame.
     """
     if not carried:
         return []
@@ -63,6 +64,7 @@ def needed_loops(boxes: Sequence[Box], carried: Sequence[Loop]) -> list[Loop]:
 
 
 def _is_plumbing(box: Box) -> bool:
+    """Whether a box only reshapes or scales the data, or only builds a mask or a constant."""
     if box.end or box.is_idle or box.part.figures[PARAMS] or box.part.figures[MACS]:
         return False
     if not box.is_signal:
@@ -73,7 +75,7 @@ def _is_plumbing(box: Box) -> bool:
 
 
 def without_plumbing(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]:
-    """Drop reshapes, masks, scalings and checks. Their sources go straight to their targets."""
+    """Drop reshapes, masks, scalings and checks, and link their sources to their targets."""
     targets = targets_of(boxes)
     idle_ends: set[Box] = set()
     for box in reversed(boxes) if boxes and boxes[-1].kind == "output" else ():
@@ -92,7 +94,7 @@ def without_plumbing(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]
 
 
 def _merged(boxes: Sequence[Box], heads: Mapping[Box, Box]) -> list[Box]:
-    """Move each key of `heads` into its value, an earlier box."""
+    """Merge each key of `heads` into its value, an earlier box, and return the boxes left."""
     for box in boxes:
         head = heads.get(box, box)
         sources, box.sources = box.sources, {}
@@ -105,7 +107,7 @@ def _merged(boxes: Sequence[Box], heads: Mapping[Box, Box]) -> list[Box]:
 
 
 def with_tangles_merged(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]:
-    """One box for several functions that feed each other, as in a rotary embedding."""
+    """Merge each group of connected functions, such as a rotary embedding, into one box."""
     functions = {box: at for at, box in enumerate(boxes) if box.kind == "function"}
     graph: nx.Graph[Box] = nx.Graph()
     graph.add_edges_from(
@@ -125,7 +127,7 @@ def with_tangles_merged(boxes: Sequence[Box], pinned: Collection[Box]) -> list[B
 
 
 def with_chains_merged(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]:
-    """A norm or an activation joins the layer that it alone follows."""
+    """Merge a norm or an activation into the layer before it, if that feeds nothing else."""
     targets = targets_of(boxes)
     heads: dict[Box, Box] = {}
     lengths: dict[Box, int] = defaultdict(lambda: 1)
@@ -148,7 +150,8 @@ def with_chains_merged(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Bo
 
 
 def mark_roles(boxes: Sequence[Box]) -> None:
-    """Tell the arrows that bypass a longer path, and those that bring masks or conditioning."""
+    """Mark arrows that bypass a longer path as "skip", and masks and conditioning as "side"."""
+    # nx.transitive_reduction would find the skips too, but in quadratic time.
     position = {box: at for at, box in enumerate(boxes)}
     window = (1 << _SKIP_WINDOW) - 1
     ancestors: dict[Box, int] = {}  # bit n stands for the box n places earlier
@@ -188,7 +191,11 @@ def mark_roles(boxes: Sequence[Box]) -> None:
 
 
 def _trunk(boxes: Sequence[Box], skips: Mapping[Box, Sequence[Box]]) -> set[Box]:
-    """The boxes on the longest path that alone feed the next one. Conditioning joins a stream."""
+    """Return the boxes on the longest path that are the only main source of the next box.
+
+    This tells a residual stream from conditioning, which also feeds many boxes but is never their
+    only source.
+    """
     ranks = ranks_of({box: box.sources for box in boxes})
     trunk: set[Box] = set()
     last = max(boxes, key=ranks.__getitem__, default=None)
@@ -208,7 +215,7 @@ def _size(link: Link) -> int:
 
 
 def add_control(boxes: Sequence[Box], first_uses: Mapping[Box, Box]) -> None:
-    """Tie in each input that the model only looks at, as a mask that turns out to be all ones."""
+    """Add a control arrow from each input that is only inspected, such as a mask of all ones."""
     targets = targets_of(boxes)
     layers = [box for box in boxes if box.kind == "layer" and targets[box] and not box.is_idle]
     for box in boxes:
@@ -220,7 +227,7 @@ def add_control(boxes: Sequence[Box], first_uses: Mapping[Box, Box]) -> None:
 
 
 def drop_lone_frames(boxes: Sequence[Box]) -> None:
-    """A frame around one box becomes part of that box's name."""
+    """Replace each module frame that holds one box with a prefix on that box's name."""
     sizes = Counter(frame for box in boxes for frame in box.frames)
     for box in boxes:
         while box.frame and sizes[box.frame] == 1 and box.frame.part.kind == "module":
@@ -230,9 +237,9 @@ def drop_lone_frames(boxes: Sequence[Box]) -> None:
 
 
 def with_forks(boxes: Sequence[Box]) -> list[Box]:
-    """A tensor that several boxes in a frame use enters it once, and forks there.
+    """Add a fork where several boxes in a frame use one outside tensor, so that it enters once.
 
-    So a block's residual starts inside the block, as it does in every repeat.
+    A block's residual connection then starts inside the block, as it does in every repeat.
     """
     before: dict[Box, list[Box]] = defaultdict(list)
     pending = [entry for entry in targets_of(boxes).items() if len(entry[1]) > 1]
@@ -254,11 +261,11 @@ def with_forks(boxes: Sequence[Box]) -> list[Box]:
                 target.sources[fork] = link
             before[group[0]].append(fork)
             pending.append((fork, group))
-    return [each for box in boxes for each in (*before[box], box)]
+    return [placed for box in boxes for placed in (*before[box], box)]
 
 
 def with_buses(boxes: Sequence[Box]) -> list[Box]:
-    """Conditioning that many boxes take runs down one line, with a tap for each."""
+    """Replace the many side arrows from one box with a single line that forks at each target."""
     before: dict[Box, list[Box]] = defaultdict(list)
     for source, targets in targets_of(boxes).items():
         tapping = [
@@ -274,4 +281,4 @@ def with_buses(boxes: Sequence[Box]) -> list[Box]:
             line = Box("fork", frame=source.frame, sources={line: link})
             target.sources[line] = link
             before[target].append(line)
-    return [each for box in boxes for each in (*before[box], box)]
+    return [placed for box in boxes for placed in (*before[box], box)]

@@ -1,4 +1,4 @@
-"""The DAG's edges with every run folded onto its first repeat."""
+"""The DAG's edges, with those of every repeat of a run moved onto its first repeat."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class End(NamedTuple):
 
 
 def signal_nodes(measurements: Measurements) -> list[bool]:
-    """Whether each node carries the data, as against masks, positions and constants."""
+    """Return whether each node carries data, rather than a mask, positions or a constant."""
     nodes, sources = measurements.nodes, measurements.graph.pred
     has_costs = measurements.totals.params or measurements.totals.macs
     signal = [node["kind"] == "parameter" for node in nodes]
@@ -43,7 +43,7 @@ def signal_nodes(measurements: Measurements) -> list[bool]:
             signal[number] = not has_costs or any(
                 "float" in tensor.dtype or "complex" in tensor.dtype for tensor in node["outputs"]
             )
-        elif node["params"] or node["macs"] or any(signal[each] for each in sources[number]):
+        elif node["params"] or node["macs"] or any(signal[source] for source in sources[number]):
             signal[number] = True
     return signal
 
@@ -55,12 +55,12 @@ def _operations(parts: Sequence[Part]) -> Iterator[int]:
 
 
 class Wiring:
-    """The wires under an outline's root, and the ends where tensors enter and leave it."""
+    """The edges under an outline's root, and the tensors that enter and leave it."""
 
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._nodes = nodes = outline.measurements.nodes
-        self._first: dict[int, int] = {}  # a later repeat's node, to its twin in the first
+        self._first: dict[int, int] = {}  # each node's counterpart in the first repeat
         self._repeats: dict[int, tuple[tuple[Part, int], ...]] = defaultdict(tuple)
         self._part_nodes: dict[Part, list[int]] = {}
         self._fold_runs()
@@ -74,6 +74,7 @@ class Wiring:
             self.inputs, self.outputs = self._model_ends("input"), self._model_ends("output")
 
     def _fold_runs(self) -> None:
+        """Record the repeats that each node is in, and its counterpart in the first repeat."""
         runs, pending = [], [self._outline.root]
         while pending:
             part = pending.pop()
@@ -98,8 +99,9 @@ class Wiring:
         )
 
     def _is_join(self, node: int) -> bool:
+        """Whether a node takes the same result from several repeats of a run."""
         sources = self._outline.measurements.graph.pred[node]
-        return len({self._first.get(each, each) for each in sources}) < len(sources)
+        return len({self._first.get(source, source) for source in sources}) < len(sources)
 
     def _wires(self, inside: set[int]) -> list[Wire]:
         graph, first = self._outline.measurements.graph, self._first
@@ -118,7 +120,7 @@ class Wiring:
         )
 
     def nodes_of(self, part: Part) -> list[int]:
-        """A part's operations that wires are left on; or if it has none, its parameter nodes."""
+        """Return a part's operation nodes in first repeats, or else its parameter nodes."""
         if part not in self._part_nodes:
             pieces = [piece for member in part.period or [part] for piece in member.pieces()]
             kept = self._kept
@@ -141,7 +143,7 @@ class Wiring:
         )
 
     def _borders(self, inside: set[int]) -> tuple[list[End], list[End]]:
-        """The ends of a module in focus. Those that leave are given nodes below zero."""
+        """Return the inputs and outputs of the focused module. Outputs get negative node ids."""
         nodes = self._nodes
         entering: dict[str, dict[int, TensorInfo]] = defaultdict(dict)
         leaving: dict[int, End] = {}
@@ -157,12 +159,14 @@ class Wiring:
                 leaving.setdefault(
                     wire.source, End("output", [~wire.source], [wire.tensor], is_cache)
                 )
-        inputs = [End(label, list(each), list(each.values())) for label, each in entering.items()]
+        inputs = [
+            End(label, list(tensors), list(tensors.values())) for label, tensors in entering.items()
+        ]
         return _grouped(inputs), _grouped(list(leaving.values()))
 
 
 def _end_label(node: Node) -> str:
-    """A place in a tuple is no name by itself."""
+    """Return an input's or output's name. A bare tuple index becomes, say, "output 0"."""
     name = node["name"]
     return f"{node['kind']} {name}".strip() if not name or name[0].isdigit() else name
 
@@ -174,12 +178,12 @@ def _joined(label: str, ends: Sequence[End]) -> End:
 
 
 def _grouped(ends: Sequence[End]) -> list[End]:
-    """The cache as one end, and the others by name where there are many."""
+    """Merge the cache's tensors into one end, and group the others by name if there are many."""
     homes = {end.label.partition(".")[0] for end in ends if end.is_cache}
     cache: list[End] = []
     rest: list[End] = []
     for end in ends:
-        # A cache also keeps counters, which are no part of its bytes.
+        # A cache's scalar counters belong in its box, but do not count towards its size.
         is_counter = end.label.partition(".")[0] in homes and not any(t.shape for t in end.tensors)
         if end.is_cache or is_counter:
             cache.append(end if end.is_cache else end._replace(tensors=()))

@@ -1,4 +1,4 @@
-"""A report as collapsible HTML for a notebook: no script, and styles that reach only itself."""
+"""A report as collapsible HTML for a notebook, with no script and with scoped styles."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from fxsum.views.outline.rows import Row, opened_with_more, tree_rows
 from fxsum.views.text.grid import plain
 from fxsum.views.text.tables import summary_lines
 
-_MOST_ROWS = 600  # a notebook file holds them all, shown or not
+_MOST_ROWS = 600  # collapsed rows add to the notebook file's size too
 
 
 def display(measurements: Measurements, view: View) -> None:
-    """Send the HTML to the front end, with the text for one that cannot show it."""
+    """Show a report in a notebook as HTML, with plain text as the fallback."""
     import IPython.display
 
     forms = {
@@ -65,7 +65,7 @@ def notebook_html(measurements: Measurements, view: View) -> str:
 
 
 def _tracks(cells: Cells, rows: list[Row]) -> str:
-    """The columns' widths. Rows in separate <details> cannot share a table's."""
+    """Return the CSS column widths. Rows in separate <details> cannot share one <table>."""
     sizes = [
         min(max(len(cells.label(row)) + 2 * row.level for row in rows) + 3, 48),
         min(max(len(cells.type(row)) for row in rows), 36),

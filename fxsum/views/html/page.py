@@ -69,7 +69,7 @@ def page_of(measurements: Measurements, view: View) -> str:
 
 
 def _entries(cells: Cells, rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """The tree for the script. Figures are formatted here, so that there is one way to do it."""
+    """Return the tree's rows for the script, already formatted to match the other views."""
     entries: list[dict[str, Any]] = []
     parents: list[int] = []
     nodes = cells.outline.measurements.nodes
@@ -100,7 +100,7 @@ def _entries(cells: Cells, rows: Sequence[Row]) -> list[dict[str, Any]]:
 def _diagrams(
     outline: Outline, view: View, rows: Sequence[Row], places: Mapping[Part, int]
 ) -> list[str]:
-    """A <template> for the whole, and for each of the costliest modules to click into."""
+    """Return an SVG <template> for the model, and one for each of its costliest modules."""
     signal = signal_nodes(outline.measurements)
     inner = [row for row in rows[1:] if is_worth_opening(outline, row.part)]
     inner.sort(key=lambda row: -outline.importance(row.in_all))
@@ -123,7 +123,7 @@ def _diagrams(
 
 
 def _memory(measurements: Measurements) -> dict[str, Any] | None:
-    """The live bytes at each operation; in a long call, at the fullest of each few."""
+    """Return the memory chart's data. A long trace keeps the peak of every few operations."""
     nodes, peak = measurements.nodes, measurements.peak
     numbers = [number for number, node in enumerate(nodes) if node["kind"] == "operation"]
     if peak is None or not numbers:

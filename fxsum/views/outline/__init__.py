@@ -1,1 +1,1 @@
-"""The folded hierarchy that every view shows, and its words and figures."""
+"""The folded module hierarchy that every view shows, and the text of its rows."""

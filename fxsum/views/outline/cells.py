@@ -1,4 +1,4 @@
-"""The words and figures of a row, which text, Markdown, LaTeX and HTML share."""
+"""The text of a row's cells, shared by the terminal, Markdown, LaTeX and HTML."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def format_share(share: float) -> str:
 
 
 def format_shapes(tensors: Sequence[TensorInfo]) -> str:
-    """The first tensor's shape, and how many more there are."""
+    """Format the first tensor's shape, with "+n" if n more tensors follow."""
     more = f" +{len(tensors) - 1}" if len(tensors) > 1 else ""
     return format_shape(tensors[0].shape) + more if tensors else ""
 
@@ -53,7 +53,7 @@ def counted_type(part: Part) -> str:
 
 
 def table_name(outline: Outline, part: Part) -> tuple[str, str, str]:
-    """A module, its type, and its operation or parameter. Repeats go by their first."""
+    """Return a row's module, type, and operation or parameter. A run uses its first repeat's."""
     measurements = outline.measurements
     first = next(part.pieces())
     if part.kind == "bundle" or (part.kind == "run" and not part.is_functional and part.period[1:]):
@@ -74,6 +74,7 @@ class Cells:
         self.columns = list(self._usual(view) if view.columns is None else view.columns)
 
     def _usual(self, view: View) -> list[str]:
+        """Return the default columns for this report."""
         measurements, whole = self.outline.measurements, self.outline.root.figures
         wanted = ["output" if measurements.traced else "weight", "params"]
         if 0 < whole[AT["trainable_params"]] < whole[PARAMS]:
@@ -86,7 +87,7 @@ class Cells:
         return measured(measurements, [*dict.fromkeys([*wanted, self.cost]), "share"])
 
     def dispensable(self) -> list[str]:
-        """The usual columns, and the type, that a narrow page can lose: the last one first."""
+        """Return the columns that a narrow page may drop, the first to go at the end."""
         order = ["type", "output", "weight", "trainable_params", "param_bytes"]
         order += ["activation_bytes", "saved_bytes", "share"]
         return [name for name in order if name == "type" or name in self.columns]
@@ -102,7 +103,7 @@ class Cells:
         return format_figure(column, self.outline.root.figures[AT[column]], self.rounded)
 
     def table_names(self, rows: Sequence[Row]) -> list[list[str]]:
-        """The columns that name a table's rows, each with its heading and its cell of the total."""
+        """Return a table's name columns, each as its heading, its rows and its total cell."""
         names = [table_name(self.outline, row.part) for row in rows]
         modules, types, operations = ([printable(name[at]) for name in names] for at in range(3))
         modules = [module or "(model)" for module in modules]
@@ -130,7 +131,7 @@ class Cells:
         return printable(counted_type(row.part)) + remark
 
     def share(self, row: Row) -> float:
-        """A row's share of the root's cost, for all its repeats."""
+        """Return a row's fraction of the root's cost, counting all its repeats."""
         at = AT[self.cost]
         if row.is_each or not row.figures[at]:
             return 0.0
@@ -152,6 +153,7 @@ class Cells:
         return any(weight.numel for weight in owned)
 
     def description(self, part: Part, column: str) -> str:
+        """Return the text of an input, output, weight or kernel cell."""
         if column == "input":
             return format_shapes(self.outline.inputs(part))
         if column == "output" or (column == "weight" and part.kind == "parameter"):
@@ -168,7 +170,7 @@ class Cells:
 
 
 def legend(rows: Sequence[Row]) -> str:
-    """What a tree's marks mean, if it has any."""
+    """Return the sentence that explains a tree's ×n rows, or "" if it has none."""
     if any(row.is_each for row in rows):
         return "Shares and ×n rows count every repeat. The rows under a ×n row count one."
     return "A ×n row counts every repeat." if any(row.part.count > 1 for row in rows) else ""

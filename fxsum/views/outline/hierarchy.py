@@ -20,7 +20,7 @@ from fxsum.views.outline.repeats import range_label, repeats, stem
 from fxsum.views.outline.runs import runs_by_flow, runs_by_lap
 
 _figures_of = itemgetter(*SUMMED)
-# Parameters are left out: a module's second call counts none, and is still like its first.
+# Parameters are left out: a module's second call counts none, yet repeats its first.
 _likeness_of = itemgetter(
     "name", "inputs", "outputs", *(name for name in SUMMED if "param" not in name)
 )
@@ -30,9 +30,9 @@ _IMPORTANCE = {MACS: 70, PARAMS: 29, AT["activation_bytes"]: 1}
 
 
 class Outline:
-    """The parts of one report, under `root`: the whole model, or the module in focus.
+    """The tree of a report's parts. `root` is the whole model, or the focused module.
 
-    `by_flow` is for diagrams: it also reads the edges, and folds only what one picture can show.
+    `by_flow` is for diagrams: repeats then fold only if their operations are also connected alike.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Outline:
         self.root = self._focused(focus) if focus else self._whole()
 
     def focused_on(self, part: Part) -> Outline:
-        """An outline of the same parts under another root; for a run, under its first repeat."""
+        """Return a copy of this outline with `part` as its root, or a run's first repeat."""
         if part.kind == "run" and len(part.period) > 1:
             label = range_label([member.label for member in part.period])
             part = Part(
@@ -74,10 +74,10 @@ class Outline:
         return focused
 
     def _place_parameters(self) -> None:
-        """Hang each parameter node under its module's first call, or its nearest ancestor's."""
+        """Assign each parameter node to the first call of its module or nearest called ancestor."""
         modules, calls = self.measurements.modules, self.measurements.calls
         self._own: dict[str, list[int]] = defaultdict(list)
-        self._held: dict[str | int, list[int]] = defaultdict(list)  # by idle module, or by call
+        self._held: dict[str | int, list[int]] = defaultdict(list)  # by uncalled module or call
         self._first_parameter = len(self._nodes)
         while (
             self._first_parameter and self._nodes[self._first_parameter - 1]["kind"] == "parameter"
@@ -113,7 +113,7 @@ class Outline:
 
     @cached_property
     def weights(self) -> dict[str, list[Weight]]:
-        """Each module's own parameters, a tied one under each of its owners."""
+        """Each module's own parameters. A tied parameter is listed under every owner."""
         found = defaultdict(list)
         for weight in self.measurements.weights:
             if not weight.is_buffer:
@@ -127,7 +127,7 @@ class Outline:
 
     @cached_property
     def _module_keys(self) -> dict[str, int]:
-        """A number that modules share when they are built alike."""
+        """An id for each module, equal for modules with the same type, weights and children."""
         keys: dict[str, int] = {}
         inside: dict[str | None, list[Hashable]] = defaultdict(list)
         for name, module in reversed(self.measurements.modules.items()):
@@ -142,6 +142,7 @@ class Outline:
         return [numbers.setdefault(key, len(numbers)) for key in map(_likeness_of, self._nodes)]
 
     def _key(self, part: Part, name: str) -> int:
+        """Return an id that is equal for parts that count as repeats of each other."""
         if part.kind == "parameter":
             return self._number((name, part.figures, *self.outputs(part)))
         build = self._module_keys[part.module] if part.kind == "module" else None
@@ -166,6 +167,7 @@ class Outline:
         return root
 
     def _focused(self, focus: str) -> Part:
+        """Return one part that covers every call of the module named `focus`."""
         inside = {focus}
         for name, module in self.measurements.modules.items():
             if module.parent in inside:
@@ -196,7 +198,7 @@ class Outline:
                 yield Part("operation", node["name"], kind, node["module"], figures, span)
 
     def _function_type(self, node: Node) -> str:
-        """It names the parameters that the function uses, where their sizes leave no doubt."""
+        """Return a function's type cell, naming its parameters if their sizes identify them."""
         used = self.weights.get(node["module"], [])
         if sum(weight.numel for weight in used) != node["params"]:
             used = [weight for weight in used if weight.numel == node["params"]]
@@ -205,7 +207,7 @@ class Outline:
         return f"(with {listed(weight.name.rpartition('.')[2] for weight in used)})"
 
     def _idle(self, under: str) -> list[Part]:
-        """The parts of a module that no call covers: parameter nodes and uncalled modules."""
+        """Return a module's uncalled submodules, and the parameters that it does not use itself."""
         parts, pending = [], [under]
         while pending:
             name = pending.pop()
@@ -227,6 +229,7 @@ class Outline:
         return parts
 
     def _contents(self, part: Part) -> list[Part]:
+        """Return a module part's direct submodule calls, operations and unused parameters."""
         if part.call is None:
             return self._idle(part.module)
         parts: list[Part] = []
@@ -243,6 +246,7 @@ class Outline:
         return parts
 
     def _folded(self, parts: Sequence[Part]) -> Sequence[Part]:
+        """Replace consecutive repeats among sibling parts with runs."""
         if not self.fold or len(parts) < 2:
             return parts
         stems = [part.label if part.kind == "operation" else stem(part.label) for part in parts]
@@ -255,7 +259,7 @@ class Outline:
         ]
 
         def least(start: int, period: int) -> int:
-            # Two single layers, or the query, key and value, read better spelled out.
+            # Two single layers, or the query, key and value, read better on rows of their own.
             modules = [part for part in parts[start : start + period] if part.kind == "module"]
             return 2 if any(map(self.has_submodules, modules)) else 3 if modules else 4
 
@@ -273,7 +277,7 @@ class Outline:
         return part.call in self._subcalls
 
     def steps(self, part: Part) -> Sequence[Part]:
-        """All that is directly inside a part, in order; for a run, inside its first repeat."""
+        """Return the parts directly inside a part, or inside a run's first repeat, in order."""
         if part not in self._steps:
             if part.kind == "module":
                 found = self._folded(self._contents(part))
@@ -287,7 +291,7 @@ class Outline:
         return self._steps[part]
 
     def children(self, part: Part) -> Sequence[Part]:
-        """`steps` as a tree lists them: no free reshapes, and minor functions in bundles.
+        """Return a part's child rows: its `steps` without free reshapes, minor functions bundled.
 
         A module that is one operation has none, since the child would repeat its row.
         """
@@ -302,12 +306,12 @@ class Outline:
 
     @property
     def main_cost(self) -> str:
-        """The figure that shares are taken of, unless the user sorts by another."""
+        """The column that shares are computed from, unless the user sorts by another."""
         costs = ("macs", "flops", "params", "activation_bytes")
         return next((name for name in costs if self.root.figures[AT[name]]), "params")
 
     def importance(self, figures: Figures) -> float:
-        """A blend of the shares of compute and of parameters, which memory tips."""
+        """Score figures from 0 to 1 by their shares of MACs, parameters and activation memory."""
         whole = self.root.figures
         weights = {at: weight for at, weight in _IMPORTANCE.items() if whole[at]}
         blend = sum(weight * figures[at] / whole[at] for at, weight in weights.items())
@@ -344,6 +348,7 @@ def _relative(name: str, under: str) -> str:
 
 
 def _tidied(steps: Sequence[Part]) -> list[Part]:
+    """Drop the operations that cost nothing, and bundle consecutive minor functions."""
     shown = [step for step in steps if any(step.figures) or not step.is_functional] or steps
     parts: list[Part] = []
     for is_minor, group in groupby(shown, lambda step: step.is_minor):

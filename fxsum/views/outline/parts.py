@@ -14,7 +14,7 @@ from fxsum.views.outline.repeats import range_label
 # The values of SUMMED, in its order. A `Totals` for each part would double the cost of a view.
 Figures: TypeAlias = tuple[int, ...]
 AT = {name: position for position, name in enumerate(SUMMED)}
-PARAMS, MACS = AT["params"], AT["macs"]  # the figures before MACS are all of parameters
+PARAMS, MACS = AT["params"], AT["macs"]  # all figures before MACS measure parameters
 NOTHING: Figures = (0,) * len(SUMMED)
 _NAMES_LISTED = 4
 _LONGEST_LIST = 20
@@ -28,8 +28,8 @@ def added(figures: Iterable[Figures]) -> Figures:
 class Part:
     """A module's call, an uncalled module, an operation, a parameter, or several of these.
 
-    A run is `count` alike repeats of some parts. A bundle is neighbours that share a row to save
-    room. Both have `members`, and their figures are for all of them.
+    A run is `count` consecutive repeats of the same parts. A bundle is adjacent parts that share a
+    row to save room. Both have `members`, and their figures are the sums over them.
     """
 
     kind: Literal["module", "operation", "parameter", "run", "bundle"]
@@ -55,23 +55,23 @@ class Part:
 
     @property
     def shares_weights(self) -> bool:
-        """Whether it is a loop: a run whose first repeat has all the parameters."""
+        """Whether this is a run whose repeats all reuse the parameters of the first."""
         return self.count > 1 and 0 < self.each[PARAMS] == self.figures[PARAMS]
 
     @property
     def is_functional(self) -> bool:
-        """Whether it is made of operations alone."""
+        """Whether this part contains only operations, and no modules or parameters."""
         if not self.members:
             return self.kind == "operation"
         return all(member.is_functional for member in self.period)
 
     @property
     def is_minor(self) -> bool:
-        """Whether it is functional and has neither parameters nor matrix products."""
+        """Whether this part contains only operations with neither parameters nor MACs."""
         return not (self.figures[PARAMS] or self.figures[MACS]) and self.is_functional
 
     def pieces(self) -> Iterator[Part]:
-        """Itself, or the modules, operations and parameters that it stands for."""
+        """Yield the modules, operations and parameters in a run or bundle, or else this part."""
         if not self.members:
             yield self
         for member in self.members:
@@ -79,7 +79,7 @@ class Part:
 
 
 def listed(names: Iterable[str]) -> str:
-    """The first few distinct names."""
+    """Join the first few distinct names with commas, and end with "…" if there are more."""
     distinct = list(dict.fromkeys(names))
     shown = distinct[:_NAMES_LISTED]
     while len(shown) > 1 and len(", ".join(shown)) > _LONGEST_LIST:
@@ -88,7 +88,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def runs_of(members: Sequence[Part], period: int) -> list[Part]:
-    """Alike repeats as one run, or as several where ties give them unequal parameters."""
+    """Fold repeats of `period` parts into a run, split where their parameter counts differ."""
     repeats = [members[at : at + period] for at in range(0, len(members), period)]
     owned = [added(part.figures for part in repeat)[:MACS] for repeat in repeats]
     if not any(map(any, owned[1:])):
@@ -116,7 +116,7 @@ def _run_of(members: Sequence[Part], count: int) -> Part:
 
 
 def bundle_of(members: Sequence[Part]) -> Part:
-    """One part for some neighbours."""
+    """Combine adjacent parts into one that takes a single row or box."""
     if len(members) == 1:
         return members[0]
     pieces = [piece for member in members for piece in member.pieces()]

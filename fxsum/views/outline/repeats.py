@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"(\d{1,100})")  # `int` refuses thousands of digits
 def repeats(
     keys: Sequence[int], least: Callable[[int, int], int]
 ) -> Iterator[tuple[int, int, int]]:
-    """Cut `keys` into (start, period, count); what does not repeat is (start, 1, 1).
+    """Split `keys` into (start, period, count). A key that does not repeat is (start, 1, 1).
 
     `least(start, period)` is the lowest count that makes such a repeat worth reporting.
     """
@@ -50,12 +50,12 @@ def _count(keys: Sequence[int], start: int, period: int) -> int:
 
 @lru_cache(maxsize=1024)
 def stem(label: str) -> str:
-    """A label without its numbers, which the blocks of a run have in common."""
+    """Replace a label's numbers with "#", so that "layers.0" and "layers.1" compare equal."""
     return _NUMBER.sub("#", label)
 
 
 def range_label(labels: Sequence[str]) -> str:
-    """One label for many: "layers.0-79", or "first … last" where they do not count up by one."""
+    """Join labels as "layers.0-79", or as "first … last" if they do not count up by one."""
     distinct = list(dict.fromkeys(labels))
     if len(distinct) == 1:
         return distinct[0]

@@ -29,7 +29,7 @@ class Row(NamedTuple):
     times: int = 1  # how often the runs around it repeat it
     copies: int = 1  # how many of those repeats have parameters of their own
     is_last: bool = True  # among its siblings
-    is_each: bool = False  # one repeat of the run `part`, which the rows below add up to
+    is_each: bool = False  # the "each of n" row: the figures of one repeat of the run `part`
 
     @property
     def in_all(self) -> Figures:
@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 
 def squeezed(outline: Outline, parts: Sequence[Part], room: int) -> Sequence[Part]:
-    """At most `room` parts: the costliest, and bundles of those between them."""
+    """Reduce parts to at most `room`, keeping the costliest and bundling those between them."""
     if len(parts) <= room:
         return parts
     kept: set[int] = set()
@@ -63,12 +63,16 @@ def open_costliest(
     attempt: Callable[[Part, int, float], Sequence[Part]],
     everything: bool = False,
 ) -> None:
-    """Offer parts to `attempt(part, level, importance)`, which returns the children it opened."""
+    """Call `attempt(part, level, importance)` on parts, the most important first.
+
+    `attempt` returns the children that it opened, which are then visited too: all of them with
+    `everything`, and otherwise those worth opening.
+    """
     order = count()
     waiting: list[tuple[float, int, Part, int, int, float, bool]] = []
 
     def offer(part: Part, level: int, times: int, importance: float, has_waited: bool) -> None:
-        rank = -importance / (level + 1)  # the stages come before the inside of one of them
+        rank = -importance / (level + 1)  # show all stages before the inside of any one
         heappush(waiting, (rank, next(order), part, level, times, importance, has_waited))
 
     offer(outline.root, 0, 1, 1.0, False)
@@ -90,7 +94,7 @@ def open_costliest(
 
 
 def is_worth_opening(outline: Outline, part: Part) -> bool:
-    """Whether a part holds modules or several matrix products, unlike a norm written out."""
+    """Whether a part contains submodules or several matrix products."""
     if part.kind in ("operation", "parameter", "bundle"):
         return False
     if outline.has_submodules(part):
@@ -124,6 +128,7 @@ def opened_to_fit(outline: Outline, room: int) -> Opened:
 def opened_to_depth(
     outline: Outline, depth: int | None, inside: Callable[[Part], Sequence[Part]]
 ) -> Opened:
+    """Open every part down to `depth`. `inside` gives a part's children."""
     opened: Opened = {}
     pending = [(outline.root, 0)]
     while pending:
@@ -135,14 +140,14 @@ def opened_to_depth(
 
 
 def opened_for(outline: Outline, view: View, room: int) -> Opened:
-    """What a tree opens: as much as fits `room` rows, unless the options say how much."""
+    """Choose the parts that a tree opens: by the view's options, or else to fit `room` rows."""
     if view.fitted:
         return opened_to_fit(outline, room)
     return opened_to_depth(outline, view.depth, outline.children)
 
 
 def opened_with_more(outline: Outline, view: View, most: int) -> tuple[Opened, Opened]:
-    """What a collapsible tree shows at first, and all that it holds: about `most` rows."""
+    """Return the parts that start open, and all that a reader can open, in about `most` rows."""
     shown = opened_for(outline, view, _FIRST_SHOWN)
     opened = dict(shown)
     room = most - sum(map(len, shown.values()))
@@ -169,7 +174,7 @@ def rows_under(row: Row, children: Sequence[Part]) -> list[Row]:
 
 
 def tree_rows(outline: Outline, opened: Opened, sort: str | None = None) -> list[Row]:
-    """The rows under the root, parents first. A closed root is its own row."""
+    """Return the rows under the root, parents first, or the root's own row if it is closed."""
     root = outline.root
     rows: list[Row] = []
     pending = [Row(root, root.figures, -1 if root in opened else 0)]
@@ -191,7 +196,7 @@ def tree_rows(outline: Outline, opened: Opened, sort: str | None = None) -> list
 
 
 def table_rows(outline: Outline, view: View) -> list[Row]:
-    """The operations, or the parts at `view.depth`, each with the figures of all its repeats."""
+    """Return a row for each operation, or each part at `view.depth`, summed over its repeats."""
     opened = opened_to_depth(outline, view.depth, outline.steps)
     rows: list[Row] = []
     pending = [Row(outline.root, outline.root.figures)]

@@ -1,4 +1,4 @@
-"""How the repeats of a run are related: by their modules, and by the data between them."""
+"""Folding repeats into runs, by the modules that they call and the data that they pass."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _span(parts: Sequence[Part]) -> range:
 
 
 def runs_by_lap(members: Sequence[Part], period: int) -> list[Part]:
-    """As `runs_of`, but a stack that runs several times is a loop around the stack."""
+    """Fold repeats into runs. A stack of layers called several times repeats as a whole."""
     names = [member.module for member in members if member.kind == "module"]
     if len(set(names)) < len(names):
         visits = [[part.module for part in repeat] for repeat in _cut(members, period)]
@@ -33,12 +33,14 @@ def runs_by_lap(members: Sequence[Part], period: int) -> list[Part]:
 
 
 def runs_by_flow(measurements: Measurements, members: Sequence[Part], period: int) -> list[Part]:
-    """As `runs_by_lap`, for a picture, where one repeat's arrows have to stand for all."""
+    """Fold only repeats that are connected alike, since a diagram draws just the first."""
     sources = measurements.graph.pred
     spans = [_span(repeat) for repeat in _cut(members, period)]
     if len(spans) <= _MOST_APART and _are_parallel(measurements, spans):
         feeds = {
-            frozenset(each for node in span for each in sources[node] if each < spans[0].start)
+            frozenset(
+                source for node in span for source in sources[node] if source < spans[0].start
+            )
             for span in spans
         }
         if len(feeds) > 1:  # folded, two towers would seem to mix their inputs
@@ -47,10 +49,10 @@ def runs_by_flow(measurements: Measurements, members: Sequence[Part], period: in
     keys = []
     for span in spans:
         inner = frozenset(
-            (each - span.start, node - span.start)
+            (source - span.start, node - span.start)
             for node in span
-            for each in sources[node]
-            if each in span
+            for source in sources[node]
+            if source in span
         )
         keys.append(numbers.setdefault(inner, len(numbers)))
     parts: list[Part] = []
@@ -61,20 +63,20 @@ def runs_by_flow(measurements: Measurements, members: Sequence[Part], period: in
 
 
 def is_parallel(measurements: Measurements, part: Part) -> bool:
-    """Whether a part is a run of branches, as against a stack."""
+    """Whether a part is a run of parallel branches, rather than a sequential stack."""
     if part.kind != "run":
         return False
     return _are_parallel(measurements, list(map(_span, _cut(part.members, len(part.period)))))
 
 
 def _are_parallel(measurements: Measurements, spans: Sequence[range]) -> bool:
-    """No repeat works on an earlier one's result, except to add its own to it."""
+    """Whether no repeat uses an earlier repeat's result, except to add its own to it."""
     nodes, sources, first = measurements.nodes, measurements.graph.pred, spans[0]
     layers = {at for at, node in enumerate(first) if nodes[node]["params"] or nodes[node]["macs"]}
     for span in spans[1:]:
         fed: set[int] = set()
         for at, node in enumerate(span):
-            if any(first.start <= each < span.start or each in fed for each in sources[node]):
+            if any(first.start <= source < span.start or source in fed for source in sources[node]):
                 is_sum = nodes[node]["name"].rstrip("_") in _SUMS
                 if not (is_sum and layers) or at in layers:
                     return False

@@ -50,7 +50,7 @@ def _record_columns(measurements: Measurements, view: View) -> Sequence[str]:
 
 @under(collector_paused)
 def records(measurements: Measurements, view: View) -> list[Record]:
-    """The table's rows, with figures as numbers."""
+    """Return the table's rows as dicts, with figures as numbers."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
     cells, columns = Cells(outline, view), _record_columns(measurements, view)
     found = []
@@ -78,14 +78,14 @@ def as_csv(measurements: Measurements, view: View) -> str:
 
 
 def csv_cell(value: object) -> object:
-    """A user's text, safe in a spreadsheet. An apostrophe keeps it from running as a formula."""
+    """Escape text for a spreadsheet. A leading apostrophe keeps it from running as a formula."""
     if not isinstance(value, str):
         return value
     return "'" * value.startswith(_FORMULA_STARTS) + printable(value)
 
 
 class _Sheet:
-    """The tree as cells, for a document."""
+    """The tree's headings, rows and total as unescaped text, for Markdown and LaTeX."""
 
     def __init__(self, measurements: Measurements, view: View) -> None:
         outline = Outline(measurements, fold=view.fold, focus=view.focus)
@@ -101,7 +101,7 @@ class _Sheet:
 
 
 def markdown_text(text: str) -> str:
-    """A user's text, safe in a Markdown table."""
+    """Escape text for Markdown, including a table's cell."""
     return _MARKDOWN_MARKS.sub(r"\\\g<0>", printable(text))
 
 
@@ -138,7 +138,7 @@ def _latex_text(text: str) -> str:
 
 
 def as_latex(measurements: Measurements, view: View) -> str:
-    """A `tabular` for a document that loads booktabs."""
+    """Return the tree as a LaTeX `tabular`, which needs the booktabs package."""
     sheet = _Sheet(measurements, view)
 
     def line(texts: Sequence[str], level: int = 0) -> str:

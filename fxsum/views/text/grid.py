@@ -20,11 +20,12 @@ _NARROW = frozenset(_DRAWN + "".join(map(chr, range(128))))
 
 
 def width_of(text: str) -> int:
-    """The terminal cells that some text takes."""
+    """Return a text's width in terminal cells."""
     if text.isascii() or _NARROW.issuperset(text):
         return len(text)
     return sum(
-        0 if unicodedata.category(each) in ("Mn", "Me") else 1 + _is_wide(each) for each in text
+        0 if unicodedata.category(character) in ("Mn", "Me") else 1 + _is_wide(character)
+        for character in text
     )
 
 
@@ -43,7 +44,7 @@ def plain(lines: Iterable[Line]) -> str:
 
 @dataclass(slots=True)
 class Column:
-    """A heading and its cells. One with a `least` width gives up room when the grid needs it."""
+    """A heading and its cells. If `least` is set, the column may shrink to that width."""
 
     cells: list[str]
     right: bool = False
@@ -52,7 +53,7 @@ class Column:
 
 
 class Page:
-    """Lays text out for one destination. With no `encoding` it is standard output's."""
+    """Lays out text for a width and an encoding, by default that of standard output."""
 
     def __init__(self, width: int | None, encoding: str | None = None) -> None:
         self.width = width or sys.maxsize
@@ -64,11 +65,11 @@ class Page:
         return text.encode(self._encoding, "backslashreplace").decode(self._encoding)
 
     def safe(self, text: str) -> str:
-        """Text that the destination's encoding can hold."""
+        """Replace or escape the characters that the page's encoding lacks."""
         return self._encodable(text.translate(_TO_ASCII)) if self._is_ascii else text
 
     def clipped(self, text: str, width: int, tail: int = 0) -> str:
-        """At most `width` cells of some text, keeping its last `tail` characters if it can."""
+        """Shorten text to `width` cells with an ellipsis, before its last `tail` characters."""
         if width_of(text) <= width:
             return text
         end = text[len(text) - tail :] if tail else ""
@@ -79,7 +80,7 @@ class Page:
         return start + end
 
     def wrapped(self, pieces: Sequence[str], indent: int, most: int) -> list[str]:
-        """Pieces joined by spaces into at most `most` lines, each to follow `indent` cells."""
+        """Wrap pieces into at most `most` lines, leaving room for an indent of `indent` cells."""
         room = self.width - indent
         lines: list[str] = []
         for piece in map(self.safe, pieces):
@@ -90,7 +91,7 @@ class Page:
         return [self.clipped(line, room) for line in lines]
 
     def widths(self, columns: Sequence[Column]) -> list[int]:
-        """Each column's width, as those with most to spare give it up. Names hold on longest."""
+        """Return column widths, shrunk towards the page's. The first column shrinks least."""
         widths = [max(map(width_of, map(self.safe, column.cells))) for column in columns]
         spare = [
             0 if column.least is None else max(width - column.least, 0)

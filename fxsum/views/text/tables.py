@@ -30,7 +30,7 @@ _WARNING_STYLE = "bold yellow"
 
 
 def _tree_page(view: View, encoding: str | None) -> Page:
-    # Columns and digits that the user asked for are not worth clipping names for.
+    # If the user asked for columns or full digits, widen the page rather than clip the names.
     is_usual = view.columns is None and view.rounded
     return Page(view.width or (SCREEN_WIDTH if is_usual else None), encoding)
 
@@ -39,7 +39,7 @@ def _tree_page(view: View, encoding: str | None) -> Page:
 def summary_lines(
     measurements: Measurements, view: View, encoding: str | None = None
 ) -> list[Line]:
-    """The heading, the tree, the totals and the notes."""
+    """Return the summary: the heading, the tree, the totals and the notes."""
     page = _tree_page(view, encoding)
     above = [*_heading(page, measurements), []]
     below = [[], *_totals(page, measurements, view), *_notes(page, measurements)]
@@ -48,7 +48,7 @@ def summary_lines(
 
 @under(collector_paused)
 def tree_lines(measurements: Measurements, view: View) -> list[Line]:
-    """The tree as the summary has it."""
+    """Return the tree alone, with the same rows as in the summary."""
     page = _tree_page(view, None)
     around = [_heading(page, measurements), _totals(page, measurements, view)]
     taken = 2 + sum(map(len, around)) + len(_notes(page, measurements))
@@ -57,7 +57,7 @@ def tree_lines(measurements: Measurements, view: View) -> list[Line]:
 
 @under(collector_paused)
 def table_lines(measurements: Measurements, view: View) -> list[Line]:
-    """The operations in the order they ran."""
+    """Return the flat table of operations, in the order that they ran unless sorted."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
     cells, rows = Cells(outline, view), table_rows(outline, view)
     page = Page(view.width)
@@ -89,7 +89,7 @@ def _tree(page: Page, measurements: Measurements, view: View, taken: int) -> lis
 
 
 def _guides(rows: Sequence[Row]) -> list[str]:
-    """The lines that join each row to its parent."""
+    """Return the prefix, such as "│  ├─ ", that joins each row to its parent."""
     guides: list[str] = []
     trunk: list[str] = []
     for row in rows:
@@ -121,7 +121,7 @@ def _column(cells: Cells, rows: Sequence[Row], name: str) -> Column:
 def _grid(
     page: Page, cells: Cells, view: View, rows: Sequence[Row], leading: Sequence[Column]
 ) -> list[Line]:
-    """The headings, the rows and their total. Where room is short, whole columns go."""
+    """Lay out the headings, rows and total, dropping default columns that do not fit."""
     columns = {name: _column(cells, rows, name) for name in cells.columns}
     dispensable = [] if view.columns is not None else cells.dispensable()
     while True:

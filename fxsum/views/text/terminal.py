@@ -13,7 +13,7 @@ from fxsum.views.text.grid import Line, plain
 
 
 def notebook_shell() -> Any:
-    """The IPython shell that is running, if its front end can show HTML."""
+    """Return the running IPython shell if its front end can show HTML, and otherwise None."""
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython is not None else None
     return shell if hasattr(shell, "kernel") else None
@@ -24,7 +24,7 @@ def _is_terminal() -> bool:
 
 
 def terminal_width() -> int | None:
-    """The columns to fit, or None where the output is a file or a pipe."""
+    """Return the terminal's width, or None if standard output is a file or a pipe."""
     return max(shutil.get_terminal_size().columns, MIN_WIDTH) if _is_terminal() else None
 
 

@@ -27,7 +27,7 @@
     for (const [id, index] of Object.entries(JSON.parse(template.dataset.rows))) {
       link(svg.getElementById(id), rows[index]);
     }
-    // The key's words stand on its swatches, which are light in both themes.
+    // The legend's text is on swatches, which are light in both themes.
     for (const word of svg.querySelectorAll(".graph > polygon:not(:first-of-type) + text")) {
       word.style.fill = "#1f2328";
     }

@@ -154,7 +154,7 @@ byId("theme").onclick = () => {
   });
   addLine(table.tFoot, ["Total", "", ...root.texts.slice(2)], 0);
 
-  // A run lists its first repeat only, which then answers for a name from any other.
+  // A run lists only its first repeat, so a name from a later repeat matches the first.
   function search(query) {
     const found = rows.slice(1).filter((row) => row.words.includes(query));
     const unnumbered = (text) => text.replace(/\d+/g, "#");
