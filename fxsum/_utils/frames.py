@@ -7,10 +7,11 @@ import sysconfig
 import traceback
 from functools import lru_cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 _STANDARD = Path(sysconfig.get_path("stdlib"))
+_TORCH_LAYER = ("forward", "torch")
 _FXSUM = Path(__file__).parents[1]
 
 
@@ -23,6 +24,9 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.line}"
+
+
+KnownPlaces = dict[tuple[int, int], tuple[Place | None, CodeType]]
 
 
 @lru_cache(maxsize=4096)
@@ -55,16 +59,18 @@ def failing_place(error: BaseException, *, in_libraries: bool) -> Place | None:
     return found[-1] if found else None
 
 
-_TORCH_LAYER = ("forward", "torch")
-
-
-def calling_place(frame: FrameType | None) -> Place | None:
+def calling_place(frame: FrameType | None, known: KnownPlaces) -> Place | None:
     """Return the innermost line on the stack that is a model's: the user's or a torch layer's."""
     while frame is not None:
-        code = frame.f_code
-        owner = _owner(code.co_filename)
-        if owner != "python" and (owner != "torch" or code.co_name == "forward"):
-            return tuple.__new__(Place, (code.co_name, code.co_filename, frame.f_lineno))
+        key = id(frame.f_code), frame.f_lasti
+        if key not in known:
+            code = frame.f_code
+            owner = _owner(code.co_filename)
+            is_models = owner != "python" and (owner != "torch" or code.co_name == "forward")
+            place = Place(code.co_name, code.co_filename, frame.f_lineno) if is_models else None
+            known[key] = place, code  # the code is kept, so that its id stays its own
+        if place := known[key][0]:
+            return place
         frame = frame.f_back
     return None
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from fxsum.assembly.notes import notes_of
-from fxsum.costs.annotation import own_user
 from fxsum.costs.experts import inactive_params
 from fxsum.dag.graph import Edge, graph_of
 from fxsum.dag.measurements import Measurements
@@ -63,27 +62,28 @@ def _operation_nodes(trace: Trace, highs: Sequence[int]) -> Iterator[Node]:
         yield node
 
 
-def _edges(trace: Trace) -> Iterator[Edge]:
-    """Yield an edge for each tensor that an operation or an output takes from another node."""
+def _edges(trace: Trace) -> list[Edge]:
+    """List an edge for each tensor that an operation or an output takes from another node."""
+    edges = []
+    taken: dict[object, int] = {}  # by each tensor's node, its latest taker: `x * x` takes one
     takers = [operation.operands for operation in trace.operations]
     takers += [[port.operand] for port in trace.outputs]
     for target, operands in enumerate(takers, len(trace.inputs)):
-        # A tensor that is taken twice, as in `x * x`, is one tensor.
-        for tensor, source, writer, _, _, _ in dict.fromkeys(operands):
-            if source >= 0:
-                yield source, target, tensor
+        for tensor, source, writer, _, _, node in operands:
+            if source >= 0 and taken.get(node or source) != target:
+                taken[node or source] = target
+                edges.append((source, target, tensor))
             if source < writer < target:  # written through another view of its storage
-                yield writer, target, tensor
+                edges.append((writer, target, tensor))
+    return edges
 
 
 def _add_parameter_nodes(trace: Trace, nodes: list[Node], edges: list[Edge]) -> None:
     """Add a node for each parameter that no operation of its own module uses."""
-    loose = {
-        record.resident: record for record in reversed(trace.records) if record.kind == "weight"
-    }
+    loose = trace.weight_records
     for resident, weight in trace.weights.items():
         users = trace.users.get(resident, ())
-        if weight.is_buffer or (not loose[resident].params and own_user(trace, weight, users)):
+        if weight.is_buffer or not loose[resident].counts_its_weight:
             continue
         tensor = TensorInfo(weight.shape, weight.dtype, weight.nbytes)
         edges += [(len(nodes), user, tensor) for user in dict.fromkeys(users)]
@@ -143,7 +143,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
     nodes += _operation_nodes(trace, forward_highs)
     for (path, operand, _, _), flag in zip(trace.outputs, is_cache, strict=True):
         nodes.append(_node("output", path, _FREE, (operand.tensor,), (operand.tensor,), flag))
-    edges = list(_edges(trace))
+    edges = _edges(trace)
     _add_parameter_nodes(trace, nodes, edges)
     calls = _calls_with_implied(trace, nodes)
     training = None

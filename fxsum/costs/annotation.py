@@ -48,7 +48,7 @@ def _is_within(name: str, ancestor: str) -> bool:
     return name != ancestor and (not ancestor or name.startswith(f"{ancestor}."))
 
 
-def own_user(trace: Trace, weight: Weight, users: Iterable[int]) -> Record | None:
+def _own_user(trace: Trace, weight: Weight, users: Iterable[int]) -> Record | None:
     """Return the first operation of a weight's own module that uses it, a view only if need be."""
     view = None
     for number in users:
@@ -62,11 +62,12 @@ def own_user(trace: Trace, weight: Weight, users: Iterable[int]) -> Record | Non
 
 def _place_parameters(trace: Trace) -> None:
     """Count each parameter once: on an operation of its own module, or else on its own node."""
-    own_nodes = {record.resident: record for record in reversed(trace.records) if record.resident}
     for resident, weight in trace.weights.items():
         if not weight.is_buffer:
-            record = own_user(trace, weight, trace.users.get(resident, ())) or own_nodes[resident]
-            record.module = weight.module
+            record = _own_user(trace, weight, trace.users.get(resident, ()))
+            if record is None:
+                record = trace.weight_records[resident]
+                record.module, record.counts_its_weight = weight.module, True
             record.params += weight.numel
             record.trainable_params += weight.numel * weight.trainable
             record.param_bytes += weight.nbytes

@@ -36,19 +36,24 @@ def graph_of(nodes: Sequence[Node], edges: Iterable[Edge]) -> Graph:
     """Make the graph. Several edges between two nodes become one with all their tensors."""
     import networkx as nx  # here, so that `fxsum --help` does not wait for it
 
-    graph: Any = nx.DiGraph(size=len(nodes))
-    graph.node_attr_dict_factory = map(Attributes, nodes).__next__
-    graph.add_nodes_from(range(len(nodes)))
-    del graph.node_attr_dict_factory
-    carried: dict[tuple[int, int], list[TensorInfo]] = {}
+    targets: dict[int, dict[int, Any]] = {number: {} for number in range(len(nodes))}
+    sources: dict[int, dict[int, Any]] = {number: {} for number in targets}
+    more: dict[tuple[int, int], list[TensorInfo]] = {}
     for source, target, tensor in edges:
-        carried.setdefault((source, target), []).append(tensor)
-    graph.add_edges_from(
-        [
-            (*ends, {"tensor": tensors[0], "tensors": tuple(tensors)})
-            for ends, tensors in carried.items()
-        ]
-    )
+        if target in targets[source]:
+            more.setdefault((source, target), []).append(tensor)
+        else:
+            targets[source][target] = sources[target][source] = {
+                "tensor": tensor,
+                "tensors": (tensor,),
+            }
+    for (source, target), tensors in more.items():
+        targets[source][target]["tensors"] += tuple(tensors)
+    # These three tables are networkx's documented structure. Its methods take three times as long.
+    graph: Any = nx.DiGraph(size=len(nodes))
+    graph._node.update(enumerate(map(Attributes, nodes)))
+    graph._succ.update(targets)
+    graph._pred.update(sources)
     return graph  # type: ignore[no-any-return]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import cast
+from typing import Any
 
 from fxsum.dag.graph import Graph
 from fxsum.dag.records import (
@@ -29,8 +29,7 @@ _summed_values = itemgetter(*SUMMED)
 
 def total_of(nodes: Iterable[Node]) -> Totals:
     """Sum each additive attribute over some nodes."""
-    nodes = list(nodes)
-    return Totals(*[sum(map(itemgetter(name), nodes)) for name in SUMMED])
+    return Totals(*map(sum, zip(*map(_summed_values, nodes), strict=True)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +52,10 @@ class Measurements:
     step: Training | None = None  # read it as `training`
 
     @cached_property
+    def _attributes(self) -> list[Any]:
+        return [attributes for _, attributes in self.graph.nodes(data=True)]
+
+    @cached_property
     def nodes(self) -> list[Node]:
         """The attributes of the graph's nodes, by their numbers."""
         if list(self.graph) != list(range(self.graph.graph["size"])):
@@ -60,7 +63,7 @@ class Measurements:
                 "Nodes were added to report.graph or removed from it, so the report cannot be "
                 "shown or saved. Make such changes to report.graph.copy()."
             )
-        return [cast(Node, attributes) for _, attributes in self.graph.nodes(data=True)]
+        return self._attributes
 
     @cached_property
     def training(self) -> Training | None:
@@ -89,7 +92,7 @@ class Measurements:
 
     @cached_property
     def totals(self) -> Totals:
-        return total_of(cast(Node, attributes) for _, attributes in self.graph.nodes(data=True))
+        return total_of(self._attributes)
 
     @cached_property
     def module_totals(self) -> dict[str, Totals]:

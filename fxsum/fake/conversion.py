@@ -120,8 +120,8 @@ class Converter:
             if key:
                 self._views[key] = storage
             if is_dense:
-                offset = tensor.storage_offset() * dtype.itemsize
-                storage.start = _torch.storage_identity(tensor), int(offset)
+                identity, offset, *_ = key or self._view_key(tensor, layout) or (0, 0)
+                storage.start = identity, offset * dtype.itemsize
         fake_kind: type[Fake] = Fake
         if kind is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter)):
             is_own_class = not is_plain and not is_wrapper and kind is not nn.Parameter

@@ -40,7 +40,6 @@ class Storage:
     def __init__(
         self, nbytes: int, contents: Contents, timeline: Timeline | None = None, born: int = -1
     ) -> None:
-        self.__del__: Callable[[], object] = int
         self.nbytes, self.contents, self.timeline = nbytes, contents, timeline
         self.born = self.writer = born  # the operations that made it and that last wrote to it
         self.start: tuple[int, int] | None = None  # its `Address`, once it has one
@@ -48,6 +47,7 @@ class Storage:
         self.resident: Resident | None = None
         if timeline is None:
             self.block, self.resident = -1, Resident(nbytes)
+            self.__del__: Callable[[], object] = int
         else:
             self.block = block = len(timeline)
             timeline.append((block, nbytes))

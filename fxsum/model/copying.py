@@ -12,6 +12,7 @@ from contextlib import suppress
 from copy import deepcopy
 from enum import Enum
 from functools import partial
+from operator import itemgetter
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -55,6 +56,8 @@ _CONSTANTS = (
 )
 _WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _MEMBERS = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
+_side_tables = itemgetter(*_torch.SIDE_TABLES)
+_NOTHING: frozenset[str] = frozenset()
 _LARGEST_ARRAY_COPIED = 2**26
 
 
@@ -94,7 +97,8 @@ class Copier:
     def __init__(self, leaf: Callable[[Any], Any], outer: Copier | None = None) -> None:
         self.found: list[tuple[str, Any]] = []  # modules and parameters, and their names
         self.has_script_objects = self.is_sharded = False
-        self._unused_table: OrderedDict[int, Any] = OrderedDict()
+        unused: OrderedDict[int, Any] = OrderedDict()  # one for all, as no call reads them
+        self._unused_tables = dict.fromkeys(_torch.SIDE_TABLES, unused)
         self._leaf, self._outer = leaf, outer
         self._files: set[str] = set()  # those that define the modules
         self._copies: dict[int, Any] = {}
@@ -252,14 +256,17 @@ class Copier:
         return self._remember(original, copy)  # type: ignore[no-any-return]
 
     def _fill_module(self, original: nn.Module, copy: nn.Module) -> None:
-        attributes, of = vars(original).copy(), self._of
+        own, of = vars(original), self._of
+        attributes = own.copy()
         object.__setattr__(copy, "__dict__", attributes)
-        for name, value in vars(original).items():
-            if name in _torch.SIDE_TABLES and not value:
-                attributes[name] = self._unused_table
-            elif type(value) in ATOMS:
+        skipped = _NOTHING
+        if own.keys() >= _torch.SIDE_TABLES and not any(_side_tables(own)):
+            attributes.update(self._unused_tables)
+            skipped = _torch.SIDE_TABLES
+        for name, value in own.items():
+            if name in skipped or type(value) in ATOMS:
                 continue
-            elif name not in _torch.MODULE_INTERNALS:
+            if name not in _torch.MODULE_INTERNALS:
                 attributes[name] = of(value, name)
             elif not value:
                 attributes[name] = type(value)()
@@ -271,7 +278,7 @@ class Copier:
                 self._last.append(partial(self._fill_hooks, value, hooks))
             else:
                 attributes[name] = of(value)
-        for name, value in slots_of(original).items():
+        for name, value in slots_of(original).items() if hasattr(type(copy), "__slots__") else ():
             object.__setattr__(copy, name, of(value, name))
         wrapped = _torch.wrapped_module_name(original)
         if wrapped is not None:

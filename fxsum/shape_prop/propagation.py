@@ -53,11 +53,8 @@ def _described(value: Any) -> Any:
     return _metadata(value.fx_layout) if isinstance(value, Fake) else value
 
 
-def has_no_effect(operators: tuple[Call, ...], made: list[Fake]) -> bool:
-    """Whether a call only handed back tensors that the graph has, as `contiguous` often does."""
-    return not operators and all(
-        fake.fx_node is not None or fake.fx_storage.resident is not None for fake in made
-    )
+def _is_in_graph(fake: Fake) -> bool:
+    return fake.fx_node is not None or fake.fx_storage.resident is not None
 
 
 class Propagator(ShapeProp):
@@ -113,21 +110,32 @@ class Propagator(ShapeProp):
         except BaseException:
             self._remove(n)
             raise
-        if has_no_effect(operators, made):
+        if not operators and all(map(_is_in_graph, made)):  # as `contiguous` often is
             self._remove(n)
             return result
-        self._describe(n, result)
+        if type(result) is Fake:
+            n.meta["tensor_meta"] = result.fx_layout.metadata or _metadata(result.fx_layout)
+            result.fx_node = n
+        else:
+            self._describe(n, result)
         if not made:  # an assignment such as `x[0] = y`
             made = [tensor for tensor in call.tensors if tensor.fx_storage.writer == number]
         if call.key is None:
             operands += self._packed_operands(call)
-        function = call.function
-        record = Record(
-            "operation", *_as_outputs(made, number), number, function.name, function.label
+        outputs, new_bytes = _as_outputs(made, number)
+        name, label = call.function.name, call.function.label
+        n.meta["fxsum"] = Record(
+            "operation",
+            outputs,
+            new_bytes,
+            number,
+            name,
+            label,
+            operands,
+            operators,
+            start,
+            len(timeline),
         )
-        record.operands, record.operators = operands, operators
-        record.start, record.stop = start, len(timeline)
-        n.meta["fxsum"] = record
         self.kernels.node = number + 1
         return result
 

@@ -58,12 +58,12 @@ class Record:
     number: int = -1
     function: str = ""  # the torch function's name
     label: str = ""  # the same, as a row shows it
-    call: int = -1  # the innermost module call
-    place: Place | None = None  # the line of the model's code
     operands: Sequence[Operand] = ()
     operators: tuple[Call, ...] = ()  # ATen's, which ran under the function
     start: int = 0  # it ran during these events of the timeline
     stop: int = 0
+    call: int = -1  # the innermost module call
+    place: Place | None = None  # the line of the model's code
     backward: Sequence[BackwardStep] = ()
     saved_bytes: int = 0
     resident: Resident | None = None  # what a "weight" node stands for
@@ -77,6 +77,7 @@ class Record:
     flops: int = 0
     backward_macs: int = 0
     backward_flops: int = 0
+    counts_its_weight: bool = False  # a "weight" node does, if no operation of its module can
     uncounted: tuple[str, ...] = ()  # the operators that have no cost rule
 
     def __repr__(self) -> str:

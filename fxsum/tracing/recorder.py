@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from fxsum import _torch
 from fxsum._utils import limits
-from fxsum._utils.frames import calling_place
+from fxsum._utils.frames import KnownPlaces, calling_place
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.trees import replaced
 from fxsum.errors import FxsumError
@@ -103,6 +103,7 @@ class Recorder(_torch.FunctionMode):
         self.inside: Function | None = None  # the torch call that is under way
         self._entered: set[Function] = set()
         self._other_calls = 0
+        self._places: KnownPlaces = {}
 
     def with_modes(self, work: Callable[[], Any]) -> Any:
         with self.operators, self:
@@ -230,7 +231,10 @@ class Recorder(_torch.FunctionMode):
 
     def _place(self, record: Record, tensors: list[Fake]) -> None:
         """Note where in the model a new operation is, and check it against the limits."""
-        record.call, record.place = self.scopes.current, calling_place(sys._getframe(3))
+        record.call, record.place = (
+            self.scopes.current,
+            calling_place(sys._getframe(3), self._places),
+        )
         if record.function == "embedding" and len(tensors) == 2:
             self._check_indices(*sorted(tensors, key=Tensor.is_floating_point))
         limit = limits.OPERATIONS

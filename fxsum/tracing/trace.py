@@ -12,7 +12,7 @@ from torch import fx
 
 from fxsum.dag.records import ModuleCall, ModuleInfo, TensorInfo, Weight
 from fxsum.fake.storage import Resident
-from fxsum.shape_prop.record import Operand, Record, record_of
+from fxsum.shape_prop.record import Operand, Record
 
 Finding = Literal[
     "drawn",  # a drawn value steered the run; the detail says what was asked for
@@ -91,12 +91,17 @@ class Trace:
 
     @cached_property
     def records(self) -> list[Record]:
-        return list(map(record_of, self.graph.nodes))
+        return [node.meta["fxsum"] for node in self.graph.nodes]
 
     @cached_property
     def operations(self) -> list[Record]:
         """The records of the torch calls, as they ran."""
         return [record for record in self.records if record.kind == "operation"]
+
+    @cached_property
+    def weight_records(self) -> dict[Resident, Record]:
+        """The record of the first node of each weight and constant."""
+        return {record.resident: record for record in reversed(self.records) if record.resident}
 
     def operation(self, number: int) -> Record | None:
         """Return the operation of a number, or None if that is an input's or nobody's."""

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import networkx as nx
 import pytest
 import torch
 from torch import nn
@@ -111,3 +112,12 @@ def test_a_view_of_a_graph_that_lost_a_node_is_refused():
     assert report.macs == 2 * 4 * 2
     with pytest.raises(fxsum.FxsumError, match=r"graph\.copy"):
         str(report)
+
+
+def test_the_dag_is_as_networkx_would_build_it():
+    graph = fxsum.analyze(nn.TransformerEncoderLayer(8, 2), (3, 8)).graph
+    rebuilt = nx.DiGraph()
+    rebuilt.add_nodes_from(graph.nodes(data=True))
+    rebuilt.add_edges_from(graph.edges(data=True))
+    assert graph.number_of_edges() > 20
+    assert (graph.pred, graph.succ, graph.nodes) == (rebuilt.pred, rebuilt.succ, rebuilt.nodes)
