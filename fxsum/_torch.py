@@ -73,6 +73,8 @@ def reshape_in_place(
 # Modes
 
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+no_subclass_functions: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
+with_function_modes: Callable[[], AbstractContextManager[None]] = _C._EnableTorchFunction
 no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -171,12 +173,11 @@ def thread_state_set_aside(undo: Undo) -> None:
     _set_mode_stacks([], [])
     undo.append(partial(_C._set_graph_executor_optimize, _C._get_graph_executor_optimize()))
     _C._set_graph_executor_optimize(False)
-    top_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, True)
-    hooks, caches_casts = top_hooks(), torch.is_autocast_cache_enabled()
+    hooks, caches_casts = saved_tensor_hooks(), torch.is_autocast_cache_enabled()
     dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
 
     def restore() -> None:
-        while top_hooks() not in (hooks, None):
+        while saved_tensor_hooks() not in (hooks, None):
             _C._autograd._pop_saved_tensors_default_hooks()
         torch.set_autocast_cache_enabled(caches_casts)
         for device, dtype in dtypes.items():
@@ -188,6 +189,9 @@ def thread_state_set_aside(undo: Undo) -> None:
 def is_torchs_check(frame: FrameType) -> bool:
     """Whether a frame is that of `torch._check` or one of its kin."""
     return frame.f_globals is vars(torch) and frame.f_code.co_name.startswith("_check")
+
+
+set_onednn_enabled: Callable[[bool], None] = _C._set_mkldnn_enabled
 
 
 def compiler_is_loaded() -> bool:
@@ -231,6 +235,29 @@ def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
 # Autograd
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+saved_tensor_hooks: Callable[[], Any] = partial(_C._autograd._top_saved_tensors_default_hooks, True)
+
+
+def autograd_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_by(node: Any) -> list[Any]:
+    """List what an autograd node keeps: its saved tensors, or what hooks packed them into."""
+    names = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    try:
+        held = tree_leaves([getattr(node, name) for name in names])
+    except RuntimeError:  # a backward pass has freed them
+        return []
+    return [saved.data for saved in held if saved is not None]
+
+
+def math_attention(*operands: Any, **options: Any) -> Tensor:
+    """Attention written out in plain operators, as torch runs it where no fused kernel fits."""
+    output: Tensor = torch.ops.aten._scaled_dot_product_attention_math(*operands, **options)[0]
+    return output
 
 
 def running_backward_node() -> int | None:
@@ -376,6 +403,7 @@ WANTS_INTEGERS = re.compile(r"\b(indices|index|Long|long|int64|integers?)\b")
 WANTS_BOOLEANS = re.compile(r"\b[Bb]ool(ean)?\b")
 ABOUT_DTYPES = re.compile(r"dtype|[Tt]ype|[Ff]loat|not implemented for|not supported")
 WANTS_AUTOGRAD = re.compile("does not require grad")
-WANTS_STAND_INS = re.compile(
-    "no NVIDIA driver|not compiled with CUDA|torch.cuda.* not available|CausalBias"
-)
+WANTS_STAND_INS = re.compile("cuda|nvidia|gpu|triton|dummy base class|CausalBias", re.IGNORECASE)
+WANTS_NO_SAVED_HOOKS = re.compile("saved tensor hooks")
+WANTS_FORWARD_DERIVATIVE = re.compile("jvp function|forward mode AD")
+ABOUT_META = re.compile("meta", re.IGNORECASE)

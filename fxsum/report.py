@@ -94,9 +94,8 @@ class Report:
 
     @property
     def flops_per_token(self) -> int | None:
-        """`flops` over the tokens in the batch; None if the model takes no tokens."""
-        tokens = self._measurements.tokens
-        return self._measurements.totals.flops // tokens if tokens else None
+        """`flops` over the tokens, less a tower that sees none; None if the model takes none."""
+        return self._measurements.flops_per_token
 
     @property
     def activation_bytes(self) -> int | None:

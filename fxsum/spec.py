@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, SupportsIndex
 
-from fxsum.errors import FxsumError, did_you_mean, either
+from fxsum._utils.numbers import whole_number
+from fxsum.errors import FxsumError, bad_option, did_you_mean, either
 
 if TYPE_CHECKING:
     import torch
@@ -69,14 +70,15 @@ def _dimension(size: object, shape: object) -> int | str:
 class Spec:
     """A tensor's shape and dtype, which may stand anywhere a tensor may.
 
-    With no `dtype` it gets the one that the model needs. An integer or boolean one holds ones
-    unless `fill` says otherwise; a floating one has no values without `fill`. A dimension may be a
-    name, for `fxsum.scaling`.
+    With no `dtype` it gets the one that the model needs. `fill` is the value of every element,
+    and `below` makes them random indices under that number. With neither, a floating one has no
+    values, and ones are assumed in any other. A dimension may be a name, for `fxsum.scaling`.
     """
 
     shape: tuple[int | str, ...]
     dtype: torch.dtype | None
     fill: float | None
+    below: int | None = field(default=None, repr=False)
 
     def __init__(
         self,
@@ -84,13 +86,21 @@ class Spec:
         dtype: torch.dtype | str | None = None,
         *,
         fill: float | None = None,
+        below: int | None = None,
     ) -> None:
         if isinstance(shape, str) or not isinstance(shape, Iterable):
             raise FxsumError(f"{shape!r} is not a shape. Pass a tuple, as in Spec((1, 128)).")
         if fill is not None and not isinstance(fill, int | float):
             raise FxsumError(f"fill={fill!r} is not a number. Pass one such as fill=0.")
         sizes = tuple(_dimension(size, shape) for size in shape)
-        vars(self).update(shape=sizes, dtype=None if dtype is None else as_dtype(dtype), fill=fill)
+        kind = None if dtype is None else as_dtype(dtype)
+        if below is not None:
+            below, kind = whole_number("below", below), kind or as_dtype("long")
+            if fill is not None or not dtype_name(kind).lstrip("u").startswith("int"):
+                raise bad_option(
+                    "below", below, "is for random indices", "an integer dtype, and no fill"
+                )
+        vars(self).update(shape=sizes, dtype=kind, fill=fill, below=below)
 
 
 def spec_of(shape: tuple[int, ...], dtype: str) -> Spec:

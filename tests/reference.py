@@ -185,3 +185,37 @@ def pretend_ranks(count=4):
         yield torch.distributed.device_mesh.init_device_mesh("cpu", (count,))
     finally:
         torch.distributed.destroy_process_group()
+
+
+def real_grad_bytes(parameters):
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    parts = (
+        part
+        for grad in grads
+        for part in ((grad._indices(), grad._values()) if grad.is_sparse else (grad,))
+    )
+    return sum(part.nbytes for part in parts)
+
+
+def real_step(model, *args):
+    """The MACs of a real forward pass in training, those of its backward pass, and the gradients' bytes."""
+    model = copy.deepcopy(model).train()
+    with plain_kernels(), sdpa_kernel(SDPBackend.MATH):
+        with _Products() as forward:
+            loss = loss_of(model(*args))
+        with _Products() as backward:
+            loss.backward()
+    return forward.macs, backward.macs, real_grad_bytes(model.parameters())
+
+
+class _Products(TorchDispatchMode):
+    """Counts matrix products. FlopCounterMode's hooks break `autograd.grad`."""
+
+    macs = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        left = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}.get(op.overloadpacket.__name__)
+        if left is not None:
+            self.macs += result.numel() * args[left].shape[-1]
+        return result

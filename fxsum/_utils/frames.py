@@ -81,3 +81,7 @@ def caller_outside_fxsum() -> FrameType | None:
     while frame is not None and _owner(frame.f_code.co_filename) == "python":
         frame = frame.f_back
     return frame
+
+
+def is_torchs(frame: FrameType) -> bool:
+    return _owner(frame.f_code.co_filename) == "torch"

@@ -18,13 +18,15 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
+from types import FrameType
 from typing import Any, NamedTuple
 
+from fxsum._utils.frames import is_torchs
+from fxsum._utils.idle_gpu import cuda_names
 from fxsum._utils.undo import Undo, set_attribute, shared, unwind
 
 # The tracer adds frames to each module call, so a deep model needs more than it does alone.
 _RECURSION_LIMIT = 8000
-_LEGACY_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()
 _TORCH_RANDOM = {
     "manual_seed": "manual_seed",
     "seed": "seed",
@@ -45,7 +47,8 @@ class Generators(NamedTuple):
 class _Thread(threading.local):
     """What fxsum is doing in the current thread."""
 
-    is_quiet = keeps_random_state = False
+    is_quiet = keeps_random_state = pretends_gpu = False
+    launch: Callable[..., Any] | None = None
     generators: Generators | None = None  # those that it draws from, if not the global ones
 
     def match(self, message: str) -> bool:
@@ -94,6 +97,17 @@ def compiler_off(undo: Undo) -> None:
 
     if _torch.compiler_is_loaded():
         set_attribute(undo, *_torch.eager_stance())
+
+
+@shared
+def onednn_off(undo: Undo) -> None:
+    """Keep the CPU from fusing an LSTM, which a GPU could not differentiate twice either."""
+    import torch
+
+    from fxsum import _torch
+
+    undo.append(partial(_torch.set_onednn_enabled, torch.backends.mkldnn.enabled))  # type: ignore[arg-type]
+    _torch.set_onednn_enabled(False)
 
 
 def _global_generators() -> Generators:
@@ -226,12 +240,41 @@ def stand_ins(undo: Undo) -> None:
 
     set_attribute(undo, CausalBias, "__new__", staticmethod(new_mask))
     set_attribute(undo, torch.autograd.Function, "apply", classmethod(apply_to_fakes))
+    gpu_stood_in(undo)
+    triton = sys.modules.get("triton.runtime.jit")
+    if triton is not None:
+        subscript = triton.KernelInterface.__getitem__
+
+        def launcher(kernel: Any, grid: Any) -> Any:
+            return partial(_thread.launch, kernel) if _thread.launch else subscript(kernel, grid)
+
+        set_attribute(undo, triton.KernelInterface, "__getitem__", launcher)
+
+
+def launches_taken_by(launch: Callable[..., Any], undo: Undo) -> None:
+    """With `stand_ins`, call `launch` with each Triton kernel that this thread launches."""
+    set_attribute(undo, _thread, "launch", launch)
+
+
+@shared
+def gpu_stood_in(undo: Undo) -> None:
+    """On a machine with no GPU, give `torch.cuda` streams, events and a device that do nothing."""
+    import torch
+
     if not torch.cuda.is_available():
-        for name in "synchronize", "set_device":
-            set_attribute(undo, torch.cuda, name, lambda *_, **__: None)
-        set_attribute(undo, torch.cuda, "current_device", lambda: 0)
-        for kind in _LEGACY_TYPES:
-            set_attribute(undo, torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+        for name, stand_in in cuda_names().items():
+            set_attribute(undo, torch.cuda, name, stand_in)
+        set_attribute(undo, torch.cuda, "is_available", lambda: is_told_of_a_gpu(sys._getframe(1)))
+
+
+def gpu_pretended(undo: Undo) -> None:
+    """Tell the model's code in this thread that there is a GPU, and that its tensors are on it."""
+    set_attribute(undo, _thread, "pretends_gpu", True)
+
+
+def is_told_of_a_gpu(caller: FrameType | None) -> bool:
+    """Whether a GPU is pretended to a caller. Torch's own code is always told the truth."""
+    return _thread.pretends_gpu and caller is not None and not is_torchs(caller)
 
 
 def registration_watched(undo: Undo, what: str, hook: Callable[..., Any]) -> None:

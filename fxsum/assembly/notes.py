@@ -5,16 +5,35 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from fxsum.dag.records import Note
 from fxsum.tracing.trace import Finding, Trace
 
+# Layers that code often skips when they would do nothing.
+_NEEDLESS = (nn.Identity, nn.Dropout.__mro__[1])
 # For each finding that needs a note: its code, whether it can change a figure, and its message.
 _NOTES: dict[Finding, tuple[str, bool, str]] = {
     "strays": (
         "uncounted",
         True,
         "forward ran operations in another thread, and they are left out.",
+    ),
+    "numpy": (
+        "uncounted",
+        True,
+        "forward hands tensors to NumPy and takes arrays back. The work done there is left out.",
+    ),
+    "wrapper": (
+        "uncounted",
+        True,
+        "a {} counts as a dense tensor, at least in the backward pass. It may do other work.",
+    ),
+    "guessed-values": (
+        "drawn-value",
+        True,
+        "the values of an integer input change the work, and ones were assumed. Pass a real "
+        "tensor, or a Spec with fill= or below=.",
     ),
     "drawn": (
         "drawn-value",
@@ -100,7 +119,8 @@ def _idle(trace: Trace) -> Iterator[Note]:
             name in parents or name in unused
         )
         is_private = name.rpartition(".")[2].startswith("_") and name not in unused
-        if name not in busy and info.parent in busy and not (is_hidden or is_empty or is_private):
+        is_trivial = is_empty or is_private or issubclass(trace.classes[name], _NEEDLESS)
+        if name not in busy and info.parent in busy and not (is_hidden or is_trivial):
             yield Note("uncalled", name, f"this {info.type} was never called.")
         elif name in unused and (name in busy or is_hidden):
             yield Note("unused", name, f"never used: {', '.join(unused[name])}.")

@@ -170,7 +170,7 @@ def _with_one_new_token(kwargs: dict[str, Any], keeps_prompt: bool) -> dict[str,
     if not isinstance(tokens, Spec) or len(tokens.shape) != 2 or (keeps_prompt and not prefix):
         return kwargs
     return kwargs | {
-        name: Spec((tokens.shape[0], 1), spec.dtype, fill=spec.fill)
+        name: Spec((tokens.shape[0], 1), spec.dtype, fill=spec.fill, below=spec.below)
         for name, spec in kwargs.items()
         if name.startswith(prefix) and isinstance(spec, Spec) and spec.shape == tokens.shape
     }

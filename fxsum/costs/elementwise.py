@@ -56,6 +56,7 @@ def affine_grid(call: Call) -> Cost:
 @cost(
     "reduction", "nanmedian kthvalue mode segment_reduce unique_consecutive _sparse_sum histogram"
 )
+@cost("reduction", "hash_tensor _histogramdd_bin_edges _histogramdd_from_bin_cts")
 def reduction(call: Call) -> Cost:
     """One operation for each input element."""
     return Cost(flops=call.args[0].numel)
@@ -262,7 +263,8 @@ _FACTORISATIONS = {
     "_linalg_det": 2 / 3, "_linalg_slogdet": 2 / 3, "_linalg_solve_ex": 2 / 3, "linalg_inv_ex": 2,
     "cholesky_inverse": 2 / 3, "linalg_qr": 8 / 3, "linalg_householder_product": 4 / 3,
     "_linalg_eigh": 9, "linalg_eig": 25, "_linalg_svd": 21, "linalg_pinv": 23,
-    "linalg_matrix_exp": 12, "linalg_lstsq": 2,
+    "linalg_matrix_exp": 12, "linalg_lstsq": 2, "geqrf": 4 / 3, "linalg_ldl_factor_ex": 1 / 3,
+    "linalg_matrix_sqrth": 11, "linalg_polar": 25,
 }  # fmt: skip
 
 
@@ -274,7 +276,23 @@ def factorisation(call: Call) -> Cost:
 
 
 @cost("other", "linalg_solve_triangular triangular_solve cholesky_solve linalg_lu_solve")
+@cost("other", "linalg_ldl_solve")
 def substitution(call: Call) -> Cost:
     """n operations for each unknown in each triangular solve of an n×n system."""
     triangles = 1 if "triangular" in call.name else 2
-    return Cost(flops=triangles * call.output.numel * call.output.shape[-2])
+    is_from_the_right = call.kwargs.get("left") is False
+    return Cost(
+        flops=triangles * call.output.numel * call.output.shape[-1 if is_from_the_right else -2]
+    )
+
+
+@cost("other", "ormqr")
+def reflections(call: Call) -> Cost:
+    """Each Householder reflection is a dot product and an update of every element."""
+    return Cost(flops=4 * call.output.numel * call.args[1].shape[-1])
+
+
+@cost("reduction", "_unsafe_masked_index_put_accumulate")
+def masked_accumulation(call: Call) -> Cost:
+    """One addition for each element that is put in."""
+    return Cost(flops=call.args[3].numel)

@@ -33,6 +33,7 @@ _NEAREST = " ".join(
     split_copy split_with_sizes_copy unbind_copy alias_copy detach_copy as_strided_copy
     _to_sparse _to_sparse_csr _to_sparse_csc _to_sparse_bsr _to_sparse_bsc _to_dense _coalesce
     _coalesced sparse_mask _sparse_coo_tensor_with_dims_and_tensors int_repr
+    _chunk_cat _unsafe_masked_index lu_unpack
     _foreach_copy _make_per_tensor_quantized_tensor
     quantized::cat quantized::cat_relu quantized::dropout
     """,
@@ -48,7 +49,7 @@ _NEAREST = " ".join(
     randn randn_like randint randint_like randperm normal uniform bernoulli exponential random
     multinomial poisson geometric cauchy log_normal binomial _standard_gamma _sample_dirichlet
     hann_window hamming_window blackman_window bartlett_window kaiser_window fft_fftfreq
-    fft_rfftfreq _foreach_zero _efficientzerotensor
+    fft_rfftfreq _foreach_zero _efficientzerotensor _new_zeros_with_same_feature_meta
     """,
 )
 @cost(

@@ -5,9 +5,10 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from fxsum import _torch
 from fxsum._utils.trees import replaced
 from fxsum.costs.registry import Cost, cost
-from fxsum.fake.history import Call
+from fxsum.fake.history import Call, pairs_of
 from fxsum.fake.layout import Layout
 from fxsum.fake.packed import Packed
 
@@ -32,13 +33,29 @@ def _multiply(left: Layout, right: Layout) -> int:
 @cost("linear", "mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2 hspmm _sparse_sparse_matmul")
 @cost("linear", "_sparse_mm_reduce_impl")
 def matrix_product(call: Call) -> Cost:
-    return _products(_multiply(*call.args[:2]))
+    pairs = pairs_of(call)
+    return _products(_multiply(*call.args[:2]) if pairs is None else pairs)
 
 
 @cost("linear", "addmm baddbmm addbmm addmv _sparse_addmm _addmm_activation sspaddmm")
 def product_and_addend(call: Call) -> Cost:
     adds = call.output.numel if call.kwargs.get("beta", 1) else 0
-    return _products(_multiply(*call.args[1:3]), adds)
+    adds += call.output.numel * (call.name == "aten::_addmm_activation")
+    pairs = pairs_of(call)
+    return _products(_multiply(*call.args[1:3]) if pairs is None else pairs, adds)
+
+
+@cost("linear", "_sparse_mm_reduce_impl_backward")
+def sparse_product_backward(call: Call) -> Cost:
+    """One forward pass for each operand that needs a gradient."""
+    return _products(_multiply(call.args[0], call.args[2]) * sum(call.args[-1]))
+
+
+@cost("linear", "_sparse_semi_structured_mm _sparse_semi_structured_addmm")
+def two_of_four_product(call: Call) -> Cost:
+    """The left matrix stores half of its elements, and each meets a row of the right one."""
+    kept, _, dense = call.args[-3:]
+    return _products(kept.numel * dense.shape[-1], call.output.numel * (len(call.args) > 3))
 
 
 @cost("linear", "sparse_sampled_addmm")
@@ -82,6 +99,24 @@ def distances_by_product(call: Call) -> Cost:
     return _products(call.output.numel * (call.args[0].shape[-1] + 2), call.output.numel)
 
 
+@cost("linear", "semi_structured::cutlass_mm semi_structured::cusparselt_mm")
+def two_of_four_layer(call: Call) -> Cost:
+    """Each input element meets half of a column of the weight."""
+    macs = call.args[0].numel * call.argument("out_features") // 2
+    return _products(macs, _bias_adds(call, call.argument("bias")))
+
+
+@cost("linear", "torch_nn::_linear_cross_entropy_batch_chunked")
+@cost("linear", "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
+def linear_cross_entropy(call: Call) -> Cost:
+    """The logits and their softmax. With a reduction, it also computes the gradients at once."""
+    rows, weight = call.args[:2]
+    logits = prod(rows.shape[:-1]) * prod(weight.shape[:-1])
+    wanted = ("compute_input_grad", "compute_linear_weight_grad")
+    passes = 1 + (0 if call.name.endswith("no_reduction") else sum(map(call.argument, wanted)))
+    return _products(passes * logits * weight.shape[-1], (5 + (call.args[3] is not None)) * logits)
+
+
 def _convolution_macs(image: Layout, weight: Layout, output: Layout, transposed: bool) -> int:
     """The kernel is applied once for each output position, or input position if transposed."""
     return (image if transposed else output).numel * prod(weight.shape[1:])
@@ -96,7 +131,8 @@ def convolution(call: Call) -> Cost:
 
 @cost("convolution", "mkldnn_convolution _slow_conv2d_forward torchvision::deform_conv2d")
 def plain_convolution(call: Call) -> Cost:
-    return _products(_convolution_macs(*call.args[:2], call.output, False), call.output.numel)  # type: ignore[call-arg]
+    macs = _convolution_macs(call.args[0], call.args[1], call.output, transposed=False)
+    return _products(macs, _bias_adds(call, call.argument("bias")))
 
 
 @cost("convolution", "conv_tbc")
@@ -134,6 +170,38 @@ def attention(call: Call) -> Cost:
 @cost("attention", "fxsum::attention_backward _scaled_dot_product_flash_attention_for_cpu_backward")
 def attention_backward(call: Call) -> Cost:
     forward = _attend(prod(call.args[0].shape[:-1]), *call.args[2:4])
+    return Cost(macs=2 * forward.macs, flops=2 * forward.flops)
+
+
+def _kernel_operand(call: Call, *names: str) -> Layout:
+    known = [argument.name for argument in _torch.schema_of(call.op).arguments]
+    operand: Layout = call.argument(next(name for name in names if name in known))
+    return operand
+
+
+@cost("attention", "flash_attn::_flash_attn_forward flash_attn::_flash_attn_varlen_forward")
+@cost("attention", "flash_attn_3::_flash_attn_forward flash_attn_3::fwd torch_attn::_varlen_attn")
+@cost("attention", "xformers_flash::flash_fwd xformers_flash3::flash_fwd")
+@cost("attention", "xformers::efficient_attention_forward_cutlass")
+@cost("attention", "_flash_attention_forward _efficient_attention_forward")
+def attention_kernel(call: Call) -> Cost:
+    """These take the tokens before the heads, and may take sequences packed end to end."""
+    query, key, value = (_kernel_operand(call, name[0], name) for name in ("query", "key", "value"))
+    pairs = pairs_of(call)
+    if pairs is None:
+        pairs = query.shape[0] * query.shape[1] * key.shape[1]
+    scores = pairs * prod(query.shape[1 if len(query.shape) == 3 else 2 : -1])
+    return _products(scores * (key.shape[-1] + value.shape[-1]), 5 * scores)
+
+
+@cost("attention", "flash_attn::_flash_attn_backward flash_attn::_flash_attn_varlen_backward")
+@cost("attention", "flash_attn_3::_flash_attn_backward flash_attn_3::bwd")
+@cost("attention", "torch_attn::_varlen_attn_backward")
+@cost("attention", "xformers_flash::flash_bwd xformers_flash3::flash_bwd")
+@cost("attention", "xformers::efficient_attention_backward_cutlass")
+@cost("attention", "_flash_attention_backward _efficient_attention_backward")
+def attention_kernel_backward(call: Call) -> Cost:
+    forward = attention_kernel(call)
     return Cost(macs=2 * forward.macs, flops=2 * forward.flops)
 
 

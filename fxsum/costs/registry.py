@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from fxsum import _torch
 from fxsum.dag.records import Family
 from fxsum.errors import FxsumError
-from fxsum.fake.history import Call
+from fxsum.fake.history import Call, triton_name
 from fxsum.fake.operators import traits_of
 
 
@@ -60,14 +60,15 @@ def cost(family: Family, names: str) -> Callable[[_R], _R]:
 def register_cost(op: object) -> Callable[[_R], _R]:
     """Teach fxsum an operator's cost, by decorating a function from a `Call` to a `Cost`.
 
-    `op` is the result of `torch.library.custom_op`, an operator in `torch.ops`, or a name such as
-    "mylib::blur". The rule replaces any earlier one, for all of the operator's overloads.
+    `op` is the result of `torch.library.custom_op`, an operator in `torch.ops`, a Triton kernel, or
+    a name such as "mylib::blur". The rule replaces any earlier one, for all of the operator's overloads.
     """
-    name = op if isinstance(op, str) else _torch.operator_name(op)
+    name = op if isinstance(op, str) else _torch.operator_name(op) or triton_name(op)
     if name is None or "::" not in name:
         raise FxsumError(
             f"{op!r} is not an operator. Pass the result of torch.library.custom_op, one from "
-            'torch.ops, or a name such as "mylib::blur". Python functions need no rule: the '
+            'torch.ops, a Triton kernel, or a name such as "mylib::blur". Python functions need '
+            "no rule: the "
             "operators that they call are counted."
         )
     name = name.partition(".")[0]
@@ -87,6 +88,8 @@ def _rule_for(call: Call) -> tuple[Family, Rule] | None:
     found = _rules.get(call.name) or _rules.get(call.name.removesuffix("_"))
     if found is not None:
         return found
+    if not isinstance(call.op, _torch.OpOverload):
+        return None
     traits = traits_of(call.op)
     if traits.is_view:
         return "view", _free

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -107,6 +108,26 @@ class Measurements:
             if row and module.parent is not None:
                 rows[module.parent].append(row)
         return {name: totals[name] for name in self.modules}
+
+    @cached_property
+    def flops_per_token(self) -> int | None:
+        """The FLOPs over the tokens, less those of a tower that sees no tokens."""
+        if not self.tokens:
+            return None
+        import networkx as nx
+
+        towers, tokens = [], []
+        for number, node in enumerate(self.inputs):
+            if node["outputs"][0].dtype.startswith("int") and "mask" not in node["name"]:
+                tokens.append(number)
+            elif "float" in node["outputs"][0].dtype and not node["is_cache"]:
+                towers.append(number)
+        apart = set(chain(*nx.bfs_layers(self.graph, towers))) if towers else set()
+        if apart:
+            apart.difference_update(*nx.bfs_layers(self.graph, tokens))
+        return (
+            self.totals.flops - sum(self.nodes[number]["flops"] for number in apart)
+        ) // self.tokens
 
     @property
     def active_params(self) -> int:

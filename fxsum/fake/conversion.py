@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,28 +17,26 @@ from fxsum.fake.history import Source
 from fxsum.fake.layout import QUANTIZED, Layout, Layouts, TraceState, dense_strides, order_of
 from fxsum.fake.packed import Packed
 from fxsum.fake.storage import Resident, Storage, Timeline
-from fxsum.fake.tensor import USUAL_FAKES, Fake, FakeParameter, carried_by, make_fake, real_value
+from fxsum.fake.tensor import (
+    USUAL_FAKES,
+    Fake,
+    FakeParameter,
+    fake_class,
+    make_fake,
+    real_value,
+)
+from fxsum.fake.wrappers import inner_tensors, is_traced_through, is_wrapper, stored_bytes
 
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
+STALE = "fxsum_stale"  # on a storage
 _OWN_KEY = frozenset(
     {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
 
 
-def stored_bytes(tensor: Tensor) -> int:
-    """Count the bytes that a tensor occupies. A wrapper's are those of its inner tensors."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        return sum(stored_bytes(part) for part in inner if isinstance(part, Tensor))
-    if tensor.layout is not torch.strided:
-        return sum(map(stored_bytes, _torch.sparse_parts(tensor)))
-    return tensor.numel() * tensor.dtype.itemsize
-
-
-@cache
-def _fake_class(kind: type[nn.Parameter]) -> type[Fake]:
-    """Make a fake class that has the methods of a library's own parameter class."""
-    return type(kind.__name__, (FakeParameter, kind), {})
+def is_stale(tensor: Tensor) -> bool:
+    """Whether `empty_weights` passed over a write to its storage, for want of values."""
+    return STALE in vars(tensor.untyped_storage())
 
 
 def _fetch(tensor: Tensor, layout: Layout) -> Tensor:
@@ -73,6 +71,7 @@ class Converter:
         self.state = TraceState(value_of)
         self.layouts = Layouts(self.state)
         self.parameters: dict[Resident | None, Fake] = {}  # the first over each storage
+        self.has_wrappers = False
         self.adopted_trainable = False  # forward reached a real tensor that requires a gradient
         self._resident: dict[int, tuple[Tensor, Fake]] = {}
         self._views: dict[tuple[Any, ...], Storage] = {}
@@ -92,7 +91,7 @@ class Converter:
             self.parameters.setdefault(fake.fx_storage.resident, fake)
         if self.dtype is not None and vars(tensor):
             # A cast leaves alone what a weight carries.
-            for _, carried in tensors_by_path(carried_by(tensor)):
+            for _, carried in tensors_by_path(vars(tensor)):
                 self.resident(carried, cast=isinstance(carried, nn.Parameter))
         return fake
 
@@ -103,16 +102,18 @@ class Converter:
         kind = type(tensor)
         is_plain = kind in _PLAIN_TENSORS and tensor.layout is torch.strided
         if tensor.is_nested or (tensor.is_meta and tensor.layout is not torch.strided):
-            what = "nested" if tensor.is_nested else "sparse meta"
-            raise FxsumError(f"fxsum cannot trace a {what} tensor. Pass a dense or padded one.")
-        is_wrapper = not is_plain and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+            what = "strided nested" if tensor.is_nested else "sparse meta"
+            raise FxsumError(
+                f"fxsum cannot trace a {what} tensor. Pass a dense, padded or jagged one."
+            )
+        is_wrapped = not is_plain and (is_wrapper(tensor) or isinstance(tensor, Fake))
         dtype = self.cast(tensor.dtype) if cast else tensor.dtype
-        layout = self._layout(tensor, dtype, is_wrapper)
-        is_dense = is_plain or (not is_wrapper and layout.stored is None)
+        layout = self._layout(tensor, dtype, is_wrapped)
+        is_dense = is_plain or (not is_wrapped and layout.stored is None)
         key = self._view_key(tensor, layout) if is_dense and timeline is None else None
         storage = self._views.get(key) if key else None
         if storage is None:
-            has_values = not (tensor.is_meta or is_wrapper)
+            has_values = not (tensor.is_meta or is_wrapped or (is_dense and is_stale(tensor)))
             source = _source_of(tensor, layout, is_dense) if has_values else Source(layout, None)
             storage = Storage(
                 layout.span if is_dense else stored_bytes(tensor), (source, 0), timeline
@@ -122,18 +123,20 @@ class Converter:
             if is_dense:
                 identity, offset, *_ = key or self._view_key(tensor, layout) or (0, 0)
                 storage.start = identity, offset * dtype.itemsize
-        fake_kind: type[Fake] = Fake
-        if kind is nn.Parameter or (not is_plain and isinstance(tensor, nn.Parameter)):
-            is_own_class = not is_plain and not is_wrapper and kind is not nn.Parameter
-            fake_kind = _fake_class(kind) if is_own_class else FakeParameter
-        fake = make_fake(layout, storage, fake_kind, tensor.requires_grad)
+        if is_wrapped or (
+            not is_plain and not issubclass(kind, nn.Parameter) and isinstance(tensor, nn.Parameter)
+        ):
+            kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
+        fake = make_fake(layout, storage, fake_class(kind), tensor.requires_grad)
+        if is_wrapped and not isinstance(tensor, Fake):
+            fake.fx_wrapper, self.has_wrappers = tensor, True
         if vars(tensor):
-            vars(fake).update(carried_by(tensor))
+            vars(fake).update(vars(tensor))
         return fake
 
-    def _layout(self, tensor: Tensor, dtype: torch.dtype, is_wrapper: bool) -> Layout:
+    def _layout(self, tensor: Tensor, dtype: torch.dtype, is_wrapped: bool) -> Layout:
         shape = tuple(tensor.shape)
-        if is_wrapper:
+        if is_wrapped:
             return self.layouts.dense(shape, dtype)
         if tensor.layout is not torch.strided:
             return self.layouts.of(tensor)
@@ -153,14 +156,9 @@ class Converter:
         extent = layout.numel if layout.strides == tensor.stride() else tensor.stride()
         return _torch.storage_identity(tensor), tensor.storage_offset(), extent, tensor.dtype
 
-    def given(
-        self, layout: Layout, fill: float | None, timeline: Timeline | None, kind: type[Fake] = Fake
-    ) -> Fake:
-        """Make a tensor that holds `fill` everywhere, or has no values."""
-        fetch = None
-        if fill is not None:
-            fetch = partial(torch.full, layout.shape, fill, dtype=layout.dtype)
-        return make_fake(layout, Storage(layout.span, (Source(layout, fetch), 0), timeline), kind)
+    def given(self, source: Source, timeline: Timeline | None, kind: type[Fake] = Fake) -> Fake:
+        """Make a tensor that has no original, with the values of `source`."""
+        return make_fake(source.layout, Storage(source.layout.span, (source, 0), timeline), kind)
 
     def packed(self, handle: torch.ScriptObject) -> Packed:
         # Each trip through the dispatcher makes a new Python object; the hash is the C++ one's.
@@ -173,6 +171,8 @@ class Converter:
         """Return this trace's fake for any tensor, even one that the model's copy missed."""
         if isinstance(tensor, Fake) and tensor.fx_layout.state is self.state:
             return tensor
+        if is_traced_through(tensor):
+            return self.adopt(inner_tensors(tensor)[0])
         with _torch.no_modes():
             self.adopted_trainable |= tensor.requires_grad
             return self.resident(tensor, cast=isinstance(tensor, nn.Parameter))
@@ -204,11 +204,11 @@ class Converter:
             elif kind is slice:
                 bounds = (value.start, value.stop, value.step)
                 key.append((kind, self.cache_key(bounds, operands, uncacheable)))
-            elif isinstance(value, Tensor):
+            elif isinstance(value, Tensor) and not is_traced_through(value):
                 fake = self.adopt(value)
                 operands.append(fake)
                 key.append(fake.fx_layout)
-                if fake is not value:
+                if fake is not value or kind.__torch_function__ is not _torch.NO_TORCH_FUNCTION:
                     uncacheable.append(value)
             else:
                 uncacheable.append(value)

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 MOVES = frozenset({"cuda", "cpu", "xpu", "mtia", "pin_memory"})
+# What a tensor on a GPU answers.
+ON_A_GPU = {"is_cuda": True, "is_cpu": False, "device": torch.device("cuda", 0), "get_device": 0}
 _CPU = torch.device("cpu")
 
 

@@ -25,6 +25,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Layout, ...]
+    _pairs: int | None = None  # see `shape_prop.pairs`
 
     @property
     def output(self) -> Layout:
@@ -33,6 +34,8 @@ class Call:
 
     def argument(self, name: str) -> Any:
         """Return an argument by its name in the operator's schema, or its default."""
+        if not isinstance(self.op, _torch.OpOverload):  # a Triton kernel
+            return (dict(zip(self.op.arg_names, self.args, strict=False)) | self.kwargs)[name]
         for position, parameter in enumerate(_torch.schema_of(self.op).arguments):
             if parameter.name == name:
                 if position < len(self.args):
@@ -69,7 +72,7 @@ class Effect:
 class Step:
     """One link in the trail that leads to a tensor's values. It holds no fake tensor."""
 
-    __slots__ = ("drawn", "effect", "is_cut", "known", "reads", "seed", "values")
+    __slots__ = ("drawn", "effect", "invented", "is_cut", "known", "reads", "seed", "values")
 
     def __init__(
         self, effect: Effect | None, reads: list[Contents], values: Sequence[Tensor] | None = None
@@ -80,6 +83,7 @@ class Step:
             if not earlier.known:
                 self.known = False
         self.drawn = self.is_cut = False
+        self.invented = False  # it follows from an integer input whose values nobody stated
         self.seed: int | None = None
 
 
@@ -97,9 +101,23 @@ class Source(Step):
     ) -> None:
         self.effect, self.reads, self.known = None, [], fetch is not None
         self.values = self.seed = None
-        self.drawn = self.is_cut = False
+        self.drawn = self.is_cut = self.invented = False
         self.layout, self.fetch, self.original = layout, fetch, original
 
 
 # A storage's values at one moment: a step, and which of its outputs, then of its writes.
 Contents: TypeAlias = tuple[Step, int]
+
+
+def pairs_of(call: Call) -> int | None:
+    """Return how many pairs of elements or tokens meet in a call whose work follows its values."""
+    return call._pairs
+
+
+def triton_name(kernel: Any) -> str | None:
+    """Name a Triton kernel as its cost rule is known, past any autotuner. None for anything else."""
+    if not type(kernel).__module__.startswith("triton."):
+        return None
+    while hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    return f"triton::{kernel.__name__}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -33,8 +33,8 @@ class Storage:
 
     # `__del__` is a slot that holds a builtin: Python code there would swallow a Ctrl-C.
     __slots__ = (
-        "__del__", "block", "born", "contents", "handle", "nbytes", "resident", "start",
-        "timeline", "writer",
+        "__del__", "block", "born", "contents", "handle", "nbytes", "parts", "resident",
+        "start", "timeline", "writer",
     )  # fmt: skip
 
     def __init__(
@@ -45,6 +45,7 @@ class Storage:
         self.start: tuple[int, int] | None = None  # its `Address`, once it has one
         self.handle: torch.UntypedStorage | None = None
         self.resident: Resident | None = None
+        self.parts: tuple[Any, ...] = ()  # the indices and values that hold a sparse one's bytes
         if timeline is None:
             self.block, self.resident = -1, Resident(nbytes)
             self.__del__: Callable[[], object] = int
@@ -62,6 +63,12 @@ class Storage:
             self.timeline.append((self.block, nbytes - self.nbytes))
             self.__del__ = partial(self.timeline.append, (self.block, -nbytes))
         self.nbytes = nbytes
+
+    def make_resident(self) -> None:
+        """Take it off the timeline, as it has become a weight."""
+        self.__del__()
+        self.__del__, self.timeline, self.resident = int, None, Resident(self.nbytes)
+        self.block = self.born = self.writer = -1
 
     def address(self) -> Address:
         self.start = self.start or (-next(_storage_numbers), 0)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
+import inspect
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.overrides import has_torch_function_unary
 
 from fxsum import _torch
@@ -19,11 +20,18 @@ from fxsum.fake.storage import Storage
 class Fake(Tensor):
     """Reports the CPU as its device, so autograd and composite kernels take their real paths."""
 
+    # Slots, because some subclasses copy one tensor's `__dict__` into another's.
+    __slots__ = ("fx_layout", "fx_node", "fx_real", "fx_source", "fx_storage", "fx_wrapper")
+
+    fx_real: Tensor  # its values, once it has been used outside its trace
     fx_layout: Layout
     fx_storage: Storage
-    fx_node: fx.Node | None = None
-    fx_source: int = -1  # its producer's number in the DAG
+    fx_node: fx.Node | None
+    fx_source: int  # its producer's number in the DAG
+    fx_wrapper: Tensor | None  # the subclass with its own dispatch that it stands for
 
+    # opt_einsum and others choose their back end by the module of a tensor's type.
+    __module__ = "torch"
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @classmethod
@@ -55,9 +63,15 @@ class Fake(Tensor):
         is_alike = self.shape == tensor.shape and self.stride() == tensor.stride()
         return is_alike and bool(self.data_ptr() == tensor.data_ptr())
 
+    def record_stream(self, s: Any) -> None:
+        """Do nothing, as there is no memory for a stream to use."""
+
     def as_subclass(self, cls: Any) -> Any:
         """Return a view that is still fake. Torch's own method would step past the modes."""
-        return self.view_as(self)
+        with _torch.no_subclass_functions():
+            view = self.view_as(self)
+        view.__class__ = fake_class(cls)
+        return view
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
@@ -69,6 +83,23 @@ class Fake(Tensor):
 class FakeParameter(Fake):
     # What `isinstance(tensor, nn.Parameter)` asks of a subclass.
     _is_param = True
+    __module__ = "torch"
+
+
+@cache
+def fake_class(kind: Any) -> type[Fake]:
+    """Return the class of fake tensors that have the methods of a subclass of `Tensor`."""
+    if issubclass(kind, Fake):
+        return kind  # type: ignore[no-any-return]
+    if kind is Tensor or kind is nn.Parameter:
+        return Fake if kind is Tensor else FakeParameter
+    members = {"__module__": kind.__module__}
+    if issubclass(kind, nn.Parameter):  # whose own torch function would only rebuild it
+        return type(kind.__name__, (FakeParameter, kind), members)
+    made: Any = type(kind.__name__, (Fake, kind), members)
+    # Set afterwards, as torch turns the default one off in a new class that has a dispatch.
+    made.__torch_function__ = inspect.getattr_static(kind, "__torch_function__")
+    return made  # type: ignore[no-any-return]
 
 
 # A test of the type is several times faster than `isinstance`, and settles nearly every case.
@@ -92,14 +123,22 @@ def make_fake(
     else:
         # C++ reads a sparse tensor's structure directly, so it has to be a real one.
         step, slot = storage.contents
-        assert step.values is not None
         with _torch.no_modes():
-            fake = _torch.make_subclass(kind, step.values[slot])
+            real = step.values[slot] if step.values else _hollow(layout, *storage.parts)
+            fake = _torch.make_subclass(kind, real)
     fake.fx_layout = layout
     fake.fx_storage = storage
+    fake.fx_node = fake.fx_wrapper = None
+    fake.fx_source = -1
     if requires_grad:
         fake.requires_grad = True
     return fake  # type: ignore[no-any-return]
+
+
+def _hollow(layout: Layout, *parts: Fake) -> Tensor:
+    """Make a real COO tensor that has the sizes of some indices and values, and takes no memory."""
+    indices, values = (torch.zeros((), dtype=part.dtype).expand(part.shape) for part in parts)
+    return torch.sparse_coo_tensor(indices, values, layout.shape, check_invariants=False)
 
 
 def alias_of(fake: Fake) -> Fake:
@@ -107,8 +146,3 @@ def alias_of(fake: Fake) -> Fake:
     alias = make_fake(fake.fx_layout, fake.fx_storage)
     alias.fx_node, alias.fx_source = fake.fx_node, fake.fx_source
     return alias
-
-
-def carried_by(tensor: Tensor) -> dict[str, Any]:
-    """Return the attributes that were set on a tensor, such as a quantised weight's scales."""
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("fx_")}

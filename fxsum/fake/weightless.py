@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from math import prod
 from typing import Any
 
@@ -11,42 +11,113 @@ import torch
 from torch import Tensor, nn
 
 from fxsum import _torch
-from fxsum._utils.process import random_state_kept, registration_watched
+from fxsum._utils.process import gpu_stood_in, random_state_kept, registration_watched
+from fxsum._utils.trees import replaced
 from fxsum._utils.undo import Undo, applied
+from fxsum.errors import FxsumError
+from fxsum.fake.conversion import STALE
 from fxsum.fake.devices import MOVES, on_the_cpu
 from fxsum.fake.operators import run_with_own_draws, traits_of
 
 # A tensor that may be a table, a mask or a list of rates keeps its values up to this size.
 _LARGEST_KEPT = 2**22
-# Random and uninitialised tensors nearly always become weights.
-_LARGEST_KEPT_RANDOM = 2**14
+_ALWAYS_KEPT = 2**14
+# Of the tensors between those sizes that are alive; and of the random ones that are ever drawn.
 _ALL_KEPT_BYTES = 256 * 2**20
 _META = torch.device("meta")
-_NO_VALUES = (
-    "The constructor reads a value of a weight or of a large tensor, which has none inside "
-    "fxsum.empty_weights(). Build that part outside it."
-)
+# On a storage: the meta one that took its place, and on that, the real one.
+_EMPTIED, _REAL = "fxsum_emptied", "fxsum_real"
+
+
+class NoValues(FxsumError, NotImplementedError, TypeError):
+    """Also of the kinds that torch raises for a meta tensor, which some libraries catch."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(
+            "The constructor reads the values of a weight or of a large tensor, which has none "
+            "inside fxsum.empty_weights(). Build that part outside it."
+        )
+
+
+def _marks(tensor: Tensor) -> dict[str, Any]:
+    """Return the attributes of a tensor's storage, which its views share."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return vars(tensor.untyped_storage()) if is_plain else {}
+
+
+def _tensors_in(arguments: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    replaced(arguments, Tensor, tensors.append)
+    return tensors
 
 
 def _to_meta(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_meta else torch.empty_like(tensor, device=_META)
 
 
+def _meta_view(tensor: Tensor) -> Tensor:
+    """Make a meta tensor like a real one. Those over one real storage share a meta storage."""
+    storage = tensor.untyped_storage()
+    if _EMPTIED not in vars(storage):
+        vars(storage)[_EMPTIED] = torch.UntypedStorage(storage.nbytes(), device=_META)
+        vars(vars(storage)[_EMPTIED])[_REAL] = weakref.ref(storage)
+    place = vars(storage)[_EMPTIED], tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype, device=_META).set_(*place)
+
+
+def _swapped_for_meta(tensor: Tensor) -> Tensor:
+    """Turn a tensor into a meta one in place, as others may hold it, or else return a new one."""
+    empty = _torch.make_subclass(type(tensor), _meta_view(tensor), tensor.requires_grad)
+    vars(empty).update(vars(tensor))
+    with suppress(RuntimeError):  # it has views or weak references
+        torch.utils.swap_tensors(tensor, empty)
+        return tensor
+    return empty  # type: ignore[no-any-return]
+
+
 def _size_bound(leaves: list[Any]) -> float:
-    """No operator makes more elements than all its operands and numbers multiplied."""
+    """Bound an operator's output by the product of all its operands' sizes and its numbers."""
     sizes = [leaf.numel() for leaf in leaves if isinstance(leaf, Tensor)]
     numbers = [abs(leaf) for leaf in leaves if type(leaf) in (int, float) and abs(leaf) > 1]
     return float(prod(min(factor, 1e12) for factor in (*sizes, *numbers)[:24]))
 
 
 class _SmallTensorsOnly(_torch.DispatchMode):
-    """Runs an operator for real if all it touches is small and real, and else on meta."""
+    """Runs an operator for real if all it touches is small and has values, and else on meta."""
 
     def __init__(self) -> None:
         super().__init__()
-        # Entries go with their storages. The callbacks are builtins, which cannot swallow a Ctrl-C.
-        self.made: dict[weakref.ref[torch.UntypedStorage], dict[Any, Tensor]] = {}
+        # Entries go with their storages. The callback is a builtin, so it swallows no Ctrl-C.
+        self._made: dict[weakref.ref[torch.UntypedStorage], None] = {}
         self._large: dict[weakref.ref[torch.UntypedStorage], int] = {}
+        self._drawn_bytes = 0
+        self._stale: list[Tensor] = []
+        self.has_stale = False
+
+    def has_made(self, tensor: Tensor) -> bool:
+        return (
+            tensor.layout is torch.strided and weakref.ref(tensor.untyped_storage()) in self._made
+        )
+
+    def lacks_values(self, tensor: Tensor) -> bool:
+        return tensor.is_meta or (self.has_stale and STALE in _marks(tensor))
+
+    def pass_over_write(self, tensor: Tensor) -> None:
+        """Leave out a write that has no values, and mark the real memory that misses it."""
+        if not tensor.is_meta:
+            if not self.has_made(tensor):
+                raise NoValues
+            self._stale.append(tensor)
+            storage = tensor.untyped_storage()
+        else:
+            storage = _marks(tensor).get(_REAL, lambda: None)()
+        if storage is not None:
+            vars(storage)[STALE] = self.has_stale = True
+
+    def empty_stale_tensors(self) -> None:
+        with _torch.no_modes():
+            while self._stale:
+                _swapped_for_meta(self._stale.pop())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_function_modes():
@@ -56,49 +127,70 @@ class _SmallTensorsOnly(_torch.DispatchMode):
         traits = traits_of(op)
         leaves = _torch.tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if any(tensor.is_meta for tensor in tensors):
-            if traits.written and traits.written[0][0] == 0 and isinstance(args[0], Tensor):
-                return args[0]  # initialising what has no values
-            if traits.name == "aten::_local_scalar_dense":
-                raise RuntimeError(_NO_VALUES)
+        is_real_view = op.is_view and not any(tensor.is_meta for tensor in tensors)
+        if any(map(self.lacks_values, tensors)) and not is_real_view:
+            targets = [
+                args[at] if at < len(args) else kwargs.get(key) for at, key in traits.written
+            ]
+            for target in _tensors_in(targets):
+                self.pass_over_write(target)
+            if len(targets) == 1 and isinstance(targets[0], Tensor):
+                return targets[0]
             return self._on_meta(op, args, kwargs)
-        if not (op.is_view or traits.written or traits.needs_values):
-            is_weight = traits.is_random or "empty" in traits.name
-            is_full = sum(self._large.values()) > _ALL_KEPT_BYTES
-            limit = _LARGEST_KEPT_RANDOM if is_weight or is_full else _LARGEST_KEPT
-            if _size_bound(leaves) > limit:
-                try:
-                    result = self._on_meta(op, args, kwargs)
-                except (RuntimeError, NotImplementedError):
-                    result = None
-                if any(
-                    isinstance(leaf, Tensor) and leaf.numel() > limit
-                    for leaf in _torch.tree_leaves(result)
-                ):
+        is_full = sum(self._large.values()) > _ALL_KEPT_BYTES
+        is_full |= traits.is_random and self._drawn_bytes > _ALL_KEPT_BYTES
+        limit = _ALWAYS_KEPT if is_full else _LARGEST_KEPT
+        if (
+            traits.is_random
+            and traits.written
+            and tensors[0].numel() > limit
+            and self.has_made(tensors[0])
+        ):
+            self.pass_over_write(tensors[0])
+            return tensors[0]
+        if (
+            not (op.is_view or traits.written or traits.needs_values)
+            and _size_bound(leaves) > limit
+        ):
+            with suppress(RuntimeError, NotImplementedError):
+                result = self._on_meta(op, args, kwargs)
+                if any(tensor.numel() > limit for tensor in _tensors_in(result)):
                     return result
         result = run_with_own_draws(op, args, kwargs)
-        if not traits.written and (not op.is_view or traits.name == "aten::lift_fresh"):
-            _torch.tree_map_only(Tensor, self._track, result)
+        for tensor in _tensors_in(result):
+            self._drawn_bytes += traits.is_random and tensor.numel() * tensor.itemsize
+            if not traits.written and (not op.is_view or traits.name == "aten::lift_fresh"):
+                self._track(tensor)
         return result
 
     def _on_meta(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if traits_of(op).name != "aten::index":  # which takes real indices, masks included
-            args, kwargs = _torch.tree_map_only(Tensor, _to_meta, (args, kwargs))
-        if "device" in kwargs:
-            kwargs = kwargs | {"device": _META}
-        return op(*args, **kwargs)
+        # Indexing takes real indices, masks included.
+        kept = _tensors_in(args[1]) if traits_of(op).name == "aten::index" else []
+
+        def moved(tensor: Tensor) -> Tensor:
+            is_kept = any(tensor is index for index in kept) and not self.lacks_values(tensor)
+            return tensor if is_kept else _to_meta(tensor)
+
+        args, kwargs = replaced((args, kwargs), Tensor, moved)
+        return op(*args, **kwargs | ({"device": _META} if "device" in kwargs else {}))
 
     def _track(self, tensor: Tensor) -> None:
         if tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
-            self.made.setdefault(weakref.ref(storage, self.made.pop), {})
-            if tensor.numel() > _LARGEST_KEPT_RANDOM:
+            self._made.setdefault(weakref.ref(storage, self._made.pop))
+            if tensor.numel() > _ALWAYS_KEPT:
                 self._large[weakref.ref(storage, self._large.pop)] = storage.nbytes()
 
 
 class _NoAccelerator(_torch.FunctionMode):
+    """Keeps tensors off GPUs, skips initialising weights, and explains a read of their values."""
+
+    def __init__(self, tensors: _SmallTensorsOnly) -> None:
+        super().__init__()
+        self._tensors = tensors
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in MOVES:
             return args[0]
         if name == "__set__" and func.__self__.__name__ == "data" and args[0].is_meta:
@@ -106,9 +198,18 @@ class _NoAccelerator(_torch.FunctionMode):
         if getattr(func, "__module__", None) == "torch.nn.init":
             tensor = args[0] if args else kwargs["tensor"]
             if tensor.is_meta:
+                self._tensors.pass_over_write(tensor)
                 return tensor
-        args, kwargs = on_the_cpu(name, args, kwargs or {}, keep_meta=True)
-        return func(*args, **kwargs)
+        if name in ("numpy", "__array__", "tolist") and self._tensors.lacks_values(args[0]):
+            raise NoValues
+        args, kwargs = on_the_cpu(name, args, kwargs, keep_meta=True)
+        try:
+            return func(*args, **kwargs)
+        except (RuntimeError, TypeError) as error:
+            is_ours = any(map(self._tensors.lacks_values, _tensors_in((args, kwargs))))
+            if is_ours and _torch.ABOUT_META.search(str(error)):
+                raise NoValues from error
+            raise
 
 
 def _weights_dropped(undo: Undo) -> None:
@@ -118,25 +219,16 @@ def _weights_dropped(undo: Undo) -> None:
         if nn.parameter.is_lazy(parameter):
             return None
         with _torch.no_modes():
-            if parameter.layout is not torch.strided or parameter.is_meta:
+            # One that was there before is not ours to empty.
+            if parameter.is_meta or not tensors.has_made(parameter):
                 return None
-            views = tensors.made.get(weakref.ref(parameter.untyped_storage()))
-            if views is None:
-                return None  # it was there before, and is not ours to empty
-            view = parameter.storage_offset(), parameter.shape, parameter.stride(), parameter.dtype
-            meta = views.setdefault(view, _to_meta(parameter))  # so that tied ones stay tied
-            empty = _torch.make_subclass(type(parameter), meta, parameter.requires_grad)
-            vars(empty).update(vars(parameter))
-            try:
-                torch.utils.swap_tensors(parameter, empty)  # the constructor may still hold it
-            except RuntimeError:
-                return empty
-        return None
+            return _swapped_for_meta(parameter)
 
     registration_watched(undo, "parameter", drop_values)
     _torch.switches_kept(undo)
+    undo.append(tensors.empty_stale_tensors)
     _torch.modes_kept(undo)
-    _NoAccelerator().__enter__()
+    _NoAccelerator(tensors).__enter__()
     tensors.__enter__()
 
 
@@ -146,4 +238,4 @@ def empty_weights() -> AbstractContextManager[None]:
     Unlike `torch.device("meta")`, small tensors that are not parameters keep their values, since
     constructors and `forward` read them. Other threads are not affected.
     """
-    return applied(random_state_kept, _weights_dropped)
+    return applied(random_state_kept, gpu_stood_in, _weights_dropped)

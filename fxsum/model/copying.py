@@ -35,7 +35,7 @@ from fxsum._utils.objects import (
 from fxsum._utils.process import is_global_generator
 from fxsum._utils.trees import ATOMS, rebuilt, replaced
 from fxsum.fake.packed import holds_packed_weights
-from fxsum.fake.tensor import carried_by
+from fxsum.fake.tensor import Fake
 from fxsum.spec import Spec
 
 _CONTAINERS = (list, dict, set, deque)
@@ -132,7 +132,7 @@ class Copier:
                 self.found.append((label, copy))
             if kind is Spec:
                 return copy
-            if copy is not value and vars(value):
+            if copy is not value and isinstance(copy, Fake) and vars(value):
                 self._unfilled.append(partial(self._fill_tensor, value, copy))
             return self._remember(value, copy)
         if isinstance(value, tuple):
@@ -166,7 +166,7 @@ class Copier:
             owner = value.__self__
             return value if owner is None else getattr(self._of(owner), value.__name__, value)
         if kind in _WEAK_CONTAINERS:
-            items = self._filled(list(value.items() if hasattr(value, "items") else value))
+            items = self.copy_now(list(value.items() if hasattr(value, "items") else value))
             return kind(items)
         if kind is torch.ScriptObject:
             self.has_script_objects = True
@@ -178,7 +178,7 @@ class Copier:
             return value.clone_state()
         if isinstance(value, _CONSTANTS) or kind is object or is_machinery(kind):
             return value
-        return pickled_copy(value, self._filled, self._is_part)
+        return pickled_copy(value, self.copy_now, self._is_part)
 
     def _is_part(self, held: Any) -> bool:
         """Whether something inside a pickled object is this copier's to copy."""
@@ -187,7 +187,7 @@ class Copier:
         is_ours = isinstance(held, (*_LEAVES, *_CALLABLES, nn.Module, type)) or type(held) is object
         return is_ours or id(held) in self._copies or is_plain_object(held)
 
-    def _filled(self, value: Any) -> Any:
+    def copy_now(self, value: Any) -> Any:
         """Return a value's copy with its containers filled, for a constructor that reads them."""
         copy = self._of(value)
         while self._unfilled:
@@ -196,7 +196,7 @@ class Copier:
 
     def _fill_tensor(self, original: Any, copy: Tensor) -> None:
         """Copy the attributes that were set on a tensor, which `forward` may change too."""
-        for name, value in carried_by(original).items():
+        for name, value in vars(original).items():
             if name in vars(copy) and not isinstance(value, Tensor):
                 vars(copy)[name] = self._of(value)
 

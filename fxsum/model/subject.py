@@ -18,7 +18,9 @@ from fxsum.dag.records import ModuleInfo
 from fxsum.errors import FxsumError
 from fxsum.fake.conversion import Converter
 from fxsum.fake.devices import stop_offloading
+from fxsum.fake.history import Source
 from fxsum.fake.tensor import Fake, FakeParameter
+from fxsum.fake.wrappers import rebuilt_over
 from fxsum.model.copying import Copier
 from fxsum.spec import Spec
 
@@ -98,7 +100,14 @@ class Subject:
                 self.name += f".{own_name}"
         self.modules: dict[str, nn.Module] = {}
         self._parents: dict[str, str | None] = {}
-        self._name_modules()
+        self.name_modules()
+        for module in self.modules.values():
+            if (
+                isinstance(module, nn.SyncBatchNorm)
+                and type(module).forward is nn.SyncBatchNorm.forward
+            ):
+                # It insists on a GPU and on its peers, and counts as a plain batch norm does.
+                vars(module)["forward"] = MethodType(nn.BatchNorm2d.forward, module)
         self.is_offloaded = stop_offloading(self.modules.values())
 
     def _holder(self) -> nn.Module:
@@ -119,8 +128,9 @@ class Subject:
                 vars(holder)[table][name] = member
         return holder
 
-    def _name_modules(self) -> None:
+    def name_modules(self) -> None:
         """Name the modules as `named_modules` does, without recursion."""
+        self.modules.clear()
         seen: set[int] = set()
         pending: list[tuple[str, nn.Module, str | None, int]] = [("", self.root, None, 0)]
         while pending:
@@ -168,6 +178,8 @@ class Subject:
             return self._converter.resident(tensor)
         if isinstance(tensor, Spec):
             return tensor
+        if tensor.layout is torch.jagged:
+            return rebuilt_over(tensor, self._converter.resident)
         if not is_lazy(tensor):
             return self._converter.resident(tensor)
         is_parameter = isinstance(tensor, UninitializedParameter)
@@ -182,7 +194,7 @@ class Subject:
             layout = self._converter.layouts.dense(tuple(shape), dtype or lazy.dtype)
             is_parameter = isinstance(lazy, UninitializedParameter)
             fake = self._converter.given(
-                layout, None, None, FakeParameter if is_parameter else Fake
+                Source(layout, None), None, FakeParameter if is_parameter else Fake
             )
             fake.requires_grad = lazy.requires_grad
         for module in self.modules.values():

@@ -39,7 +39,7 @@ _QUESTIONS = frozenset(
     """
     size dim ndimension numel nelement stride storage_offset element_size len hash get_device
     dlpack_device is_contiguous is_floating_point is_complex is_conj is_neg is_inference is_signed
-    _set_grad_enabled _is_view _has_compatible_shallow_copy_type result_type record_stream
+    _set_grad_enabled _is_view _has_compatible_shallow_copy_type result_type
     profiler::_record_function_enter_new profiler::_record_function_exit
     """.split()
 )

@@ -14,22 +14,27 @@ from fxsum import _torch
 from fxsum._utils.process import own_torch_generator
 from fxsum._utils.trees import replaced, substituted, template_of
 from fxsum.errors import FxsumError
-from fxsum.fake.conversion import Converter, stored_bytes
+from fxsum.fake.conversion import Converter
 from fxsum.fake.history import Call, Effect, Output
 from fxsum.fake.layout import QUANTIZED, Layout, dense_strides
 from fxsum.fake.operators import Traits, traits_of
 from fxsum.fake.packed import Packed, quantized_outputs
 from fxsum.fake.storage import Storage, Timeline
 from fxsum.fake.tensor import Fake
+from fxsum.fake.wrappers import stored_bytes
 from fxsum.shape_prop import (
+    checks,
     shapes,
     view_shapes,  # noqa: F401  (it adds to the rules)
 )
-from fxsum.shape_prop.effects import apply, outputs_of, take_over
+from fxsum.shape_prop.effects import apply, outputs_of
+from fxsum.shape_prop.pairs import may_follow_values, pairs_in
 from fxsum.shape_prop.shapes import Alias, New
 from fxsum.shape_prop.values.replay import TooLarge, Values, run_for_real
 
 MEMO_SIZE = 50_000  # effects remembered at each level; 0 turns remembering off
+# Operators that need more than a shape rule. `specials.py` adds them.
+SPECIALS: dict[str, Callable[..., Any]] = {}
 _META = torch.device("meta")
 _SPARSE_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_sparse_addmm", "aten::bmm")
 _STATIC_DESPITE_TAGS = ("aten::index", "aten::one_hot")
@@ -48,26 +53,26 @@ class Kernels:
         self.ran: list[Call] = []
         self.read: set[int] = set()  # ids of storages
         self.is_repeatable = True  # nothing so far depended on more than layouts
-        self._on_drawn = on_drawn
+        self.on_drawn = on_drawn
         self._memo: dict[tuple[Any, ...], Effect] = {}
-        self._specials: dict[str, Callable[..., Any]] = {
-            "aten::index": self._index,
-            "aten::masked_select": self._masked_select,
-            "aten::lift_fresh": self._lift,
-            "aten::set_": self._set,
-            "aten::_local_scalar_dense": self._scalar,
-            "aten::_sparse_mm_reduce_impl_backward": self._sparse_reduction_backward,
-        }
 
     def begin(self) -> None:
         self.ran, self.read, self.is_repeatable = [], set(), True
 
     def run(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an operator, and return its fake results."""
         traits = traits_of(op)
-        if traits.name in self._specials:
-            result = self._specials[traits.name](op, *args, **kwargs)
+        if traits.has_out:
+            checks.refuse_overlap(kwargs.get("out"))
+        if traits.name in SPECIALS:
+            result = SPECIALS[traits.name](self, op, *args, **kwargs)
             if result is not NotImplemented:
                 return result
+        return self.run_plainly(op, traits, args, kwargs)
+
+    def run_plainly(
+        self, op: _torch.OpOverload, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         operands: list[Fake] = []
         uncacheable: list[Any] = []
         key = (
@@ -80,9 +85,25 @@ class Kernels:
             if effect is None:
                 with _torch.no_modes():
                     return self._run_for_real(op, traits, (args, kwargs), operands)
-            if not uncacheable and len(self._memo) < MEMO_SIZE:
+            if may_follow_values(op):
+                effect.call._pairs = pairs_in(op, args, kwargs, self._counted_values)
+            if effect.call._pairs is None and not uncacheable and len(self._memo) < MEMO_SIZE:
                 self._memo[key] = effect
         return self._apply(effect, operands)[0]
+
+    def _counted_values(self, tensor: Tensor) -> Tensor:
+        """Return values that decide how much work an operator does."""
+        self.is_repeatable = False
+        value, drawn = self.values.of(self.converter.adopt(tensor))
+        if drawn and tensor.layout is torch.strided:
+            self.on_drawn("lengths")
+        return value
+
+    def apply_opaque(self, call: Call, operands: list[Fake], writes: tuple[int, ...]) -> None:
+        """Note a call that cannot be run at all. What it writes has no known values."""
+        self.is_repeatable = False
+        step = self._apply(Effect(call, (), None, (), writes, (call,)), operands)[2]
+        step.known, step.is_cut = False, True
 
     def _apply(
         self, effect: Effect, operands: list[Fake], values: Sequence[Tensor] | None = None
@@ -118,6 +139,7 @@ class Kernels:
         if traits.needs_values and not has_size:
             return None
         described = self.described(arguments)
+        checks.run(op, traits, described, operands, self.values)
         quantized = _quantized_dtype(traits.name, described[0], layouts)
         rule = shapes.RULES.get(traits.name, shapes.elementwise if traits.is_elementwise else None)
         if rule is not None and quantized is None and not traits.has_out:
@@ -218,76 +240,16 @@ class Kernels:
         template_of(result, tensors)
         drawn = [was_drawn for _, was_drawn in found]
         if any(drawn) and _shape_follows_values(traits, call, reals, drawn, tensors):
-            self._on_drawn(traits.name.partition("::")[2])
+            self.on_drawn(traits.name.partition("::")[2])
         effect = self._effect(op, traits, described, operands, *self._observed(result, reals))
+        effect.call._pairs = pairs_in(op, arguments[0], arguments[1], self._counted_values)
         if effect.writes and not any(operand.fx_layout.stored is not None for operand in operands):
             return self._apply(effect, operands)[0]
         written = [reals[index] for index in effect.writes]
-        result, _, step = self._apply(effect, operands, [*tensors, *written])
+        result, _, step = self._apply(effect, operands, [*map(_storage_start, tensors), *written])
         step.drawn = any(drawn) or traits.is_random
         self.values.keep(step)
         return result
-
-    def _scalar(self, op: _torch.OpOverload, tensor: Tensor) -> Any:
-        self.is_repeatable = False
-        value, drawn = self.values.of(self.converter.adopt(tensor))
-        if drawn:
-            self._on_drawn("a number")
-        with _torch.no_modes():
-            return value.item()
-
-    def _index(self, op: _torch.OpOverload, tensor: Tensor, indices: Any, **kwargs: Any) -> Any:
-        """Index by a mask, reading only the mask's values, so the tensor may be of any size."""
-        if not any(map(_is_mask, indices)):
-            return NotImplemented
-        positions: list[Any] = []
-        for index in indices:
-            if not _is_mask(index):
-                positions.append(index)
-                continue
-            covered = tensor.shape[len(positions) : len(positions) + index.dim()]
-            if covered != index.shape:
-                raise IndexError(f"a mask of {list(index.shape)} does not fit {list(tensor.shape)}")
-            found = self.run(torch.ops.aten.nonzero.default, (index,), {})
-            positions += self.run(torch.ops.aten.unbind.int, (found, 1), {})
-        return self.run(op, (tensor, positions), kwargs)
-
-    def _masked_select(self, op: _torch.OpOverload, *tensors: Tensor, **kwargs: Any) -> Any:
-        shape = list(shapes.broadcast(*(tensor.shape for tensor in tensors)))
-        if kwargs or not shape:
-            return NotImplemented
-        tensor, mask = (
-            self.run(torch.ops.aten.expand.default, (tensor, shape), {}) for tensor in tensors
-        )
-        return self.run(torch.ops.aten.index.Tensor, (tensor, [mask]), {})
-
-    def _sparse_reduction_backward(
-        self, op: _torch.OpOverload, sparse: Tensor, grad: Tensor, dense: Tensor, *rest: Any
-    ) -> Any:
-        """Skip this kernel, which reads indices that are left out when autograd is off."""
-        self.ran.append(Call(traits_of(op).name, op, (), {}, ()))
-        return tuple(
-            self.run(torch.ops.aten.clone.default, (tensor,), {}) if is_wanted else None
-            for tensor, is_wanted in zip((sparse, dense), rest[-1], strict=True)
-        )
-
-    def _lift(self, op: _torch.OpOverload, tensor: Tensor) -> Fake:
-        """Take in a tensor that `torch.tensor` or `torch.from_numpy` has just made."""
-        if isinstance(tensor, Fake):
-            return tensor
-        self.is_repeatable = False
-        with _torch.no_modes():
-            fake = self.converter.make(tensor, self.timeline, cast=False)
-        fake.fx_storage.born = fake.fx_storage.writer = self.node
-        self.ran.append(Call("aten::lift_fresh", op, (), {}, (fake.fx_layout,)))
-        return fake
-
-    def _set(self, op: _torch.OpOverload, tensor: Fake, source: Any = None, *rest: Any) -> Any:
-        if not isinstance(source, Tensor) or rest:
-            raise FxsumError("set_ with a raw storage cannot be traced.")
-        self.is_repeatable = False
-        take_over(tensor, self.converter.adopt(source))
-        return tensor
 
 
 class _Operand(int):
@@ -306,8 +268,10 @@ def _generator_for(traits: Traits) -> torch.Generator | None:
     return own_torch_generator() if traits.is_random else None
 
 
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
+def _storage_start(tensor: Tensor) -> Tensor:
+    """Return a view from a storage's first element, as a layout's offset counts from there."""
+    is_offset = tensor.layout is torch.strided and tensor.storage_offset()
+    return tensor.as_strided((0,), (1,), 0) if is_offset else tensor
 
 
 def _is_whole(operand: Fake) -> bool:

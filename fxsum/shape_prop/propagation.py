@@ -19,7 +19,7 @@ from fxsum.fake.history import Call, Effect, Output, Step
 from fxsum.fake.layout import QUANTIZED, Layout, dense_strides
 from fxsum.fake.storage import Resident
 from fxsum.fake.tensor import USUAL_FAKES, Fake
-from fxsum.shape_prop import kernels
+from fxsum.shape_prop import kernels, specials  # noqa: F401  (it adds to the kernels)
 from fxsum.shape_prop.effects import apply, outputs_of
 from fxsum.shape_prop.functions import Function
 from fxsum.shape_prop.kernels import Kernels

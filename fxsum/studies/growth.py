@@ -77,7 +77,7 @@ class Scaling:
     def _report(self, sizes: Mapping[str, int], options: Mapping[str, Any]) -> Report:
         def sized(spec: Spec) -> Spec:
             shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
-            return Spec(shape, spec.dtype, fill=spec.fill)
+            return Spec(shape, spec.dtype, fill=spec.fill, below=spec.below)
 
         arguments = _with_specs(self._arguments, sized)
         return report_of(self._model, arguments, checked(options), checks_large_indices=True)

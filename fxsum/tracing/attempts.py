@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import linecache
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum._utils.frames import failing_place
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.process import host_random_state
 from fxsum.errors import FxsumError
@@ -17,9 +21,11 @@ from fxsum.model.inputs import Arguments
 from fxsum.spec import Spec, as_dtype
 from fxsum.tracing.decoding import decode
 from fxsum.tracing.losses import RealLeaf
+from fxsum.tracing.overrides.fused import SecondDerivative
 from fxsum.tracing.run import Conditions, Run
 from fxsum.tracing.trace import Failure, Observation, Port, Trace
 
+_CHECKS_A_DTYPE = re.compile(r"dtype|float|\bint|long|bool|ind(ex|ices)", re.IGNORECASE)
 _MOST_CORRECTIONS = 12
 _REPEATS = 12  # of a call that drew from Python's or NumPy's generator
 
@@ -34,6 +40,9 @@ def traced(
         return Run(model, conditions).finish()
     random_state, context = host_random_state(), conditions.options["context"] or 0
     trace, conditions = _corrected(model, arguments, conditions, backward)
+    if trace.saw("grew"):
+        conditions = replace(conditions, warms_up=True)
+        trace = _attempt(model, arguments, conditions, backward)
     if trace.failure is None and context:
         trace = _attempt(model, arguments, conditions, context=context)
         if trace.failure is not None:
@@ -46,6 +55,14 @@ def traced(
         work = _work(trace)
         if any(_work(other) != work for other in others):
             trace = replace(trace, observations=(*trace.observations, Observation("varies")))
+    if trace.failure is None and trace.saw("invented"):
+        other = _attempt(
+            model, arguments, replace(conditions, has_other_values=True), context=context
+        )
+        if other.failure is not None or _work(other) != _work(trace):
+            trace = replace(
+                trace, observations=(*trace.observations, Observation("guessed-values"))
+            )
     return trace
 
 
@@ -78,13 +95,22 @@ def _corrected(
             break
         tried.append(other)
         trace = _attempt(model, arguments, other, backward)
-        if trace.failure is None or _progress(trace) > _progress(best):
+        if trace.failure is None or _is_further(
+            trace, best, other.input_dtypes is conditions.input_dtypes
+        ):
             best, conditions = trace, other
     return best, conditions
 
 
 def _work(trace: Trace) -> list[object]:
     return [(operation.function, operation.outputs) for operation in trace.operations]
+
+
+def _is_further(trace: Trace, best: Trace, has_same_inputs: bool) -> bool:
+    """Whether a corrected run that also failed is the better one to go on from."""
+    assert trace.failure is not None and best.failure is not None
+    is_new = has_same_inputs and str(trace.failure.error) != str(best.failure.error)
+    return _progress(trace) > _progress(best) or (is_new and _progress(trace) == _progress(best))
 
 
 def _progress(trace: Trace) -> tuple[int, bool]:
@@ -95,14 +121,28 @@ def _corrections(trace: Trace, conditions: Conditions) -> Iterator[Conditions]:
     """Yield conditions under which the call may run, such as another dtype for a guessed input."""
     failure = trace.failure
     assert failure is not None
-    text = str(failure.error)
+    error, text = failure.error, str(failure.error)
+    # The line of a bare `assert` is all that it says.
+    place = None if failure.function else failing_place(error, in_libraries=True)
+    said = f"{text} {linecache.getline(place.file, place.line)}" if place else text
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
     if trace.saw("arrays"):
         yield replace(conditions, arrays_as_tensors=True)
     if _torch.WANTS_AUTOGRAD.search(text):
         yield replace(conditions, needs_autograd=True)
-    if _torch.WANTS_STAND_INS.search(text) or isinstance(failure.error, RealLeaf):
+    if _torch.WANTS_NO_SAVED_HOOKS.search(text):
+        yield replace(conditions, hooks_saved_tensors=False)
+    if isinstance(error, SecondDerivative) or _torch.WANTS_FORWARD_DERIVATIVE.search(text):
+        yield replace(conditions, is_unfused=True)
+    if isinstance(error, RealLeaf) or any("triton" in file for file in files):
         yield replace(conditions, needs_stand_ins=True)
+    if _torch.WANTS_STAND_INS.search(said):
+        yield replace(conditions, needs_stand_ins=True)
+        yield replace(conditions, needs_stand_ins=True, pretends_gpu=True)
     if not failure.function:
+        ports = trace.inputs[::-1] if _CHECKS_A_DTYPE.search(said) else ()
+        for dtype in torch.long, torch.bool:
+            yield from _with_dtype(conditions, ports, dtype)
         return
     dtypes = [torch.long] if _torch.WANTS_INTEGERS.search(text) else []
     dtypes += [torch.bool] if _torch.WANTS_BOOLEANS.search(text) else []
@@ -110,11 +150,16 @@ def _corrections(trace: Trace, conditions: Conditions) -> Iterator[Conditions]:
         dtypes += [as_dtype(operand.tensor.dtype) for operand in failure.operands[::-1]]
         dtypes.append(torch.float32)
     for dtype in dict.fromkeys(dtypes):
-        for port in _guessed_ancestors(trace, failure):
-            if port.guess is not None and dtype is not as_dtype(port.operand.tensor.dtype):
-                yield replace(
-                    conditions, input_dtypes={**conditions.input_dtypes, port.guess: dtype}
-                )
+        yield from _with_dtype(conditions, _guessed_ancestors(trace, failure), dtype)
+
+
+def _with_dtype(
+    conditions: Conditions, ports: Iterable[Port], dtype: torch.dtype
+) -> Iterator[Conditions]:
+    """Yield the conditions with each guessed input in turn given `dtype`."""
+    for port in ports:
+        if port.guess is not None and dtype is not as_dtype(port.operand.tensor.dtype):
+            yield replace(conditions, input_dtypes={**conditions.input_dtypes, port.guess: dtype})
 
 
 def _guessed_ancestors(trace: Trace, failure: Failure) -> Iterator[Port]:

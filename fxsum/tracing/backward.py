@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import weakref
 from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum._utils.trees import tensors_by_path
 from fxsum.fake.history import Call
 from fxsum.fake.storage import Storage
 from fxsum.fake.tensor import Fake, alias_of
 from fxsum.shape_prop.kernels import Kernels
 from fxsum.shape_prop.record import BackwardStep, Record
+from fxsum.tracing.losses import autograd_nodes
 from fxsum.tracing.scopes import Scopes
 
 
@@ -30,12 +34,17 @@ class BackwardLog:
         self._owners: list[Record] = []
         self._saved: list[tuple[int, weakref.ref[Fake]]] = []
         self._last_stop = 0
+        self.own_hooks: object = None  # the saved-tensor hooks that call `save`
+        self._has_other_hooks = False
 
     def claim(self, record: Record) -> None:
         """Give an operation the autograd nodes that were made since the last claim."""
         self._records[record.number] = record
         self._sequence_numbers.append(_torch.next_sequence_number())
         self._owners.append(record)
+        self._has_other_hooks |= (
+            self.own_hooks is None or _torch.saved_tensor_hooks() != self.own_hooks
+        )
 
     def save(self, tensor: Tensor, is_inside_a_call: bool) -> Tensor:
         """Note a tensor that autograd saves, and return what it is to keep."""
@@ -47,8 +56,22 @@ class BackwardLog:
         self._saved.append((self._kernels.node - (not is_inside_a_call), weakref.ref(alias)))
         return alias
 
-    def begin(self) -> None:
+    def _saved_past_our_hooks(self, outputs: Iterable[Tensor]) -> Iterator[tuple[int, Any]]:
+        """Yield what autograd's nodes hold, for a model that has hooks of its own or allows none."""
+        for node in autograd_nodes(outputs):
+            number = self._owner_of(_torch.autograd_number(node)).number
+            for _, tensor in tensors_by_path(_torch.saved_by(node)):
+                if isinstance(tensor, Fake):
+                    yield number, weakref.ref(tensor)
+
+    def _owner_of(self, autograd_number: int) -> Record:
+        at = bisect_right(self._sequence_numbers, autograd_number)
+        return self._owners[min(at, len(self._owners) - 1)]
+
+    def begin(self, outputs: Iterable[Tensor]) -> None:
         """Count what is saved now, and take all that follows as the backward pass."""
+        if self._has_other_hooks:
+            self._saved += self._saved_past_our_hooks(outputs)
         counted: set[Storage] = set()
         for number, reference in self._saved if self._owners else ():
             alias = reference()
@@ -73,8 +96,7 @@ class BackwardLog:
         elif running is None:
             owner = self._owners[-1]
         else:
-            at = bisect_right(self._sequence_numbers, running)
-            owner = self._owners[min(at, len(self._owners) - 1)]
+            owner = self._owner_of(running)
         if torch.is_grad_enabled():
             self.claim(owner)
         start, self._last_stop = self._last_stop, len(self._kernels.timeline)

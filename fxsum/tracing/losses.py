@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -13,25 +13,26 @@ from fxsum._utils.trees import tensors_by_path
 from fxsum.errors import FxsumError
 from fxsum.fake.conversion import Converter
 from fxsum.fake.tensor import Fake
+from fxsum.fake.wrappers import is_traced_through
 
 
 class RealLeaf(FxsumError):
     """A real tensor has got into the autograd graph of a trace."""
 
 
-def _candidates(result: Any) -> Iterator[Tensor]:
+def candidates(result: Any) -> Iterator[Tensor]:
     own = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     if isinstance(own, Tensor):
         yield own
     yield from (tensor for _, tensor in tensors_by_path(result))
     for leaf in _torch.tree_leaves(result):
         if isinstance(leaf, Distribution):
-            yield from _candidates(vars(leaf))
+            yield from candidates(vars(leaf))
 
 
 def loss_of(result: Any) -> Tensor | None:
     """Return the model's own `loss`, or else its first output that has a gradient."""
-    return next((tensor for tensor in _candidates(result) if tensor.requires_grad), None)
+    return next((tensor for tensor in candidates(result) if tensor.requires_grad), None)
 
 
 def refuse_real_leaves(outputs: Any, converter: Converter) -> None:
@@ -41,14 +42,23 @@ def refuse_real_leaves(outputs: Any, converter: Converter) -> None:
     """
     if not converter.adopted_trainable:
         return
-    pending, seen = [tensor.grad_fn for tensor in _candidates(outputs)], set()
+    for node in autograd_nodes(candidates(outputs)):
+        if hasattr(node, "variable") and not (
+            isinstance(node.variable, Fake) or is_traced_through(node.variable)
+        ):
+            raise RealLeaf(
+                "a custom autograd function takes a trainable tensor from outside the model, "
+                "whose gradient must stay as it is. Register it as a parameter."
+            )
+
+
+def autograd_nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    """Yield each autograd node behind some tensors, once."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None}
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen:
+        if node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable") and not isinstance(node.variable, Fake):
-                raise RealLeaf(
-                    "a custom autograd function takes a trainable tensor from outside the model, "
-                    "whose gradient must stay as it is. Register it as a parameter."
-                )
+            yield node

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fxsum import _torch
 from fxsum._utils import limits
-from fxsum._utils.frames import KnownPlaces, calling_place
+from fxsum._utils.frames import KnownPlaces, caller_outside_fxsum, calling_place
 from fxsum._utils.limits import LimitReached
+from fxsum._utils.process import is_told_of_a_gpu
 from fxsum._utils.trees import replaced
 from fxsum.errors import FxsumError
 from fxsum.fake.conversion import Converter
-from fxsum.fake.devices import on_the_cpu
+from fxsum.fake.devices import ON_A_GPU, on_the_cpu
 from fxsum.fake.history import Call
 from fxsum.fake.operators import traits_of
-from fxsum.fake.tensor import Fake, alias_of
+from fxsum.fake.tensor import USUAL_FAKES, Fake, alias_of
+from fxsum.fake.wrappers import is_traced_through
 from fxsum.shape_prop.effects import take_over
 from fxsum.shape_prop.functions import Function, Handling, function_of
 from fxsum.shape_prop.kernels import Kernels
@@ -32,13 +34,20 @@ from fxsum.shape_prop.values.reading import read
 from fxsum.shape_prop.values.replay import Values
 from fxsum.tracing.backward import BackwardLog
 from fxsum.tracing.losses import refuse_real_leaves
-from fxsum.tracing.overrides import substitutes
+from fxsum.tracing.overrides import (
+    fused,
+    sparse_gradients,
+    substitutes,
+    triton_launch,
+    wrapped_weights,
+)
 from fxsum.tracing.overrides.autocast import Autocast
+from fxsum.tracing.readings import Readings
 from fxsum.tracing.scopes import Scopes
-from fxsum.tracing.trace import Observation
 
 _PASS, _RECORD = Handling.PASS, Handling.RECORD
 _DETACH = torch.ops.aten.detach.default
+_LIFT = torch.ops.aten.lift_fresh.default
 _INDICES_BYTES, _LARGE_INDICES_BYTES = 2**20, 2**26  # the most that are checked against a table
 
 # A failed call is noted on its exception. Keeping the exception here instead would keep the tensors
@@ -46,30 +55,10 @@ _INDICES_BYTES, _LARGE_INDICES_BYTES = 2**20, 2**26  # the most that are checked
 FAILED_CALL = "fxsum_call"
 
 
-class Readings:
-    """What a run has asked of its tensors' values."""
-
-    def __init__(self, scopes: Scopes) -> None:
-        self.images = 0  # in the batch
-        self.operations: set[int] = set()  # those whose values Python read
-        self.observations: list[tuple[Observation, object]] = []  # and the answers given
-        self._scopes = scopes
-        self._drawn: Counter[int] = Counter()  # by module call
-
-    def note_drawn(self, what: str, answer: object = None) -> None:
-        """Note that a drawn value may steer the run."""
-        scopes = self._scopes
-        if scopes.is_muted:
-            return
-        self.observations.append((Observation("drawn", scopes.module, what), answer))
-        self._drawn[scopes.current] += 1
-        limit = limits.DRAWN_READS + limits.DRAWN_READS_AN_IMAGE * max(self.images - 1, 0)
-        if self._drawn[scopes.current] > limit:
-            raise LimitReached(
-                f"did not end within the limit of {limit:,} operations that read drawn "
-                "values. It seems to loop until a value is reached that random ones never give; "
-                "pass real weights and inputs, or bound the loop"
-            )
+def _holds_traced_wrapper(arguments: Any) -> bool:
+    tensors: list[Tensor] = []
+    replaced(arguments, Tensor, tensors.append)
+    return any(map(is_traced_through, tensors))
 
 
 class _Operators(_torch.DispatchMode):
@@ -79,7 +68,7 @@ class _Operators(_torch.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.no_function_modes():
-            return self._handle(op, args, kwargs or {})
+            return self._handle(op, types, args, kwargs or {})
 
 
 class Recorder(_torch.FunctionMode):
@@ -99,7 +88,8 @@ class Recorder(_torch.FunctionMode):
         self.backward: BackwardLog | None = None  # in training
         self.operators = _Operators(self._on_operator)
         self.autocast = None if autocast is None else Autocast(autocast)
-        self.checks_large_indices = False
+        self.checks_large_indices = self.is_unfused = self.pretends_gpu = False
+        self._has_sparse_gradients = False
         self.inside: Function | None = None  # the torch call that is under way
         self._entered: set[Function] = set()
         self._other_calls = 0
@@ -115,6 +105,12 @@ class Recorder(_torch.FunctionMode):
         if kwargs is None:
             kwargs = {}
         if handling is _PASS:
+            if (
+                self.pretends_gpu
+                and function.name in ON_A_GPU
+                and is_told_of_a_gpu(caller_outside_fxsum())
+            ):
+                return ON_A_GPU[function.name]
             return func(*args, **kwargs)
         if handling is not _RECORD:
             return self._unrecorded(function, types, args, kwargs)
@@ -129,6 +125,13 @@ class Recorder(_torch.FunctionMode):
             fake = self.converter.adopt(args[0])
             self.kernels.is_repeatable = False
             self.readings.operations.add(fake.fx_source)
+            if (
+                function.name in ("numpy", "array", "dlpack")
+                and fake.fx_layout.numel > 1
+                and (fake.is_floating_point() or fake.is_complex())
+            ):
+                here = self.scopes.module, self.readings.arrays_taken
+                self.readings.first_array = self.readings.first_array or here
             return read(
                 function, fake, (args[1:], kwargs), self.kernels.values, self.readings.note_drawn
             )
@@ -145,7 +148,7 @@ class Recorder(_torch.FunctionMode):
 
     def _redirect(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         tensor, *rest = args
-        if is_lazy(tensor) or _torch.under_functorch():
+        if is_lazy(tensor) or is_traced_through(tensor) or _torch.under_functorch():
             return function.callable(*args, **kwargs)
         fake = self.converter.adopt(tensor)
         if function.fx_attribute is None and function.name in vars(Fake):
@@ -155,7 +158,7 @@ class Recorder(_torch.FunctionMode):
     def _run_function(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         args, kwargs = on_the_cpu(function.name, args, kwargs)
         if self.autocast is None:
-            return substitutes.call(function, self._real, args, kwargs)
+            return substitutes.call(function, self._real, self.is_unfused, args, kwargs)
         # Autocast's rules are for the C++ functions that Python ones end in.
         if function.is_python and function not in self._entered:
             self._entered.add(function)
@@ -164,12 +167,30 @@ class Recorder(_torch.FunctionMode):
                     return _torch.enter_function(function.callable, (Tensor,), args, kwargs)
             finally:
                 self._entered.remove(function)
-        run = partial(substitutes.call, function, self._real)
+        run = partial(substitutes.call, function, self._real, self.is_unfused)
         return self.autocast.run(function.name, run, args, kwargs)
 
-    def _on_operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_operator(
+        self, op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if not isinstance(op, _torch.OpOverload):
             raise FxsumError(f"the higher-order operator {op} cannot be traced.")
+        for kind in types:
+            if (
+                kind not in USUAL_FAKES
+                and not issubclass(kind, Fake)
+                and _holds_traced_wrapper((args, kwargs))
+            ):
+                with self.operators, self, _torch.with_function_modes():
+                    return kind.__torch_dispatch__(op, types, args, kwargs)
+        if op in sparse_gradients.MAKERS or (
+            self._has_sparse_gradients and any(map(sparse_gradients.parts_of, args))
+        ):
+            self._has_sparse_gradients = True
+            with self.operators:
+                result = sparse_gradients.run(self.kernels, op, args, kwargs)
+            if result is not NotImplemented:
+                return result
         if traits_of(op).is_composite:  # it arrives whole when autograd is off altogether
             with self.operators:
                 return _torch.decompose(op, args, kwargs)
@@ -183,6 +204,7 @@ class Recorder(_torch.FunctionMode):
             result = self.kernels.run(op, args, kwargs)
             self.backward.charge(tuple(self.kernels.ran))
             return result
+        self.readings.arrays_taken += op is _LIFT  # `torch.from_numpy` reaches no function mode
         function = function_of(op)
         if function.handling is _PASS:
             return self.kernels.run(op, args, kwargs)
@@ -200,7 +222,14 @@ class Recorder(_torch.FunctionMode):
         uncacheable: list[Any] = []
         key = self.converter.cache_key((*args, kwargs) if kwargs else args, tensors, uncacheable)
         if uncacheable:
+            if any(map(is_traced_through, uncacheable)):
+                return self._pass_to_wrapper(function, args, kwargs)
             args, kwargs = replaced((args, kwargs), Tensor, self.converter.adopt)
+            self.readings.arrays_taken += any(
+                isinstance(value, numpy.ndarray) for value in uncacheable
+            )
+        if self.converter.has_wrappers and any(fake.fx_wrapper is not None for fake in tensors):
+            uncacheable, run = tensors, partial(self._run_on_wrappers, run, tensors)
         fields = function, args, kwargs, tensors, None if uncacheable else key, run
         call = tuple.__new__(TorchCall, fields)
         backward = self.backward if self.backward is not None and self.backward.is_running else None
@@ -229,6 +258,36 @@ class Recorder(_torch.FunctionMode):
             raise LimitReached(f"did not end within the limit of {limits.OTHER_CALLS:,} calls")
         return result
 
+    def launch(self, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Record the launch of a Triton kernel."""
+        with _torch.no_function_modes():
+            run = partial(triton_launch.run, self.kernels)
+            self._record(triton_launch.function_for(kernel), args, kwargs, run)
+
+    def _pass_to_wrapper(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """Leave a call to a wrapper's own code. What that does to its tensors is recorded."""
+        if function.label == "attention" and args and args[0].is_nested:
+            with self:
+                return fused.jagged_attention(*args, **kwargs)
+        args, kwargs = on_the_cpu(function.name, args, kwargs)
+        return function.callable(*args, **kwargs)
+
+    def _run_on_wrappers(
+        self, run: Runner, tensors: list[Fake], function: Function, args: Any, kwargs: Any
+    ) -> Any:
+        dense = partial(run, function, args, kwargs)
+        if self.scopes.is_muted:
+            return dense()
+        result, is_true = wrapped_weights.run(
+            self.kernels, function.callable, dense, (args, kwargs), tensors
+        )
+        if not is_true:
+            kinds = (
+                type(fake.fx_wrapper).__name__ for fake in tensors if fake.fx_wrapper is not None
+            )
+            self.readings.note("wrapper", next(kinds))
+        return result
+
     def _place(self, record: Record, tensors: list[Fake]) -> None:
         """Note where in the model a new operation is, and check it against the limits."""
         record.call, record.place = (
@@ -252,9 +311,7 @@ class Recorder(_torch.FunctionMode):
             table.fx_layout.shape[0],
         )
         if largest is not None and largest >= rows:
-            detail = f"row {largest:,} of a table of {rows:,}"
-            observation = Observation("out-of-range", self.scopes.module, detail)
-            self.readings.observations.append((observation, None))
+            self.readings.note("out-of-range", f"row {largest:,} of a table of {rows:,}")
 
     def _real(self, tensor: Tensor, purpose: str) -> Tensor:
         self.kernels.is_repeatable = False

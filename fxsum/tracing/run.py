@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -29,7 +30,7 @@ from fxsum.shape_prop.record import operand_of, record_of
 from fxsum.shape_prop.values.escaped import caches_cleared, escaped_value
 from fxsum.tracing.arguments import Inputs
 from fxsum.tracing.backward import BackwardLog
-from fxsum.tracing.losses import loss_of, refuse_real_leaves
+from fxsum.tracing.losses import candidates, loss_of, refuse_real_leaves
 from fxsum.tracing.optimizers import optimizer_state
 from fxsum.tracing.recorder import FAILED_CALL, Recorder
 from fxsum.tracing.scopes import FAILED_MODULE, Scopes
@@ -38,7 +39,7 @@ from fxsum.tracing.trace import Failure, Finding, Gradient, Observation, Port, S
 
 @dataclass(frozen=True)
 class Conditions:
-    """How a run is made. The last five are corrections that earlier, failed runs suggested."""
+    """How a run is made. All after the third are corrections that earlier runs suggested."""
 
     options: AnalysisOptions
     macs_of: Callable[[Call], int]
@@ -47,6 +48,11 @@ class Conditions:
     arrays_as_tensors: bool = False
     needs_autograd: bool = False  # in an inference call, as for forces from an energy
     needs_stand_ins: bool = False
+    pretends_gpu: bool = False
+    is_unfused: bool = False  # attention and recurrent layers are written out
+    hooks_saved_tensors: bool = True  # which torch.func forbids
+    warms_up: bool = False  # a first call builds some of the model, and is not recorded
+    has_other_values: bool = False  # than ones, in the integer inputs that state none
     masks_cover_context: bool = True  # a state-space model's cover only the new tokens
 
     @property
@@ -64,29 +70,51 @@ class Run:
         self.subject = Subject(model, converter)
         self.recorder = Recorder(converter, conditions.macs_of, options["autocast"])
         self.recorder.checks_large_indices = conditions.checks_large_indices
+        self.recorder.is_unfused = conditions.is_unfused
+        self.recorder.pretends_gpu = conditions.pretends_gpu
         self.inventory = Inventory(self.subject, converter)
         self.inputs = Inputs(self.subject, self.recorder)
+        self.inputs.has_other_values = conditions.has_other_values
         self.failure: Failure | None = None
         self._arguments: Arguments | None = None
         self._result: Any = None
         self._outputs: list[Port] = []
         self._step: Step | None = None
-        self._lacks_loss = False
+        self._lacks_loss = self._has_new_parameters = self._grew = False
 
     def prepare(self, arguments: Arguments) -> Arguments:
         """Make the model ready to be called, and return the arguments with fake tensors."""
         recorder, subject, conditions = self.recorder, self.subject, self.conditions
-        copies = self.inputs.copied(
-            arguments,
-            self.inventory.first_dtype(),
-            conditions.input_dtypes,
-            conditions.arrays_as_tensors,
-        )
+        floating, corrected = self.inventory.first_dtype(), conditions.input_dtypes
         with recorder.scopes.muted(), torch.no_grad():
             recorder.with_modes(partial(subject.set_training, conditions.is_training))
+        if conditions.warms_up:
+            inputs = Inputs(subject, recorder)
+            self._warm_up(
+                inputs.copied(arguments, floating, corrected, conditions.arrays_as_tensors)
+            )
         for name, module in subject.modules.items():
             recorder.scopes.watch(name, module)
-        return copies
+        return self.inputs.copied(arguments, floating, corrected, conditions.arrays_as_tensors)
+
+    def _warm_up(self, arguments: Arguments) -> None:
+        """Call the model once, unrecorded, and take what that builds as part of it."""
+        subject = self.subject
+        with self.failure_caught(), self.recorder.scopes.muted():
+            self.call(torch.no_grad()(lambda: subject.entry(*arguments.args, **arguments.kwargs)))
+        subject.name_modules()
+        for tensor in chain(subject.root.parameters(), subject.root.buffers()):
+            if isinstance(tensor, Fake) and tensor.fx_storage.resident is None:
+                tensor.fx_storage.make_resident()
+        self.inventory = Inventory(subject, self.recorder.converter)
+
+    def _built_parameters(self) -> Iterator[bool]:
+        """Tell for each of the model's parameters whether the call has made it."""
+        for parameter in self.subject.root.parameters():
+            yield isinstance(parameter, Fake) and parameter.fx_storage.resident is None
+
+    def _note_parameter(self, *registration: object) -> None:
+        self._has_new_parameters = True
 
     @contextmanager
     def failure_caught(self, in_backward: bool = False) -> Iterator[None]:
@@ -96,12 +124,22 @@ class Run:
             module, call = vars(error).pop(FAILED_MODULE, ""), vars(error).pop(FAILED_CALL, ())
             self.failure = Failure(error, module, *call)._replace(in_backward=in_backward)
 
+    def _stand_ins(self) -> list[Change]:
+        changes: list[Change] = []
+        if self.conditions.needs_stand_ins:
+            changes += [process.stand_ins, partial(process.launches_taken_by, self.recorder.launch)]
+        if self.conditions.pretends_gpu:
+            changes.append(process.gpu_pretended)
+        return changes
+
     def call(self, work: Callable[[], Any]) -> Any:
         """Call `work` in the state that `forward` runs in."""
         recorder, subject, conditions = self.recorder, self.subject, self.conditions
-        changes: list[Change] = [partial(caches_cleared, subject.entry, subject.modules.values())]
-        if conditions.needs_stand_ins:
-            changes.append(process.stand_ins)
+        changes = self._stand_ins()
+        changes.append(partial(caches_cleared, subject.entry, subject.modules.values()))
+        changes.append(
+            lambda undo: process.registration_watched(undo, "parameter", self._note_parameter)
+        )
         if recorder.autocast is not None:
             changes += [partial(recorder.autocast.turn_on, device) for device in ("cuda", "cpu")]
         needs_grad = conditions.is_training or conditions.needs_autograd
@@ -128,8 +166,11 @@ class Run:
                 hooks = torch.autograd.graph.saved_tensors_hooks(
                     lambda tensor: log.save(tensor, recorder.inside is not None), lambda kept: kept
                 )
-                stack.enter_context(hooks)
+                if self.conditions.hooks_saved_tensors:
+                    stack.enter_context(hooks)
+                    log.own_hooks = _torch.saved_tensor_hooks()
             self._result = self.call(work)
+            self._grew = self._has_new_parameters and any(self._built_parameters())
             if self.conditions.is_training:
                 refuse_real_leaves(self._result, recorder.converter)
             seen: set[int] = set()
@@ -154,10 +195,11 @@ class Run:
         """Run the backward pass of a training step, and step its optimizer."""
         recorder, log = self.recorder, self.recorder.backward
         assert log is not None
-        log.begin()
+        log.begin(candidates(self._result))
         with self.failure_caught(in_backward=True):
             # Checkpointing turns the CPU's flag on again itself.
-            changes = [partial(recorder.autocast.turn_on, "cuda")] if recorder.autocast else []
+            changes = self._stand_ins()
+            changes += [partial(recorder.autocast.turn_on, "cuda")] if recorder.autocast else []
             loss = loss_of(self._result)
             self._lacks_loss = loss is None
             if loss is not None and recorder.kernels.node > len(self.inputs.ports):
@@ -166,7 +208,7 @@ class Run:
         if self.failure is None:
             parameters, optimizer = self.inventory.parameters, self.conditions.options["optimizer"]
             gradients = [
-                Gradient(grad.fx_layout.shape, grad.fx_storage.nbytes, grad.fx_storage.block)
+                Gradient(grad.fx_layout.shape, _bytes_of(grad), grad.fx_storage.block)
                 for parameter in parameters
                 if isinstance(grad := parameter.grad, Fake)
             ]
@@ -187,9 +229,14 @@ class Run:
             "arrays": self.inputs.has_arrays,
             "offloaded": subject.is_offloaded,
             "sharded": subject.copier.is_sharded,
+            "invented": self.recorder.kernels.values.gave_invented,
+            "grew": self._grew,
             "no-loss": self._lacks_loss,
         }
         yield from (Observation(finding) for finding, is_seen in flags.items() if is_seen)
+        left = self.recorder.readings.first_array
+        if left is not None and self.recorder.readings.arrays_taken > left[1]:
+            yield Observation("numpy", left[0])
         yield from (Observation("lazy", module) for module in self.inventory.shapeless)
         if not subject.is_function:
             yield from (Observation("unregistered", owner) for owner in self.inventory.unregistered)
@@ -223,6 +270,13 @@ class Run:
         for holder in (recorder.kernels, recorder, subject, self):
             vars(holder).clear()
         return trace
+
+
+def _bytes_of(gradient: Fake) -> int:
+    parts = gradient.fx_storage.parts
+    return (
+        sum(part.fx_layout.info.nbytes for part in parts) if parts else gradient.fx_storage.nbytes
+    )
 
 
 def _differentiate(loss: Tensor, log: BackwardLog) -> None:

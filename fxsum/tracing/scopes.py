@@ -9,14 +9,16 @@ from itertools import islice
 from types import MethodType
 from typing import Any
 
+import numpy
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from fxsum import _torch
 from fxsum._utils import limits
 from fxsum._utils.limits import LimitReached
+from fxsum._utils.objects import is_plain_object, own_dict
 from fxsum._utils.trees import ATOMS, SEQUENCES
-from fxsum.dag.records import ModuleCall, Nested
+from fxsum.dag.records import ModuleCall, Nested, TensorInfo
 from fxsum.fake.tensor import Fake
 from fxsum.shape_prop.kernels import Kernels
 
@@ -25,15 +27,20 @@ _ITEMS_DESCRIBED = 64
 FAILED_MODULE = "fxsum_module"  # on an exception: the innermost module that it left
 
 
-def _nested(value: Any, depth: int = 6) -> Nested:
+def _nested(value: Any, depth: int = 16) -> Nested:
     if isinstance(value, Fake):
         return value.fx_layout.info
     if type(value) in ATOMS or not depth:
         return None
     if not isinstance(value, SEQUENCES):
-        if not isinstance(value, Mapping):
+        if isinstance(value, numpy.ndarray):
+            return TensorInfo(value.shape, value.dtype.name, value.nbytes)
+        if isinstance(value, Mapping):
+            value = value.values()
+        elif is_plain_object(value) and "tensors" in own_dict(value):  # as DETR's and ImageList
+            value = [value.tensors]
+        else:
             return None
-        value = value.values()
     return tuple([_nested(item, depth - 1) for item in islice(value, _ITEMS_DESCRIBED)])
 
 

@@ -18,6 +18,11 @@ Finding = Literal[
     "drawn",  # a drawn value steered the run; the detail says what was asked for
     "varies",  # another run, on other draws of Python's or NumPy's, went otherwise
     "strays",  # another thread worked on the fake tensors
+    "invented",  # the ones in an integer input that has no `fill` were read; see `attempts`
+    "guessed-values",  # and other values in their place changed the work
+    "numpy",  # tensors left for NumPy, and arrays came back
+    "wrapper",  # a weight's own dispatch could not be followed; the detail is its class
+    "grew",  # forward gave the model new parameters
     "lazy",
     "offloaded",
     "sharded",

@@ -36,6 +36,12 @@ def both(model, *args, **options):
     return summary(model, *args, **options), torchinfo.summary(model, *args, **options)
 
 
+@pytest.fixture(autouse=True)
+def units_by_their_letters(monkeypatch):
+    """As on Python 3.10. From 3.11 on, torchinfo 1.8.0 prints "Units.MEGABYTES" for "M"."""
+    monkeypatch.setattr(torchinfo.Units, "__format__", lambda unit, _: unit.value)
+
+
 def lines(result, *left_out):
     return [line for line in str(result).split("\n") if not line.startswith(left_out)]
 
@@ -292,3 +298,22 @@ def test_errors_are_of_the_originals_kind(kind, arguments):
     assert isinstance(caught.value, FxsumError)
     with pytest.raises(kind):
         torchinfo.summary(**arguments)
+
+
+def test_what_torchinfos_own_tests_import():
+    from fxsum.compat.torchinfo.formatting import HEADER_TITLES
+    from fxsum.compat.torchinfo.torchinfo import clear_cached_forward_pass
+
+    clear_cached_forward_pass()
+    assert HEADER_TITLES == torchinfo.formatting.HEADER_TITLES
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda y: y.detach().numpy(), lambda y: [[[[[[[[y]]]]]]]], lambda y: {"a": [{"b": y}]}],
+    ids=["numpy", "deep", "dicts"],
+)
+def test_the_shape_of_an_unusual_result(wrap):
+    model = m.Net(lambda self, x: wrap(self.layer(x)), layer=nn.Linear(4, 3))
+    ours, theirs = (tool(model, (2, 4), verbose=0) for tool in (summary, torchinfo.summary))
+    assert ours.summary_list[0].output_size == theirs.summary_list[0].output_size == [2, 3]

@@ -1,5 +1,10 @@
 """FLOPs as docs/counting.md defines them, and operators that fxsum does not know."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -133,3 +138,14 @@ def test_a_profilers_marks_leave_no_row(mode):
     report = fxsum.analyze(marked, (3, 4), mode=mode)
     assert [name for _, name in report.graph.nodes(data="name")] == ["x", "linear", "output"]
     assert (report.macs, report.exact) == (60, True)
+
+
+def test_torchs_samples_of_every_operator_and_module():
+    pytest.importorskip("expecttest")
+    script = Path(__file__).with_name("sample_sweep.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert found["good"] > 2000 and found["bad"] >= 688
+    assert (found["wrong"], found["refused"], found["uncounted"]) == ([], [], [])
+    assert len(found["accepted"]) <= 15, found["accepted"]

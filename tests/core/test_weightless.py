@@ -70,3 +70,66 @@ def test_two_parameters_over_one_tensor_stay_tied():
 def test_reading_a_weight_is_explained():
     with pytest.raises(RuntimeError, match="Build that part outside"), fxsum.empty_weights():
         nn.Linear(4, 4).weight.std().item()
+
+
+def test_views_of_one_table_stay_tied():
+    for size in 32, 4096:
+        with fxsum.empty_weights():
+            table = torch.randn(size, 2048)
+            model = nn.ParameterList([nn.Parameter(table), nn.Parameter(table.t())])
+        assert fxsum.analyze(model).params == size * 2048
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: torch.rand(2048, 2048), lambda: torch.empty(256, 256).uniform_()]
+)
+def test_a_random_table_keeps_its_values(draw):
+    links = (draw() < 0.01).nonzero()
+    torch.manual_seed(0)
+    with fxsum.empty_weights():
+        assert (draw() < 0.01).nonzero().equal(links)
+
+
+def chosen_by_weight():
+    layer, keep = nn.Linear(64, 32, bias=False), torch.zeros(32, dtype=torch.bool)
+    keep[layer.weight.abs().sum(1).topk(8).indices] = True
+    return layer, keep
+
+
+def written_through_a_view():
+    layer, keep = nn.Linear(64, 32, bias=False), torch.zeros(32)
+    keep[:8] += layer.weight.detach()[:8, 0]
+    return layer, keep
+
+
+def initialised_as_a_weight():
+    layer, keep = nn.Linear(64, 32, bias=False), torch.zeros(32)
+    layer.gate = nn.Parameter(keep)
+    nn.init.ones_(layer.gate)
+    return layer, keep
+
+
+@pytest.mark.parametrize(
+    "make", [chosen_by_weight, written_through_a_view, initialised_as_a_weight]
+)
+def test_a_value_that_came_from_a_weight_is_never_stale(make):
+    with fxsum.empty_weights():
+        layer, keep = make()
+        with pytest.raises(fxsum.FxsumError, match="empty_weights"):
+            keep.sum().item()
+    assert not fxsum.analyze(lambda x: x @ layer.weight[keep != 0].T, (4, 64)).exact
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda weight: weight.detach().cpu().numpy(),
+        lambda weight: weight.tolist(),
+        lambda weight: weight.nonzero(),
+        lambda weight: weight[weight > 0],
+        lambda weight: bool(weight.sum() > 0),
+    ],
+)
+def test_a_constructor_that_reads_a_weight_is_told_why_it_cannot(read):
+    with pytest.raises(fxsum.FxsumError, match="empty_weights"), fxsum.empty_weights():
+        read(nn.Linear(16, 16).weight)

@@ -59,7 +59,7 @@ def test_seq_counts_an_images_tokens_and_a_short_one_leaves_the_image_out():
 
 def test_long_text_is_described_and_not_allocated():
     built = fxsum.build("transformers:llama", config=ONE_LAYER, batch=10**5, seq=10**6)
-    assert built.kwargs["input_ids"] == Spec((10**5, 10**6), torch.long)
+    assert built.kwargs["input_ids"] == Spec((10**5, 10**6), torch.long, fill=1)
 
 
 def test_more_tokens_than_learnt_positions_are_warned_of():

@@ -11,7 +11,7 @@ from fxsum.errors import printable
 
 Cells = Mapping[ColumnSettings, str]
 
-_HEADINGS = {
+HEADER_TITLES = {
     ColumnSettings.KERNEL_SIZE: "Kernel Shape",
     ColumnSettings.INPUT_SIZE: "Input Shape",
     ColumnSettings.OUTPUT_SIZE: "Output Shape",
@@ -73,7 +73,7 @@ class Table:
     def heading(self) -> str:
         variable = " (var_name)" * self._has(RowSettings.VAR_NAMES)
         position = ":depth-idx" * self._has(RowSettings.DEPTH)
-        return self._line(0, f"Layer (type{variable}{position})", _HEADINGS)
+        return self._line(0, f"Layer (type{variable}{position})", HEADER_TITLES)
 
     def lines(self, total_params: int) -> Iterator[str]:
         options, hides_repeats = self._options, self._has(RowSettings.HIDE_RECURSIVE_LAYERS)

@@ -48,7 +48,7 @@ class ModelStatistics:
     def format_output_num(num: int, units: Units) -> str:
         """What follows a total's label: the unit in brackets, a colon and the number."""
         unit, value = ModelStatistics.to_readable(num, units)
-        label = "" if unit == Units.NONE else f" ({unit})"
+        label = "" if unit == Units.NONE else f" ({unit.value})"
         return f"{label}: {value:,.{0 if value.is_integer() else 2}f}"
 
     def __repr__(self) -> str:

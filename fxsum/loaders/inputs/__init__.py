@@ -87,4 +87,4 @@ def _resized(value: Any, request: Request) -> Any:
     is_whole = value.dtype is not None and not value.dtype.is_floating_point
     if request.seq and len(shape) > 1 and (is_whole or (value.dtype is None and len(shape) == 2)):
         shape[1], request.uses_seq = request.seq, True
-    return Spec(shape, value.dtype, fill=value.fill)
+    return Spec(shape, value.dtype, fill=value.fill, below=value.below)

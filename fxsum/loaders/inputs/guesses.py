@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from fxsum._utils.signatures import named_parameters, required_parameters
+from fxsum._utils.trees import replaced
 from fxsum._utils.units import format_shape
 from fxsum.errors import FxsumError, TraceError, joined
 from fxsum.loaders.request import NO_INPUTS, SET_CONFIG, Request, both
 from fxsum.report import measurements_of
+from fxsum.spec import Spec
 
 Inputs = dict[str, Any]
 
@@ -100,7 +102,8 @@ def first_that_runs(
         return given
     furthest: Guess | None = None
     for guess in islice(_guarded(guesses(situation)), _MOST_GUESSES):
-        inputs = guess.inputs | given
+        guess.inputs = replaced(guess.inputs, Spec, _with_stated_fill)
+        inputs: Inputs = guess.inputs | given
         if not inputs or not set(situation.needs) <= inputs.keys():
             continue
         guess.failure = None if guess.is_sure else failure_of(model, inputs)
@@ -116,6 +119,14 @@ def first_that_runs(
     raise FxsumError(_explanation(situation, furthest)) from (
         furthest.failure if furthest else None
     )
+
+
+def _with_stated_fill(spec: Spec) -> Spec:
+    """Say that a loader's integer input holds ones, which are as good as any token ids."""
+    is_whole = spec.dtype is not None and not (
+        spec.dtype.is_floating_point or spec.dtype.is_complex
+    )
+    return Spec(spec.shape, spec.dtype, fill=1) if is_whole and spec.fill is None else spec
 
 
 def _guarded(guesses: Iterator[Guess]) -> Iterator[Guess]:

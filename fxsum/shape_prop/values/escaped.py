@@ -21,7 +21,6 @@ from fxsum.errors import FxsumError
 from fxsum.fake.tensor import Fake
 from fxsum.shape_prop.values.replay import TooLarge, Values
 
-_REAL = "fx_real"
 _CACHE: Any = type(lru_cache(print))
 
 
@@ -59,7 +58,7 @@ def caches_cleared(entry: Any, modules: Iterable[Any], undo: Undo) -> None:
 
 
 def _known_value(fake: Fake) -> Tensor:
-    if _REAL not in vars(fake):
+    if not hasattr(fake, "fx_real"):
         try:
             value, is_drawn = Values(lambda call: 0).of(fake)
         except TooLarge:
@@ -69,8 +68,8 @@ def _known_value(fake: Fake) -> Tensor:
                 f"{fake!r} has no values. `forward` stored it outside the model while fxsum was "
                 "tracing; clear the cache or the global that holds it."
             )
-        vars(fake)[_REAL] = value.clone()
-    return vars(fake)[_REAL]  # type: ignore[no-any-return]
+        fake.fx_real = value.clone()
+    return fake.fx_real
 
 
 def escaped_value(fake: Fake) -> Tensor:

@@ -189,10 +189,11 @@ class Values:
     """Computes fake tensors' values. `macs_of` prices a step, to keep a replay quick."""
 
     def __init__(self, macs_of: Callable[[Call], int]) -> None:
-        self._macs_of = macs_of
+        self.macs_of = macs_of
         # Apart, so that large values never push out the small ones that were computed from them.
         self._small, self._large = _Kept(), _Kept()
         self._seeds = 0
+        self.gave_invented = False  # some that were asked for follow from an invented input
 
     def of(self, fake: Fake) -> tuple[Tensor, bool]:
         """Return a fake tensor's values, and whether drawn ones went into them."""
@@ -209,21 +210,36 @@ class Values:
                 self._replay(step)
             assert step.values is not None
             value = _view(step.values[slot], layout)
+            self.gave_invented |= step.invented
             self._small.forget_oldest()
             self._large.forget_oldest()
             return value, step.drawn
 
+    def is_cheap(self, fake: Fake, most_bytes: int) -> bool:
+        """Whether a tensor is small, and only a few steps from known values."""
+        trail = [fake.fx_storage.contents[0]]
+        for step in trail:
+            if len(trail) > _CHEAP_STEPS or not step.known or _cost(step) > most_bytes:
+                return False
+            trail += [earlier for earlier, _ in step.reads]
+        return 0 < fake.fx_layout.span <= most_bytes
+
+    def if_stated(self, fake: Fake, most_bytes: int) -> Tensor | None:
+        """Return a tensor's values if they are cheap, and neither drawn nor invented."""
+        if not self.is_cheap(fake, most_bytes):
+            return None
+        gave_invented, step = self.gave_invented, fake.fx_storage.contents[0]
+        value, drawn = self.of(fake)
+        self.gave_invented = gave_invented
+        return None if drawn or step.invented else value
+
     def largest_if_cheap(self, fake: Fake, most_bytes: int) -> int | None:
         """Return the largest of some integers, if they are few and quick to compute."""
-        step = fake.fx_storage.contents[0]
-        trail = [step]
-        for current in trail:
-            if len(trail) > _CHEAP_STEPS or not current.known or _cost(current) > most_bytes:
-                return None
-            trail += [earlier for earlier, _ in current.reads]
-        if not 0 < fake.fx_layout.span <= most_bytes:
+        if not self.is_cheap(fake, most_bytes):
             return None
+        gave_invented = self.gave_invented
         value, drawn = self.of(fake)
+        self.gave_invented = gave_invented  # this answer steers nothing
         with _torch.no_modes():
             return None if drawn else int(_unexpanded(value).max())
 
@@ -235,7 +251,7 @@ class Values:
             (self._small if nbytes <= _SMALL_BYTES else self._large).add(step, nbytes)
 
     def _macs(self, effect: Effect) -> int:
-        return sum(map(self._macs_of, effect.kernels))
+        return sum(map(self.macs_of, effect.kernels))
 
     def _plan(self, target: Step, thrifty: bool) -> set[Step] | None:
         """Choose the steps whose outputs to draw. None if only a thrifty plan fits the cap."""
@@ -305,6 +321,7 @@ class Values:
         ]
 
     def _run(self, step: Step, effect: Effect) -> list[Tensor]:
+        step.invented = any(earlier.invented for earlier, _ in step.reads)
         held: dict[int, Contents] = dict(zip(effect.reads, step.reads, strict=True))
         operands, written = [], {}
         for index, layout in enumerate(operands_of(effect.call)):

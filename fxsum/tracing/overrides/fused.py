@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxsum import _torch
 from fxsum._utils.units import format_shape
+from fxsum.errors import FxsumError
 from fxsum.fake.layout import Layout
 from fxsum.shape_prop.shapes import Mismatch, New, broadcast, like, shape_rule
 
@@ -59,6 +61,15 @@ def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None) -
     return [like(operand) for operand in operands if operand is not None]
 
 
+class SecondDerivative(FxsumError):
+    """A gradient was to be differentiated again, which only the written-out forms allow."""
+
+
+def _refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise SecondDerivative("a second derivative passes through a fused kernel.")
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> Any:
@@ -70,6 +81,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
+        _refuse_second_derivative()
         query, key, value, mask, _, _ = ctx.saved_tensors
         learnt_mask = mask if ctx.needs_input_grad[3] else None
         found = torch.ops.fxsum.attention_backward(grads[0], query, key, value, learnt_mask)
@@ -97,6 +109,30 @@ def attention(
         # The fused kernels take an additive mask, so a real call makes this copy too.
         attn_mask = attn_mask.to(query.dtype)
     return _Attention.apply(query, key, value, attn_mask)[0]
+
+
+def written_out_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """Attention in plain operators, which holds the whole score matrix."""
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = attn_mask.to(query.dtype)  # torch makes it additive
+    return _torch.math_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+
+
+def jagged_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Attend within each sequence of jagged tensors."""
+    sequences = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    outputs = [attend(*(part[None] for part in parts), *args, **kwargs)[0] for parts in sequences]
+    rows = torch.cat([output.transpose(0, 1) for output in outputs])
+    return torch.nested.nested_tensor_from_jagged(rows, query.offsets()).transpose(1, 2)
 
 
 def flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
@@ -135,6 +171,7 @@ class _Recurrent(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
+        _refuse_second_derivative()
         _, data, *rest = ctx.saved_tensors
         wanted = list(ctx.needs_input_grad[3:])
         states, weights = rest[: ctx.state_count], rest[ctx.state_count :]

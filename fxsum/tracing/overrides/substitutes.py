@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum._utils.process import onednn_off
 from fxsum._utils.trees import replaced
+from fxsum._utils.undo import run_with
 from fxsum.fake.devices import MOVES
 from fxsum.fake.tensor import Fake
 from fxsum.shape_prop.functions import Function
-from fxsum.tracing.overrides import fused
+from fxsum.shape_prop.values.replay import TooLarge
+from fxsum.tracing.overrides import fused, sparse_gradients
 
 # A fake tensor's real values. The text says what for, in the note that drawn ones get.
 Real = Callable[[Tensor, str], Tensor]
@@ -64,6 +67,13 @@ def _pad(
     return padded.transpose(0, 1) if batch_first else padded, _lift(lengths)
 
 
+def _written_out_recurrent(real: Real, func: Any, data: Tensor, *args: Any) -> Any:
+    """Run a recurrent layer by torch's own loop over time."""
+    if isinstance(args[0], Tensor) and not args[0].is_floating_point():
+        args = real(args[0], "lengths"), *args[1:]
+    return run_with([onednn_off], lambda: func(data, *args))
+
+
 def _split(real: Real, func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     def as_numbers(points: Tensor) -> Any:
         value = real(points, "sizes")
@@ -107,15 +117,46 @@ def _ctc_loss(
     return func(scores, targets, *args, **kwargs)
 
 
+class _Sparse(torch.autograd.Function):
+    """Ties a sparse tensor that was built for real to the fake values that it was built from."""
+
+    @staticmethod
+    def forward(ctx: Any, built: Callable[[], Tensor], *values: Tensor) -> Any:
+        ctx.shapes = [part.shape for part in values]
+        return _lift(built())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, *(torch.zeros(shape, dtype=grad.dtype) for shape in ctx.shapes)
+
+
 def _sparse(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Build a sparse tensor for real. Its indices settle its size, and its values do not."""
+    learnt: list[Tensor] = []
+    needs_grad = kwargs.pop("requires_grad", False)
+    is_known = True
 
-    def value(tensor: Tensor) -> Tensor:
+    def value(tensor: Any) -> Tensor:
+        nonlocal is_known
+        is_known &= tensor.fx_storage.contents[0].known
+        if tensor.requires_grad:
+            learnt.append(tensor)
         return real(tensor, "" if tensor.is_floating_point() else "sparse indices")
 
-    args, kwargs = replaced((args, kwargs), Tensor, value)
-    with _torch.no_modes():
-        return func(*args, **kwargs)
+    try:
+        args, kwargs = replaced((args, kwargs), Tensor, value)
+    except TooLarge:
+        if func is not torch.sparse_coo_tensor or len(args) < 3 or learnt:
+            raise
+        return sparse_gradients.without_values(*args[:3])
+
+    def built() -> Any:
+        with _torch.no_modes():
+            return func(*args, **kwargs)
+
+    sparse = _Sparse.apply(built, *learnt)
+    sparse.fx_storage.contents[0].drawn = not is_known
+    return sparse.requires_grad_() if needs_grad else sparse
 
 
 _NEEDING_VALUES: dict[str, Callable[..., Any]] = {
@@ -126,15 +167,26 @@ _NEEDING_VALUES: dict[str, Callable[..., Any]] = {
     "getitem": _subscript,
     "setitem": _subscript,
     **dict.fromkeys(("tensor", "as_tensor", "asarray", "new_tensor"), _from_data),
-    **{f"sparse_{form}_tensor": _sparse for form in ("coo", "csr", "csc", "bsr", "bsc")},
+    **{
+        f"sparse_{form}_tensor": _sparse
+        for form in ("coo", "csr", "csc", "bsr", "bsc", "compressed")
+    },
 }
 
 
-def call(function: Function, real: Real, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(
+    function: Function, real: Real, is_unfused: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Call the function, or its substitute."""
     if function.name in _NEEDING_VALUES:
         return _NEEDING_VALUES[function.name](real, function.callable, *args, **kwargs)
-    return _PLAIN.get(function.name, function.callable)(*args, **kwargs)
+    substitute = _PLAIN.get(function.name)
+    if substitute is not None and (is_unfused or _torch.under_functorch()):
+        if substitute is fused.attention:
+            return fused.written_out_attention(*args, **kwargs)
+        if substitute is fused.recurrent:
+            return _written_out_recurrent(real, function.callable, *args)
+    return (substitute or function.callable)(*args, **kwargs)
 
 
 def run_control_flow(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

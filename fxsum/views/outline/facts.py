@@ -101,8 +101,8 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
 
     if measurements.traced:
         compute = [f"{count(whole.macs)} MACs", f"{count(whole.flops)} FLOPs"]
-        if measurements.tokens:
-            compute.append(f"{count(whole.flops // measurements.tokens)} FLOPs for each token")
+        if measurements.flops_per_token is not None:
+            compute.append(f"{count(measurements.flops_per_token)} FLOPs for each token")
         facts.append(Fact("Compute", compute))
 
     by_dtype = measurements.param_bytes_by_dtype.items()
