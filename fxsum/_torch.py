@@ -144,6 +144,34 @@ def _set_mode_stacks(function_modes: list[Any], dispatch_modes: list[Any]) -> No
         _C._push_on_torch_dispatch_stack(mode)
 
 
+# Autocast's key for a device that torch no longer has rules for. No tensor carries it.
+_SPARE_KEY = _C.DispatchKey.AutocastIPU
+
+
+def intercept_autocast(handle: Callable[..., Any]) -> list[torch.library.Library]:
+    """Send each operator that CUDA's autocast has a rule for to `handle`, inside `intercepting`.
+
+    That holds for as long as the libraries that this returns are kept.
+    """
+    others, operators = (torch.library.Library(space, "IMPL") for space in ("_", "aten"))
+    others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY.name)
+    for qualified in _C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"):
+        space, _, name = qualified.partition("::")
+        if space == "aten":
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            operators.impl(name, partial(handle, operator), _SPARE_KEY.name)
+    return [others, operators]
+
+
+def intercepting(work: Callable[[], Any]) -> Any:
+    """Call `work` with `intercept_autocast`'s handler in place of every device's autocast."""
+    with _C._PreserveDispatchKeyGuard(), no_autocast():
+        _C._dispatch_tls_set_dispatch_key_included(_SPARE_KEY, True)
+        _C._dispatch_tls_set_dispatch_key_excluded(_SPARE_KEY, False)
+        return work()
+
+
 def _hold(undo: Undo, guard: Any) -> None:
     undo.append(partial(guard.__exit__, None, None, None))
     guard.__enter__()
@@ -178,7 +206,7 @@ def thread_state_set_aside(undo: Undo) -> None:
 
     def restore() -> None:
         while saved_tensor_hooks() not in (hooks, None):
-            _C._autograd._pop_saved_tensors_default_hooks()
+            pop_saved_tensor_hooks()
         torch.set_autocast_cache_enabled(caches_casts)
         for device, dtype in dtypes.items():
             torch.set_autocast_dtype(device, dtype)
@@ -254,10 +282,15 @@ def saved_by(node: Any) -> list[Any]:
     return [saved.data for saved in held if saved is not None]
 
 
-def math_attention(*operands: Any, **options: Any) -> Tensor:
-    """Attention written out in plain operators, as torch runs it where no fused kernel fits."""
-    output: Tensor = torch.ops.aten._scaled_dot_product_attention_math(*operands, **options)[0]
-    return output
+safe_softmax: Callable[[Tensor, int], Tensor] = torch._safe_softmax
+
+
+def push_saved_tensor_hooks(pack: Any, unpack: Any) -> None:
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def pop_saved_tensor_hooks() -> None:
+    _C._autograd._pop_saved_tensors_default_hooks()
 
 
 def running_backward_node() -> int | None:

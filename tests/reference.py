@@ -198,7 +198,7 @@ def real_grad_bytes(parameters):
 
 
 def real_step(model, *args):
-    """The MACs of a real forward pass in training, those of its backward pass, and the gradients' bytes."""
+    """The MACs of a real step's forward and backward pass, and the gradients' bytes."""
     model = copy.deepcopy(model).train()
     with plain_kernels(), sdpa_kernel(SDPBackend.MATH):
         with _Products() as forward:

@@ -49,6 +49,7 @@ class _Thread(threading.local):
 
     is_quiet = keeps_random_state = pretends_gpu = False
     launch: Callable[..., Any] | None = None
+    on_autocast_left: Callable[[], None] | None = None
     generators: Generators | None = None  # those that it draws from, if not the global ones
 
     def match(self, message: str) -> bool:
@@ -249,6 +250,51 @@ def stand_ins(undo: Undo) -> None:
             return partial(_thread.launch, kernel) if _thread.launch else subscript(kernel, grid)
 
         set_attribute(undo, triton.KernelInterface, "__getitem__", launcher)
+
+
+@shared
+def _autocast_mirrored(undo: Undo) -> None:
+    import torch
+
+    kind: Any = torch.autocast
+    make, defaults = kind.__init__, {"cpu": torch.bfloat16, "cuda": torch.float16}
+
+    @wraps(make)
+    def made(region: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        # With no GPU, torch would turn CUDA's off.
+        if _thread.on_autocast_left and device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        make(region, device_type, dtype, *args, **kwargs)
+
+    def mirror(region: Any, is_leaving: bool) -> None:
+        if _thread.on_autocast_left and region.device in defaults:
+            is_on = torch.is_autocast_enabled(region.device)
+            dtype = torch.get_autocast_dtype(region.device)
+            for device, default in defaults.items():
+                torch.set_autocast_enabled(device, is_on)
+                if is_on or is_leaving:
+                    torch.set_autocast_dtype(device, dtype if is_on else default)
+            if is_leaving and not is_on:
+                _thread.on_autocast_left()
+
+    def then_mirror(method: Callable[..., Any], is_leaving: bool) -> Callable[..., Any]:
+        @wraps(method)
+        def mirrored(region: Any, *args: Any) -> Any:
+            result = method(region, *args)
+            mirror(region, is_leaving)
+            return result
+
+        return mirrored
+
+    set_attribute(undo, kind, "__init__", made)
+    set_attribute(undo, kind, "__enter__", then_mirror(kind.__enter__, False))
+    set_attribute(undo, kind, "__exit__", then_mirror(kind.__exit__, True))
+
+
+def autocast_followed(on_left: Callable[[], None], undo: Undo) -> None:
+    """Make this thread's `torch.autocast` for the CPU or for CUDA set the flags of both."""
+    set_attribute(undo, _thread, "on_autocast_left", on_left)
+    _autocast_mirrored(undo)
 
 
 def launches_taken_by(launch: Callable[..., Any], undo: Undo) -> None:

@@ -9,31 +9,42 @@ from fxsum.costs.registry import Price, Prices
 from fxsum.shape_prop.record import Record
 
 
-def _rms_norm(elements: int, parts: Price) -> Price:
-    return Price("normalization", 0, 4 * elements)
+def _elements(operation: Record) -> int:
+    return prod(operation.outputs[0].shape)
 
 
-def _dot_products(elements: int, parts: Price) -> Price:
+def _attention(operation: Record, parts: Price) -> Price:
+    """Fused or written out, it costs its products and a softmax."""
+    scores = sum(call.output.numel for call in operation.operators if "softmax" in call.name)
+    return Price("attention", parts.macs, 2 * parts.macs + 5 * scores) if scores else parts
+
+
+def _rms_norm(operation: Record, parts: Price) -> Price:
+    return Price("normalization", 0, 4 * _elements(operation))
+
+
+def _dot_products(operation: Record, parts: Price) -> Price:
     """A batch of them runs as a multiplication and a sum, of one operation an element each."""
     return parts if parts.macs else Price("linear", parts.flops // 2, parts.flops)
 
 
-def _elementwise(elements: int, parts: Price) -> Price:
-    """Dropout is three operators on the CPU and one on a GPU."""
-    return Price("elementwise", 0, elements if parts.flops else 0)
+def _elementwise(operation: Record, parts: Price) -> Price:
+    """Dropout in place or by channels is three operators."""
+    return Price("elementwise", 0, _elements(operation) if parts.flops else 0)
 
 
-def _global_pooling(elements: int, parts: Price) -> Price:
+def _global_pooling(operation: Record, parts: Price) -> Price:
     """Down to one element it runs as a mean."""
     return parts._replace(family="pooling")
 
 
-def _recurrent_cell(elements: int, parts: Price) -> Price:
+def _recurrent_cell(operation: Record, parts: Price) -> Price:
     return parts._replace(family="recurrent")
 
 
-# Each gets the number of output elements, and the price of the operators.
-_RULES: dict[str, Callable[[int, Price], Price]] = {
+# Each gets the operation, and the price of the operators.
+_RULES: dict[str, Callable[[Record, Price], Price]] = {
+    "scaled_dot_product_attention": _attention,
     "rms_norm": _rms_norm,
     **{f"adaptive_avg_pool{rank}d": _global_pooling for rank in (1, 2, 3)},
     **{f"{kind}_cell": _recurrent_cell for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
@@ -47,4 +58,4 @@ def price_of(operation: Record, prices: Prices) -> Price:
     rule = _RULES.get(operation.function)
     if rule is None or not operation.outputs:
         return parts
-    return rule(prod(operation.outputs[0].shape), parts)
+    return rule(operation, parts)

@@ -104,7 +104,7 @@ def normalisation(call: Call) -> Cost:
     return Cost(flops=5 * call.output.numel)
 
 
-@cost("normalization", "_fused_rms_norm _weight_norm_interface")
+@cost("normalization", "_fused_rms_norm fxsum::rms_norm _weight_norm_interface")
 def rms_norm(call: Call) -> Cost:
     return Cost(flops=4 * call.output.numel)
 
@@ -128,7 +128,7 @@ def stored_batch_norm(call: Call) -> Cost:
 @cost("normalization", "_softmax_backward_data _log_softmax_backward_data batch_norm_backward")
 @cost("normalization", "native_layer_norm_backward native_group_norm_backward")
 @cost("normalization", "native_batch_norm_backward _fused_rms_norm_backward")
-@cost("normalization", "_weight_norm_interface_backward")
+@cost("normalization", "_weight_norm_interface_backward fxsum::rms_norm_backward")
 def normalisation_backward(call: Call) -> Cost:
     """Twice the 5 FLOPs an element of a forward pass that computes its statistics."""
     return Cost(flops=10 * call.args[0].numel)

@@ -61,15 +61,14 @@ def register_cost(op: object) -> Callable[[_R], _R]:
     """Teach fxsum an operator's cost, by decorating a function from a `Call` to a `Cost`.
 
     `op` is the result of `torch.library.custom_op`, an operator in `torch.ops`, a Triton kernel, or
-    a name such as "mylib::blur". The rule replaces any earlier one, for all of the operator's overloads.
+    a name such as "mylib::blur". The rule replaces any earlier one, for all overloads.
     """
     name = op if isinstance(op, str) else _torch.operator_name(op) or triton_name(op)
     if name is None or "::" not in name:
         raise FxsumError(
             f"{op!r} is not an operator. Pass the result of torch.library.custom_op, one from "
             'torch.ops, a Triton kernel, or a name such as "mylib::blur". Python functions need '
-            "no rule: the "
-            "operators that they call are counted."
+            "no rule: the operators that they call are counted."
         )
     name = name.partition(".")[0]
     return cost(_rules[name][0] if name in _rules else "other", name)

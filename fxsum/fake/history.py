@@ -115,7 +115,7 @@ def pairs_of(call: Call) -> int | None:
 
 
 def triton_name(kernel: Any) -> str | None:
-    """Name a Triton kernel as its cost rule is known, past any autotuner. None for anything else."""
+    """Name a Triton kernel as its cost rule is known, past any autotuner; or return None."""
     if not type(kernel).__module__.startswith("triton."):
         return None
     while hasattr(kernel, "fn"):

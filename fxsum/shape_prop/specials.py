@@ -140,3 +140,12 @@ def _set(kernels: Kernels, op: OpOverload, tensor: Fake, source: Any = None, *re
     kernels.is_repeatable = False
     take_over(tensor, kernels.converter.adopt(source))
     return tensor
+
+
+@special("_efficientzerotensor")
+def _zero_tangent(kernels: Kernels, op: OpOverload, size: list[int], **options: Any) -> Any:
+    """Make a number's tangent real. Forward-mode autograd reads it straight from its memory."""
+    if size:
+        return NotImplemented
+    with _torch.no_modes():
+        return torch.zeros((), dtype=options.get("dtype"))

@@ -57,7 +57,7 @@ class BackwardLog:
         return alias
 
     def _saved_past_our_hooks(self, outputs: Iterable[Tensor]) -> Iterator[tuple[int, Any]]:
-        """Yield what autograd's nodes hold, for a model that has hooks of its own or allows none."""
+        """Yield what autograd's nodes hold, where the model has its own hooks or allows none."""
         for node in autograd_nodes(outputs):
             number = self._owner_of(_torch.autograd_number(node)).number
             for _, tensor in tensors_by_path(_torch.saved_by(node)):

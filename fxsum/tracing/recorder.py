@@ -35,13 +35,13 @@ from fxsum.shape_prop.values.replay import Values
 from fxsum.tracing.backward import BackwardLog
 from fxsum.tracing.losses import refuse_real_leaves
 from fxsum.tracing.overrides import (
-    fused,
+    attention,
     sparse_gradients,
     substitutes,
     triton_launch,
     wrapped_weights,
 )
-from fxsum.tracing.overrides.autocast import Autocast
+from fxsum.tracing.overrides.autocast import Autocast, is_autocast_on
 from fxsum.tracing.readings import Readings
 from fxsum.tracing.scopes import Scopes
 
@@ -87,11 +87,11 @@ class Recorder(_torch.FunctionMode):
         self.readings: Readings = Readings(self.scopes)
         self.backward: BackwardLog | None = None  # in training
         self.operators = _Operators(self._on_operator)
-        self.autocast = None if autocast is None else Autocast(autocast)
-        self.checks_large_indices = self.is_unfused = self.pretends_gpu = False
+        self.autocast = Autocast(autocast)
+        self.substitutes = substitutes.Substitutes(self._real)
+        self.checks_large_indices = self.pretends_gpu = False
         self._has_sparse_gradients = False
         self.inside: Function | None = None  # the torch call that is under way
-        self._entered: set[Function] = set()
         self._other_calls = 0
         self._places: KnownPlaces = {}
 
@@ -157,17 +157,9 @@ class Recorder(_torch.FunctionMode):
 
     def _run_function(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         args, kwargs = on_the_cpu(function.name, args, kwargs)
-        if self.autocast is None:
-            return substitutes.call(function, self._real, self.is_unfused, args, kwargs)
-        # Autocast's rules are for the C++ functions that Python ones end in.
-        if function.is_python and function not in self._entered:
-            self._entered.add(function)
-            try:
-                with self:
-                    return _torch.enter_function(function.callable, (Tensor,), args, kwargs)
-            finally:
-                self._entered.remove(function)
-        run = partial(substitutes.call, function, self._real, self.is_unfused)
+        if not is_autocast_on():
+            return self.substitutes.call(function, args, kwargs)
+        run = partial(self.substitutes.call, function)
         return self.autocast.run(function.name, run, args, kwargs)
 
     def _on_operator(
@@ -268,7 +260,7 @@ class Recorder(_torch.FunctionMode):
         """Leave a call to a wrapper's own code. What that does to its tensors is recorded."""
         if function.label == "attention" and args and args[0].is_nested:
             with self:
-                return fused.jagged_attention(*args, **kwargs)
+                return attention.jagged_attention(*args, **kwargs)
         args, kwargs = on_the_cpu(function.name, args, kwargs)
         return function.callable(*args, **kwargs)
 

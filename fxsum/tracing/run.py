@@ -70,7 +70,7 @@ class Run:
         self.subject = Subject(model, converter)
         self.recorder = Recorder(converter, conditions.macs_of, options["autocast"])
         self.recorder.checks_large_indices = conditions.checks_large_indices
-        self.recorder.is_unfused = conditions.is_unfused
+        self.recorder.substitutes.is_unfused = conditions.is_unfused
         self.recorder.pretends_gpu = conditions.pretends_gpu
         self.inventory = Inventory(self.subject, converter)
         self.inputs = Inputs(self.subject, self.recorder)
@@ -125,7 +125,7 @@ class Run:
             self.failure = Failure(error, module, *call)._replace(in_backward=in_backward)
 
     def _stand_ins(self) -> list[Change]:
-        changes: list[Change] = []
+        changes: list[Change] = [self.recorder.autocast.follow_regions]
         if self.conditions.needs_stand_ins:
             changes += [process.stand_ins, partial(process.launches_taken_by, self.recorder.launch)]
         if self.conditions.pretends_gpu:
@@ -140,8 +140,7 @@ class Run:
         changes.append(
             lambda undo: process.registration_watched(undo, "parameter", self._note_parameter)
         )
-        if recorder.autocast is not None:
-            changes += [partial(recorder.autocast.turn_on, device) for device in ("cuda", "cpu")]
+        changes.append(recorder.autocast.turn_on)
         needs_grad = conditions.is_training or conditions.needs_autograd
 
         def traced() -> Any:
@@ -197,9 +196,7 @@ class Run:
         assert log is not None
         log.begin(candidates(self._result))
         with self.failure_caught(in_backward=True):
-            # Checkpointing turns the CPU's flag on again itself.
             changes = self._stand_ins()
-            changes += [partial(recorder.autocast.turn_on, "cuda")] if recorder.autocast else []
             loss = loss_of(self._result)
             self._lacks_loss = loss is None
             if loss is not None and recorder.kernels.node > len(self.inputs.ports):

@@ -1,4 +1,4 @@
-"""A case for every cost rule, with a formula of the sizes, from docs/counting.md or the textbook."""
+"""A case for every cost rule, with its formula from docs/counting.md or the textbook."""
 
 from functools import partial
 from math import ceil, log2
@@ -104,6 +104,7 @@ KERNEL, GRID = (N, C, KH, KW), (H - KH + 1, W - KW + 1)
 CONV_MACS, CONV_OUTPUTS = B * N * PLACES * C * KH * KW, B * N * PLACES
 DEFORM = [IMAGE, KERNEL, (B, 2 * KH * KW, *GRID), (B, 1), (N,)]
 QKV = [(B, HEADS, M, K), (B, HEADS, N, K), (B, HEADS, N, C)]
+FUSED_QKV = [(*shape[:-1], 4 * shape[-1]) for shape in QKV]  # CUDA's kernels need aligned heads
 SCORES = B * HEADS * M * N
 PROJECTIONS = [(3 * E, E), (3 * E,), (E, E), (E,)]
 LSTM = [(M, B, K), (4 * N, K), (4 * N, N), (4 * N,), (4 * N,), (B, N), (B, N)]
@@ -153,6 +154,8 @@ PRODUCTS = {
         torch.conv_tbc, [(W, B, C), (KW, C, N), (N,)],
         (W - KW + 1) * B * N * C * KW, (W - KW + 1) * B * N),
     "attention": Case(F.scaled_dot_product_attention, QKV, SCORES * (K + C), 5 * SCORES),
+    "fused attention": Case(
+        F.scaled_dot_product_attention, FUSED_QKV, 4 * SCORES * (K + C), 5 * SCORES),
     "causal attention": Case(
         lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), QKV,
         SCORES * (K + C), 5 * SCORES),
@@ -288,8 +291,8 @@ BACKWARD = {
     "deformable convolution": Case(
         deform, [learnt(*shape) for shape in DEFORM], 2 * CONV_MACS, CONV_OUTPUTS, "torchvision"),
     "attention": Case(
-        F.scaled_dot_product_attention, [learnt(*shape) for shape in QKV],
-        2 * SCORES * (K + C), 2 * 5 * SCORES),
+        F.scaled_dot_product_attention, [learnt(*shape) for shape in FUSED_QKV],
+        8 * SCORES * (K + C), 2 * 5 * SCORES),
     "lstm": Case(
         nn.LSTM(K, N), [learnt(M, B, K), [learnt(1, B, N), learnt(1, B, N)]],
         2 * LSTM_MACS, 2 * LSTM_OTHER),
@@ -301,6 +304,7 @@ BACKWARD = {
     "relu": Case(nn.ReLU(), [learnt(*IMAGE)], other=PIXELS),
     "softmax": Case(nn.Softmax(1), [learnt(*IMAGE)], other=10 * PIXELS),
     "layer norm": Case(nn.LayerNorm(W), [learnt(*IMAGE)], other=10 * PIXELS),
+    "rms norm": Case(nn.RMSNorm(W), [learnt(*IMAGE)], other=10 * PIXELS),
     "batch norm": Case(nn.BatchNorm2d(C), [learnt(*IMAGE)], other=10 * PIXELS),
     "max pool": Case(nn.MaxPool2d((KH, KW)), [learnt(*IMAGE)], other=PIXELS),
     "bilinear resize": Case(
@@ -350,7 +354,8 @@ KERNELS = {
         [QUERIES, KEYS], 16 * SCORES, 5 * SCORES),
     "flash attention's backward": Case(
         lambda q, k, rows: aten._flash_attention_backward(
-            q, q, k, k, q, rows, rows.new_empty(0), rows.new_empty(0), M, N, 0.0, False, rows, rows),
+            q, q, k, k, q, rows, rows.new_empty(0), rows.new_empty(0), M, N, 0.0, False,
+            rows, rows),
         [QUERIES, KEYS, ROWS], 32 * SCORES, 10 * SCORES),
     "chunked loss": Case(chunked_loss, [(M, K), (N, K), indices(M)], M * K * N, 5 * M * N),
     "reflections": Case(torch.ormqr, [(M, B), (B,), (M, N)], other=4 * B * M * N),

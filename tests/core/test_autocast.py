@@ -1,7 +1,5 @@
 """Our tables of CUDA's autocast rules, against torch's own on fake CUDA tensors."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,6 +18,11 @@ FUNCTIONS = {
     "softmax": lambda x, y: F.softmax(x, -1),
     "softmax method": lambda x, y: x.softmax(-1),
     "softmax with dtype": lambda x, y: F.softmax(x, -1, dtype=torch.bfloat16),
+    "special softmax": lambda x, y: torch.special.softmax(x, -1),
+    "softmax by keyword": lambda x, y: torch.softmax(input=x, dim=0),
+    "arccos": lambda x, y: x.arccos(),
+    "linalg matmul": lambda x, y: torch.linalg.matmul(x, y),
+    "softmin": lambda x, y: F.softmin(x, -1),
     "layer_norm": lambda x, y: F.layer_norm(x, (4,)),
     "group_norm": lambda x, y: F.group_norm(x, 2),
     "normalize": lambda x, y: F.normalize(x),
@@ -43,7 +46,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_dtypes_are_cudas(name, dtype):
     function = FUNCTIONS[name]
-    with FakeTensorMode(), applied(partial(autocast.Autocast(torch.bfloat16).turn_on, "cuda")):
+    with FakeTensorMode(), applied(autocast.Autocast(torch.bfloat16).turn_on):
         x, y = (torch.empty(4, 4, dtype=each, device="cuda") for each in (dtype, torch.float32))
         expected = function(x, y).dtype
     report = fxsum.analyze(function, fxsum.Spec((4, 4), dtype), (4, 4), autocast=torch.bfloat16)
@@ -85,3 +88,44 @@ def test_torchvisions_operators(name):
         args = (boxes[:, 1:], torch.ones(1).bfloat16(), 0.5)
     output = fxsum.analyze(operator, args=args, autocast=torch.bfloat16).outputs[0]
     assert output.dtype is (torch.int64 if name == "nms" else torch.bfloat16)
+
+
+def test_a_models_own_region_counts():
+    def forward(self, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            product = self.layer(x)
+            return product, product.softmax(-1)
+
+    report = fxsum.analyze(Fn(forward, layer=nn.Linear(4, 4)), (2, 4))
+    assert [output.dtype for output in report.outputs] == [torch.bfloat16, torch.float32]
+    assert not torch.is_autocast_enabled("cuda")
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Dropout(),
+        nn.RMSNorm(32),
+        nn.LayerNorm(32),
+        nn.Softmax(-1),
+        Fn(lambda x: F.cross_entropy(x, torch.zeros(8, dtype=torch.long, device=x.device))),
+    ],
+)
+@pytest.mark.parametrize("half", [None, torch.bfloat16])
+def test_saved_bytes_are_cudas(layer, half):
+    saved = {}
+
+    def pack(tensor):
+        if not isinstance(tensor, nn.Parameter):
+            saved[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    weights = dict(layer.named_parameters())
+    with FakeTensorMode(), applied(autocast.Autocast(half).turn_on), hooks:
+        on_gpu = {name: nn.Parameter(torch.empty(32, device="cuda")) for name in weights}
+        x = torch.empty(8, 32, device="cuda", dtype=half, requires_grad=True)
+        _kept = torch.func.functional_call(layer.train(), on_gpu, x)
+    x = torch.rand(8, 32, dtype=half, requires_grad=True)
+    report = fxsum.analyze(layer, x, mode="train", autocast=half)
+    assert report.training.saved_bytes == sum(saved.values())

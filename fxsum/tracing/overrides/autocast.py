@@ -1,19 +1,21 @@
 """CUDA's autocast rules, applied to fake tensors.
 
 Torch's own would need tensors on a GPU, and the CPU's has no rule for softmax, layer norm, `pow`
-or `sum`. A test holds these tables to torch's.
+or `sum`. The rules are for operators, so they hold under every function that ends in one.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum._utils.process import autocast_followed
 from fxsum._utils.trees import replaced
 from fxsum._utils.undo import Undo
 
@@ -29,13 +31,13 @@ FLOAT32 = frozenset(
     """
     acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow softplus
     layer_norm native_layer_norm rms_norm group_norm frobenius_norm nuclear_norm cosine_similarity
-    poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d nll_loss_nd hinge_embedding_loss
+    poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d norm hinge_embedding_loss
     kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss multilabel_margin_loss
     soft_margin_loss triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist
     pdist cdist renorm logsumexp upsample_nearest1d upsample_nearest2d upsample_nearest3d
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d
     upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
-    _upsample_bicubic2d_aa linalg_matrix_sqrth square cross_entropy_loss
+    _upsample_bicubic2d_aa linalg_matrix_sqrth
     """.split()
 )
 # torchvision's own: computed in float32, and floating results cast back.
@@ -45,10 +47,7 @@ FLOAT32_INSIDE = frozenset(
 )
 # Computed in float32 unless the call names a dtype.
 FLOAT32_RESULT = frozenset(
-    """
-    prod softmax log_softmax cumprod cumsum sum norm linalg_norm linalg_vector_norm
-    linalg_matrix_norm
-    """.split()
+    "prod softmax log_softmax cumprod cumsum sum linalg_vector_norm linalg_matrix_norm".split()
 )
 WIDEST = frozenset(
     """
@@ -61,22 +60,65 @@ def _is_eligible(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype is not torch.float64
 
 
-class Autocast:
-    """On while both the CPU's and CUDA's flags are, as a model may turn off either."""
+# Their operators are fxsum's own or another library's, so the call itself is cast.
+_CAST_AS_CALLS = FLOAT32_INSIDE | frozenset(
+    "scaled_dot_product_attention flex_attention lstm gru rnn_tanh rnn_relu rms_norm".split()
+)
+_DEVICES = ("cuda", "cpu")
+_thread = threading.local()  # its `autocast` is the one whose call is under way
+_registering = threading.Lock()
 
-    def __init__(self, dtype: torch.dtype) -> None:
+
+def _run_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with _torch.no_autocast():
+        args, kwargs = _thread.autocast.cast(operator.overloadpacket.__name__, args, kwargs)
+        return operator(*args, **kwargs)
+
+
+@cache
+def _registered() -> object:
+    return _torch.intercept_autocast(_run_operator)
+
+
+def is_autocast_on() -> bool:
+    """Whether both devices' flags are on. A fake tensor says the CPU, and stands for a GPU's."""
+    return torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda")
+
+
+class Autocast:
+    """The casts of one trace. With `dtype`, all of the forward pass is a region of autocast."""
+
+    def __init__(self, dtype: torch.dtype | None) -> None:
         self._dtype = dtype
         self._weights: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def turn_on(self, device: str, undo: Undo) -> None:
-        """Set a device's flags, as entering `torch.autocast` does."""
-        undo += [
-            self._weights.clear,  # autocast keeps each trainable weight's cast until it is left
-            partial(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)),
-            partial(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device)),
-        ]
-        torch.set_autocast_enabled(device, True)
-        torch.set_autocast_dtype(device, self._dtype)
+    def follow_regions(self, undo: Undo) -> None:
+        """Take each `torch.autocast` that the model enters as CUDA's."""
+        undo.append(self._weights.clear)
+        autocast_followed(self._weights.clear, undo)
+
+    def turn_on(self, undo: Undo) -> None:
+        """Enter the outer region, if there is one."""
+        if self._dtype is not None:
+            self._set_flags(True, undo)
+            for device in _DEVICES:
+                undo.append(
+                    partial(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+                )
+                torch.set_autocast_dtype(device, self._dtype)
+
+    def turn_off(self, undo: Undo) -> None:
+        """Leave every region, as a backward pass and an optimizer run outside them."""
+        self._weights.clear()
+        self._set_flags(False, undo)
+
+    def _set_flags(self, enabled: bool, undo: Undo) -> None:
+        undo.append(self._weights.clear)  # a trainable weight's cast lasts as long as the region
+        for device in _DEVICES:
+            undo.append(
+                partial(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            )
+            torch.set_autocast_enabled(device, enabled)
 
     def _lowered(self, tensor: Tensor) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu")
@@ -90,20 +132,25 @@ class Autocast:
     def run(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Call a C++ function, given its operator's name, with its operands cast."""
-        is_on = torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda")
-        cast = self._cast(name, args, kwargs) if is_on else (args, kwargs)
+        """Call a torch function in a region of autocast."""
+        if name not in _CAST_AS_CALLS:
+            with _registering:
+                _registered()
+            _thread.autocast = self
+            try:
+                return _torch.intercepting(partial(function, args, kwargs))
+            finally:
+                _thread.autocast = None
         with _torch.no_autocast():
-            result = function(*cast)
-        if is_on and name in FLOAT32_INSIDE and name != "torchvision::nms":
+            result = function(*self.cast(name, args, kwargs))
+        if name in FLOAT32_INSIDE and name != "torchvision::nms":
             return replaced(result, Tensor, lambda tensor: tensor.to(args[0].dtype))
         return result
 
-    def _cast(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def cast(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the arguments of the operator `name` as its rule has them."""
         cast: Callable[[Tensor], Tensor] | None = None
         values = (*args, *kwargs.values())
-        if "out" in kwargs and kwargs["out"] is not None:
-            return args, kwargs
         if name in LOWER:
             cast = self._lowered
         elif name in FLOAT32 or name in FLOAT32_INSIDE:

@@ -1,143 +1,109 @@
-"""Attention and recurrent layers as single operators of fxsum's own.
+"""Recurrent layers, RMS norm and dropout as CUDA runs them, each in one operator.
 
-Which kernel torch picks for these depends on the device and on its flags, and the slow ones hold
-a whole score matrix or loop over time. No number may depend on that choice.
+Fake tensors say that they are on the CPU, where these take several and keep other tensors.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxsum import _torch
-from fxsum._utils.units import format_shape
 from fxsum.errors import FxsumError
 from fxsum.fake.layout import Layout
-from fxsum.shape_prop.shapes import Mismatch, New, broadcast, like, shape_rule
+from fxsum.shape_prop.shapes import Mismatch, New, like, shape_rule
 
 _library = torch.library.Library("fxsum", "FRAGMENT")
-for _schema in (
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask) -> (Tensor, Tensor)",
-    "attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask)"
-    " -> Tensor[]",
-    "recurrent(Tensor input, Tensor[] states, Tensor[] weights, int width, int kept) -> Tensor[]",
+
+
+def define(schema: str) -> None:
+    """Declare an operator of fxsum's own."""
+    if not hasattr(torch.ops.fxsum, schema.partition("(")[0]):
+        _library.define(schema)
+
+
+define(
+    "recurrent(Tensor input, Tensor[] states, Tensor[] weights, int width, int kept) -> Tensor[]"
+)
+define(
     "recurrent_backward(Tensor input, Tensor[] states, Tensor[] weights, bool[] wanted,"
-    " int directions) -> Tensor[]",
-):
-    if not hasattr(torch.ops.fxsum, _schema.partition("(")[0]):
-        _library.define(_schema)
-
-
-@shape_rule("fxsum::attention")
-def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: Any) -> Any:
-    if (
-        min(len(part.shape) for part in (query, key, value)) < 2
-        or not query.dtype.is_floating_point
-    ):
-        raise Mismatch(f"cannot attend with query {query}, key {key} and value {value}")
-    fits = query.shape[-1] == key.shape[-1] and key.shape[-2] == value.shape[-2]
-    if not fits or len({query.dtype, key.dtype, value.dtype}) > 1:
-        raise Mismatch(f"cannot attend with query {query}, key {key} and value {value}")
-    batch, *others = (part.shape[:-2] for part in (query, key, value))
-    if batch and others[0] and batch[-1] % others[0][-1] == 0:
-        others = [other[:-1] + (1,) * bool(other) for other in others]  # grouped queries
-    rows = (*broadcast(batch, *others), query.shape[-2])
-    scores = (*rows, key.shape[-2])
-    if mask is not None and broadcast(mask.shape, scores) != scores:
-        raise Mismatch(f"cannot add a mask of {mask} to scores of {format_shape(scores)}")
-    if mask is not None and mask.dtype not in (query.dtype, torch.float32):
-        raise Mismatch(f"needs a mask of bool or {query.info.dtype}, and got {mask}")
-    # The fused kernels lay the output out as the query is.
-    order = like(query).order if len(rows) == len(query.shape) - 1 else None
-    log_sums = New(rows, torch.promote_types(query.dtype, torch.float32))
-    return New((*rows, value.shape[-1]), query.dtype, order), log_sums
-
-
-@shape_rule("fxsum::attention_backward")
-def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None) -> Any:
-    return [like(operand) for operand in operands if operand is not None]
+    " int directions) -> Tensor[]"
+)
+define("rms_norm(Tensor input, int dims, Tensor? weight, float? eps) -> (Tensor, Tensor)")
+define("rms_norm_backward(Tensor grad, Tensor input, Tensor? weight) -> Tensor[]")
 
 
 class SecondDerivative(FxsumError):
     """A gradient was to be differentiated again, which only the written-out forms allow."""
 
 
-def _refuse_second_derivative() -> None:
+def refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise SecondDerivative("a second derivative passes through a fused kernel.")
 
 
-class _Attention(torch.autograd.Function):
+def dropout(plain: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Stand in for `dropout`. CUDA's keeps a mask of bytes, unless it works in place."""
+    given = dict(zip(("input", "p", "training", "inplace"), args, strict=False)) | kwargs
+    tensor, rate = given["input"], given.get("p", 0.5)
+    is_active = given.get("training", given.get("train", True)) and 0 < rate < 1
+    if is_active and not given.get("inplace") and tensor.is_floating_point() and tensor.numel():
+        return torch.native_dropout(tensor, rate, True)[0]
+    return plain(*args, **kwargs)
+
+
+@shape_rule("fxsum::rms_norm")
+def _rms_norm_shape(op: Any, data: Layout, dims: int, weight: Any, eps: Any) -> Any:
+    scales = New((*data.shape[:-dims], *[1] * dims), torch.promote_types(data.dtype, torch.float32))
+    return New(data.shape, data.dtype), scales
+
+
+@shape_rule("fxsum::rms_norm_backward")
+def _rms_norm_backward_shape(op: Any, grad: Layout, *operands: Layout | None) -> Any:
+    return [like(operand) for operand in operands if operand is not None]
+
+
+def _rms_norm_values(data: Tensor, dims: int, weight: Tensor | None, eps: Any) -> Any:
+    scales = data.to(torch.promote_types(data.dtype, torch.float32)).square()
+    scales = scales.mean(tuple(range(-dims, 0)), keepdim=True).rsqrt()
+    return torch.rms_norm(data, data.shape[-dims:], weight, eps), scales
+
+
+_library.impl("rms_norm", _rms_norm_values, "CPU", allow_override=True)  # for a replay
+
+
+class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Any:
-        output, log_sums = torch.ops.fxsum.attention(*operands)
-        ctx.save_for_backward(*operands, output, log_sums)
-        ctx.mark_non_differentiable(log_sums)
-        ctx.set_materialize_grads(False)
-        return output, log_sums
+    def forward(ctx: Any, data: Tensor, dims: int, weight: Tensor | None, eps: Any) -> Any:
+        output, scales = torch.ops.fxsum.rms_norm(data.contiguous(), dims, weight, eps)
+        ctx.save_for_backward(data, weight, scales)
+        return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        _refuse_second_derivative()
-        query, key, value, mask, _, _ = ctx.saved_tensors
-        learnt_mask = mask if ctx.needs_input_grad[3] else None
-        found = torch.ops.fxsum.attention_backward(grads[0], query, key, value, learnt_mask)
-        return (*found, None)[:4]
+        refuse_second_derivative()
+        data, weight, _ = ctx.saved_tensors
+        learnt = weight if ctx.needs_input_grad[2] else None
+        found = (*torch.ops.fxsum.rms_norm_backward(grads[0], data, learnt), None)
+        return found[0], None, found[1], None
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+def rms_norm(
+    plain: Callable[..., Tensor],
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
 ) -> Any:
-    heads = [part.shape[-3] if part.dim() > 2 else 1 for part in (query, key)]
-    if not enable_gqa and 1 not in heads and heads[0] != heads[1]:
-        raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
-    if not 0 <= dropout_p <= 1:
-        raise Mismatch(f"needs a dropout_p from 0 to 1, and has {dropout_p}")
-    if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias, which is a flag and no tensor
-        attn_mask = None
-    if attn_mask is not None and attn_mask.dtype is torch.bool:
-        # The fused kernels take an additive mask, so a real call makes this copy too.
-        attn_mask = attn_mask.to(query.dtype)
-    return _Attention.apply(query, key, value, attn_mask)[0]
-
-
-def written_out_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **options: Any,
-) -> Tensor:
-    """Attention in plain operators, which holds the whole score matrix."""
-    if attn_mask is not None and attn_mask.dtype is torch.bool:
-        attn_mask = attn_mask.to(query.dtype)  # torch makes it additive
-    return _torch.math_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
-
-
-def jagged_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    """Attend within each sequence of jagged tensors."""
-    sequences = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    outputs = [attend(*(part[None] for part in parts), *args, **kwargs)[0] for parts in sequences]
-    rows = torch.cat([output.transpose(0, 1) for output in outputs])
-    return torch.nested.nested_tensor_from_jagged(rows, query.offsets()).transpose(1, 2)
-
-
-def flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
-    output, log_sums = _Attention.apply(query, key, value, None)
-    return output, log_sums, log_sums.detach()
+    """Stand in for `rms_norm`. CUDA's kernel takes a weight of the input's own dtype."""
+    shape = tuple(normalized_shape)
+    fits = shape and input.shape[-len(shape) :] == shape and input.is_floating_point()
+    if fits and (weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)):
+        return _RmsNorm.apply(input, len(shape), weight, eps)
+    return plain(input, normalized_shape, weight, eps)
 
 
 @shape_rule("fxsum::recurrent")
@@ -171,7 +137,7 @@ class _Recurrent(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
-        _refuse_second_derivative()
+        refuse_second_derivative()
         _, data, *rest = ctx.saved_tensors
         wanted = list(ctx.needs_input_grad[3:])
         states, weights = rest[: ctx.state_count], rest[ctx.state_count :]

@@ -16,18 +16,14 @@ from fxsum.fake.devices import MOVES
 from fxsum.fake.tensor import Fake
 from fxsum.shape_prop.functions import Function
 from fxsum.shape_prop.values.replay import TooLarge
-from fxsum.tracing.overrides import fused, sparse_gradients
+from fxsum.tracing.overrides import attention, fused, sparse_gradients
 
 # A fake tensor's real values. The text says what for, in the note that drawn ones get.
 Real = Callable[[Tensor, str], Tensor]
 
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _PLAIN: dict[str, Callable[..., Any]] = {
-    "scaled_dot_product_attention": fused.attention,
-    "flex_attention": fused.flex_attention,
-    "lstm": fused.recurrent,
-    "gru": fused.recurrent,
-    "rnn_tanh": fused.recurrent,
-    "rnn_relu": fused.recurrent,
+    "flex_attention": attention.flex_attention,
     **dict.fromkeys(MOVES, lambda tensor, *args, **kwargs: tensor),
 }
 
@@ -174,19 +170,35 @@ _NEEDING_VALUES: dict[str, Callable[..., Any]] = {
 }
 
 
-def call(
-    function: Function, real: Real, is_unfused: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Call the function, or its substitute."""
-    if function.name in _NEEDING_VALUES:
-        return _NEEDING_VALUES[function.name](real, function.callable, *args, **kwargs)
-    substitute = _PLAIN.get(function.name)
-    if substitute is not None and (is_unfused or _torch.under_functorch()):
-        if substitute is fused.attention:
-            return fused.written_out_attention(*args, **kwargs)
-        if substitute is fused.recurrent:
-            return _written_out_recurrent(real, function.callable, *args)
-    return (substitute or function.callable)(*args, **kwargs)
+_FUSED = {"scaled_dot_product_attention", "dropout", "rms_norm", *_RECURRENT}
+
+
+class Substitutes:
+    """Calls torch's functions, or what stands in for them."""
+
+    def __init__(self, real: Real) -> None:
+        self.is_unfused = False  # for derivatives that the fused operators do not have
+        self._real, self._ambient_kernels = real, attention.allowed_kernels()
+
+    def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, plain = function.name, function.callable
+        if name in _NEEDING_VALUES:
+            return _NEEDING_VALUES[name](self._real, plain, *args, **kwargs)
+        if name not in _FUSED:
+            return _PLAIN.get(name, plain)(*args, **kwargs)
+        if name == "dropout":
+            return fused.dropout(plain, *args, **kwargs)
+        may_fuse = not (self.is_unfused or _torch.under_functorch())
+        if name == "rms_norm":
+            return fused.rms_norm(plain, *args, **kwargs) if may_fuse else plain(*args, **kwargs)
+        if name in _RECURRENT:
+            if may_fuse:
+                return fused.recurrent(*args)
+            return _written_out_recurrent(self._real, plain, *args)
+        # Only the model's own `sdpa_kernel` counts, and not one around the analysis.
+        allowed = attention.allowed_kernels()
+        may_fuse &= any(allowed) or allowed == self._ambient_kernels
+        return attention.attention(may_fuse, *args, **kwargs)
 
 
 def run_control_flow(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

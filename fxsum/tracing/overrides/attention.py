@@ -1,0 +1,181 @@
+"""Attention as CUDA runs it: one fused operator where it has a kernel, and else written out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsum import _torch
+from fxsum._utils.units import format_shape
+from fxsum.fake.layout import Layout
+from fxsum.shape_prop.shapes import Mismatch, New, broadcast, like, shape_rule
+from fxsum.tracing.overrides.fused import define, refuse_second_derivative
+
+define("attention(Tensor query, Tensor key, Tensor value, Tensor? mask) -> (Tensor, Tensor)")
+define(
+    "attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask)"
+    " -> Tensor[]"
+)
+_HALVES = (torch.float16, torch.bfloat16)
+_WIDEST_FLASH_HEAD = 256
+_ALIGNMENT = 16  # in bytes, of a head in the memory-efficient kernel
+
+
+@shape_rule("fxsum::attention")
+def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: Any) -> Any:
+    if (
+        min(len(part.shape) for part in (query, key, value)) < 2
+        or not query.dtype.is_floating_point
+    ):
+        raise Mismatch(f"cannot attend with query {query}, key {key} and value {value}")
+    fits = query.shape[-1] == key.shape[-1] and key.shape[-2] == value.shape[-2]
+    if not fits or len({query.dtype, key.dtype, value.dtype}) > 1:
+        raise Mismatch(f"cannot attend with query {query}, key {key} and value {value}")
+    batch, *others = (part.shape[:-2] for part in (query, key, value))
+    if batch and others[0] and batch[-1] % others[0][-1] == 0:
+        others = [other[:-1] + (1,) * bool(other) for other in others]  # grouped queries
+    rows = (*broadcast(batch, *others), query.shape[-2])
+    scores = (*rows, key.shape[-2])
+    if mask is not None and broadcast(mask.shape, scores) != scores:
+        raise Mismatch(f"cannot add a mask of {mask} to scores of {format_shape(scores)}")
+    if mask is not None and mask.dtype not in (query.dtype, torch.float32):
+        raise Mismatch(f"needs a mask of bool or {query.info.dtype}, and got {mask}")
+    # The fused kernels lay the output out as the query is.
+    order = like(query).order if len(rows) == len(query.shape) - 1 else None
+    log_sums = New(rows, torch.promote_types(query.dtype, torch.float32))
+    return New((*rows, value.shape[-1]), query.dtype, order), log_sums
+
+
+@shape_rule("fxsum::attention_backward")
+def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None) -> Any:
+    return [like(operand) for operand in operands if operand is not None]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> Any:
+        output, log_sums = torch.ops.fxsum.attention(*operands)
+        ctx.save_for_backward(*operands, output, log_sums)
+        ctx.mark_non_differentiable(log_sums)
+        ctx.set_materialize_grads(False)
+        return output, log_sums
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        refuse_second_derivative()
+        query, key, value, mask, _, _ = ctx.saved_tensors
+        learnt_mask = mask if ctx.needs_input_grad[3] else None
+        found = torch.ops.fxsum.attention_backward(grads[0], query, key, value, learnt_mask)
+        return (*found, None)[:4]
+
+
+def allowed_kernels() -> tuple[bool, ...]:
+    """Return the flags that `sdpa_kernel` sets for the fused kernels."""
+    flags = torch.backends.cuda
+    return flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.cudnn_sdp_enabled()
+
+
+def _has_kernel(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    is_grouped: bool,
+) -> bool:
+    """Whether the flash or the memory-efficient kernel takes these, on an A100 or later."""
+    parts = query, key, value
+    if any(part.dim() != 4 or not part.numel() or len(part) != len(query) for part in parts):
+        return False
+    if key.shape[1] != value.shape[1] or not (is_grouped or key.shape[1] in (1, query.shape[1])):
+        return False
+    strided = parts if mask is None or mask.dtype is torch.bool else (*parts, mask)
+    if any(part.stride(-1) != 1 != part.shape[-1] for part in strided):
+        return False
+    widths = {part.shape[-1] for part in parts}
+    if mask is None and query.dtype in _HALVES and len(widths) == 1:
+        is_square = not is_causal or query.shape[2] == key.shape[2]
+        if is_square and max(widths) <= _WIDEST_FLASH_HEAD:
+            return True
+    is_aligned = not any(width * query.element_size() % _ALIGNMENT for width in widths)
+    return is_aligned and query.dtype in (*_HALVES, torch.float32)
+
+
+def attention(
+    may_fuse: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Stand in for `scaled_dot_product_attention`."""
+    heads = [part.shape[-3] if part.dim() > 2 else 1 for part in (query, key)]
+    if not enable_gqa and 1 not in heads and heads[0] != heads[1]:
+        raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
+    if not 0 <= dropout_p <= 1:
+        raise Mismatch(f"needs a dropout_p from 0 to 1, and has {dropout_p}")
+    if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias, which is a flag and no tensor
+        attn_mask = None
+    is_fused = may_fuse and _has_kernel(query, key, value, attn_mask, is_causal, enable_gqa)
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        # Every kernel takes an additive mask, so a real call makes a copy of this size too.
+        attn_mask = attn_mask.to(query.dtype) if is_fused else _additive(attn_mask, query.dtype)
+    if is_fused:
+        return _Attention.apply(query, key, value, attn_mask)[0]
+    operands = query, key, value, attn_mask
+    if not _torch.under_functorch():
+        _attention_shape(None, *(getattr(part, "fx_layout", None) for part in operands))  # type: ignore[arg-type]
+    return _written_out(*operands, dropout_p, is_causal, scale)
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=dtype))
+
+
+def _written_out(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """Attend in plain operators, in float32 at least, with the whole score matrix."""
+    dtype = query.dtype
+    wide = [part.float() if dtype in _HALVES else part for part in (query, key, value)]
+    root = abs(query.shape[-1] ** -0.5 if scale is None else scale) ** 0.5
+    query, key, value = wide[0] * root, wide[1], wide[2]
+    if is_causal:
+        mask = _additive(torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril(), dtype)
+    if min(query.dim(), key.dim()) > 2 and 1 < key.shape[-3] < query.shape[-3]:
+        group = query.shape[-3] // key.shape[-3]
+        key, value = (part.repeat_interleave(group, -3) for part in (key, value))
+    scores = query @ (key.transpose(-2, -1) * root)
+    if mask is not None:
+        scores = scores + mask if _torch.under_functorch() else scores.add_(mask)
+    scores = _torch.safe_softmax(scores, -1)
+    if dropout_p:
+        scores = torch.native_dropout(scores, dropout_p, True)[0]
+    _weights = scores.to(dtype)  # torch returns these too, and then drops them
+    return (scores @ value).to(dtype)
+
+
+def jagged_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Attend within each sequence of jagged tensors."""
+    sequences = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    outputs = [attend(*(part[None] for part in parts), *args, **kwargs)[0] for parts in sequences]
+    rows = torch.cat([output.transpose(0, 1) for output in outputs])
+    return torch.nested.nested_tensor_from_jagged(rows, query.offsets()).transpose(1, 2)
+
+
+def flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
+    output, log_sums = _Attention.apply(query, key, value, None)
+    return output, log_sums, log_sums.detach()
