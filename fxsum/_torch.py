@@ -285,8 +285,16 @@ def saved_by(node: Any) -> list[Any]:
 safe_softmax: Callable[[Tensor, int], Tensor] = torch._safe_softmax
 
 
-def push_saved_tensor_hooks(pack: Any, unpack: Any) -> None:
-    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+ACCUMULATING = 2**64 - 1  # the number of every node that adds to a leaf's gradient
+OPTIMIZER_HOOKS = (
+    sys.modules["torch.optim.optimizer"],
+    "_global_optimizer_pre_hooks",
+    "_global_optimizer_post_hooks",
+)
+
+
+def is_checkpoints_hook(pack: object) -> bool:
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
 
 
 def pop_saved_tensor_hooks() -> None:

@@ -43,7 +43,11 @@ def analyze(
         mode: "eval" for an inference call; "train" for a forward and a backward pass.
         dtype: as if the model and its floating inputs had been cast to it.
         autocast: as if under `torch.autocast("cuda", dtype)`.
-        optimizer: "sgd", "adam", "adamw", or a function from parameters to an optimizer.
+        optimizer: a name such as "adamw", or a function from parameters to an optimizer.
+        loss: a function from the model's output to the loss, or an output's name.
+        accumulation: the micro-batches for each optimizer step.
+        checkpointing: True to recompute each repeated block in the backward pass.
+        lora: the rank of adapters on every linear layer, with all else frozen.
         devices, sharding: a count, and "ddp", "zero1", "zero2" or "fsdp", for one device's share.
         context: the tokens already in the cache, which makes the call a decoding step.
 

@@ -20,7 +20,8 @@ OptimizerFactory: TypeAlias = Callable[[list["torch.nn.Parameter"]], "torch.opti
 # The options as a report keeps them: each as a word, a number, a bool or None.
 Settings: TypeAlias = Mapping[str, Any]
 
-OPTIMIZERS = ("sgd", "adam", "adamw")
+FUSED_OPTIMIZERS = ("sgd", "adam", "adamw", "adamw8bit")
+OPTIMIZERS = (*FUSED_OPTIMIZERS, "adamw-foreach", "adafactor", "muon")
 SHARDINGS = ("ddp", "zero1", "zero2", "fsdp")
 
 
@@ -68,6 +69,19 @@ def _optimizer(option: str, value: Any) -> Any:
     return value if callable(value) else _one_of(OPTIMIZERS, option, value, more)
 
 
+def _loss(option: str, value: Any) -> Any:
+    if not (callable(value) or (isinstance(value, str) and value)):
+        expected = "a function from the model's output to the loss, or an output's name"
+        raise bad_option(option, value, "is no loss", expected)
+    return value
+
+
+def _flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise bad_option(option, value, "is not a flag", "True or False")
+    return value
+
+
 class AnalysisOptions(TypedDict, total=False):
     """The keywords of `analyze`, `summary` and `scaling`."""
 
@@ -97,6 +111,35 @@ class AnalysisOptions(TypedDict, total=False):
     optimizer: Annotated[
         "str | OptimizerFactory | None",
         Option(_optimizer, ", ".join(OPTIMIZERS), "NAME", needs_training=True),
+    ]
+    loss: Annotated[
+        str | Callable[[Any], Any] | None,
+        Option(_loss, "the output that is the loss", "NAME", needs_training=True),
+    ]
+    accumulation: Annotated[
+        int | None,
+        Option(
+            whole_number,
+            "micro-batches for each optimizer step",
+            "N",
+            default=1,
+            saved_as=int,
+            needs_training=True,
+        ),
+    ]
+    checkpointing: Annotated[
+        bool | None,
+        Option(
+            _flag,
+            "recompute each block in the backward pass",
+            default=False,
+            saved_as=bool,
+            needs_training=True,
+        ),
+    ]
+    lora: Annotated[
+        int | None,
+        Option(whole_number, "freeze the model, and add adapters of rank N", "N", saved_as=int),
     ]
     devices: Annotated[
         int | None,

@@ -14,7 +14,7 @@ from fxsum.costs.registry import Prices
 from fxsum.errors import FxsumError
 from fxsum.model.inputs import Arguments
 from fxsum.model.subject import runnable
-from fxsum.options import AnalysisOptions, settings_of
+from fxsum.options import OPTIONS, AnalysisOptions, settings_of
 from fxsum.report import Report
 from fxsum.tracing.attempts import hint_for, traced
 from fxsum.tracing.export import graph_module
@@ -45,6 +45,8 @@ def annotated_trace(
         raise too_deep() from None
     annotate(trace, prices)
     if trace.failure is not None and arguments is not None:
+        if getattr(trace.failure.error, "option", None) in OPTIONS:
+            raise trace.failure.error  # the option is at fault, and not the model
         error = trace_error(entry, trace, hint_for(entry, arguments, conditions, trace.failure))
         error.partial = Report(assemble(trace, settings_of(options)))
         raise error

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import weakref
+from collections import Counter
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -100,6 +101,69 @@ class LiveStorage(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         self.add(result)
         return result
+
+
+class LiveStep(TorchDispatchMode):
+    """The storages alive at the peak of a real step, by kind. Set `phase` as the step goes on."""
+
+    def __init__(self, model, optimizer, *inputs):
+        super().__init__()
+        self.phase, self.model, self.optimizer = "forward", model, optimizer
+        self.alive, self.numbers, self.kinds = {}, weakref.WeakKeyDictionary(), []
+        self.live, self.high = 0, (0, "", {})
+        self.add([*model.parameters(), *model.buffers()], "weights")
+        self.add(list(optimizer.state.values()), "optimizer_state")
+        self.add(inputs, "activations")
+
+    def add(self, value, kind):
+        for leaf in filter(torch.is_tensor, tree_leaves(value)):
+            if (storage := leaf.untyped_storage()) not in self.numbers:
+                number = self.numbers[storage] = len(self.kinds)
+                self.kinds.append(kind)
+                self.alive[number] = storage.nbytes()
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self.free, number)
+        if self.live > self.high[0]:
+            self.high = self.live, self.phase, dict(self.alive)
+
+    def free(self, number):
+        self.live -= self.alive.pop(number)
+
+    def mark_gradients(self):
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                self.kinds[self.numbers[parameter.grad.untyped_storage()]] = "gradients"
+
+    def parts(self):
+        found = Counter()
+        for number, nbytes in self.high[2].items():
+            found[self.kinds[number]] += nbytes
+        return found
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        is_recomputed = self.phase == "backward" and torch.is_grad_enabled()
+        self.add(
+            result, "activations" if self.phase == "forward" or is_recomputed else "temporaries"
+        )
+        return result
+
+
+def real_step_peak(model, loss, optimizer, *inputs, micro_batches=1):
+    """Take two real steps on `loss(model)`, and return the second one's tracker."""
+    for _ in range(2):
+        tracker = LiveStep(model.train(), optimizer, *inputs)
+        with plain_kernels(), tracker:
+            for _ in range(micro_batches):
+                tracker.phase = "forward"
+                value = loss(model)
+                tracker.phase = "backward"
+                value.backward()
+                tracker.mark_gradients()
+            tracker.phase = "optimizer"
+            optimizer.step()
+            optimizer.zero_grad()
+    return tracker
 
 
 def _autocast(dtype):

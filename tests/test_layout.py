@@ -18,6 +18,7 @@ LAYERS = [
     "dag",
     "fake",
     "model shape_prop",
+    "what_if",
     "tracing",
     "costs memory",
     "assembly",

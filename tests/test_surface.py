@@ -24,6 +24,7 @@ RETURNED = [
     loaders.Built,
     records.Note,
     records.Peak,
+    records.StepPeak,
     records.Totals,
     records.Training,
 ]

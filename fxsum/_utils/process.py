@@ -16,6 +16,7 @@ import random
 import sys
 import threading
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
 from types import FrameType
@@ -50,6 +51,7 @@ class _Thread(threading.local):
     is_quiet = keeps_random_state = pretends_gpu = False
     launch: Callable[..., Any] | None = None
     on_autocast_left: Callable[[], None] | None = None
+    optimizer_hooks: tuple[Callable[..., Any], ...] = ()
     generators: Generators | None = None  # those that it draws from, if not the global ones
 
     def match(self, message: str) -> bool:
@@ -295,6 +297,28 @@ def autocast_followed(on_left: Callable[[], None], undo: Undo) -> None:
     """Make this thread's `torch.autocast` for the CPU or for CUDA set the flags of both."""
     set_attribute(undo, _thread, "on_autocast_left", on_left)
     _autocast_mirrored(undo)
+
+
+@shared
+def _optimizers_hooked(undo: Undo) -> None:
+    from fxsum import _torch
+
+    def call_hook(which: int, *args: Any) -> Any:
+        return _thread.optimizer_hooks[which](*args) if _thread.optimizer_hooks else None
+
+    home, *names = _torch.OPTIMIZER_HOOKS
+    for which, name in enumerate(names):
+        # A new table, as another thread's optimizer may be walking the old one.
+        hooks = ChainMap(getattr(home, name), {"fxsum": partial(call_hook, which)})
+        set_attribute(undo, home, name, hooks)
+
+
+def optimizer_steps_watched(
+    before: Callable[..., Any], after: Callable[..., Any], undo: Undo
+) -> None:
+    """Call two hooks around each step that any optimizer takes in this thread."""
+    set_attribute(undo, _thread, "optimizer_hooks", (before, after))
+    _optimizers_hooked(undo)
 
 
 def launches_taken_by(launch: Callable[..., Any], undo: Undo) -> None:

@@ -9,7 +9,7 @@ from fxsum.assembly.notes import notes_of
 from fxsum.costs.experts import inactive_params
 from fxsum.dag.graph import Edge, graph_of
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import ModuleCall, Node, NodeKind, TensorInfo, Training
+from fxsum.dag.records import ModuleCall, Node, NodeKind, TensorInfo
 from fxsum.memory.cache import cache_outputs
 from fxsum.memory.peak import forward_peak, highs, resident_bytes
 from fxsum.memory.training import step_memory
@@ -146,10 +146,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
     edges = _edges(trace)
     _add_parameter_nodes(trace, nodes, edges)
     calls = _calls_with_implied(trace, nodes)
-    training = None
-    if trace.step is not None:
-        memory = step_memory(trace, trace.step, forward_highs, settings)
-        training = Training(0, 0, 0, *memory)
+    training, profile = step_memory(trace, trace.step, settings) if trace.step else (None, ())
     return Measurements(
         name=trace.name,
         settings=settings,
@@ -162,4 +159,5 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         tokens=_tokens(trace, bool(settings["context"])),
         peak=forward_peak(trace, forward_highs, is_cache) if trace.calls else None,
         step=training,
+        profile=profile,
     )

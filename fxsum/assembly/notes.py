@@ -12,6 +12,7 @@ from fxsum.tracing.trace import Finding, Trace
 
 # Layers that code often skips when they would do nothing.
 _NEEDLESS = (nn.Identity, nn.Dropout.__mro__[1])
+_NAMES_LISTED = 8
 # For each finding that needs a note: its code, whether it can change a figure, and its message.
 _NOTES: dict[Finding, tuple[str, bool, str]] = {
     "strays": (
@@ -126,6 +127,21 @@ def _idle(trace: Trace) -> Iterator[Note]:
             yield Note("unused", name, f"never used: {', '.join(unused[name])}.")
 
 
+def _untrained(trace: Trace) -> Iterator[Note]:
+    """Yield a note that names the trainable weights which got no gradient."""
+    if trace.step is None or not trace.step.loss:
+        return
+    names = [
+        weight.name
+        for resident, weight in trace.weights.items()
+        if weight.trainable and resident not in trace.step.gradients
+    ]
+    if names:
+        more = f" and {len(names) - _NAMES_LISTED:,} more" if names[_NAMES_LISTED:] else ""
+        listed = ", ".join(names[:_NAMES_LISTED]) + more
+        yield Note("no-gradient", "", f"the loss gives no gradient to {listed}.")
+
+
 def notes_of(trace: Trace) -> Iterator[Note]:
     """Yield the notes of an annotated trace, the inexact ones first."""
     if trace.failure is not None:
@@ -134,4 +150,5 @@ def notes_of(trace: Trace) -> Iterator[Note]:
     yield from _uncounted(trace)
     yield from _observed(trace)
     if trace.calls and trace.failure is None:
+        yield from _untrained(trace)
         yield from _idle(trace)

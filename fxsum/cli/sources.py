@@ -104,6 +104,7 @@ class Sources:
         self._announce("Importing torch")
         from fxsum.api import analyze
         from fxsum.loaders import build
+        from fxsum.loaders.inputs.labels import training_inputs
         from fxsum.loaders.libraries import quiet
 
         options = flags.chosen(given, flags.ANALYSIS_OPTIONS)
@@ -135,6 +136,8 @@ class Sources:
             kwargs = _with_one_new_token(kwargs, keeps_prompt=given.seq is not None)
         self._announce(f"Tracing {subject}")
         with nullcontext() if given.debug else quiet():
+            if given.mode and (labelled := training_inputs(model, args, kwargs)):
+                kwargs, options = labelled, {"loss": "loss"} | options
             report = analyze(model, args=args or None, kwargs=kwargs or None, **options)
         _check_spelling([key for key, _ in inputs if key], model, report)
         return report

@@ -21,7 +21,8 @@ def annotate(trace: Trace, prices: Prices) -> None:
             operation, prices
         )
         if operation.backward:
-            backward = [prices.of_all(step.operators) for step in operation.backward]
+            counted = (step for step in operation.backward if step.is_counted)
+            backward = [prices.of_all(step.operators) for step in counted]
             operation.backward_macs = sum(price.macs for price in backward)
             operation.backward_flops = sum(price.flops for price in backward)
             operation.uncounted += tuple(name for price in backward for name in price.uncounted)

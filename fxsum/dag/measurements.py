@@ -17,6 +17,7 @@ from fxsum.dag.records import (
     Node,
     Note,
     Peak,
+    StepPeak,
     Totals,
     Training,
     Weight,
@@ -51,6 +52,7 @@ class Measurements:
     tokens: int | None = None  # in the whole batch, for a language model
     peak: Peak | None = None
     step: Training | None = None  # read it as `training`
+    profile: tuple[StepPeak, ...] = ()  # the step's memory, as the highs of short stretches
 
     @cached_property
     def _attributes(self) -> list[Any]:

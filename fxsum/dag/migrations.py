@@ -11,9 +11,14 @@ _SETTINGS_OF_1 = ("mode", "dtype", "autocast", "optimizer", "devices", "sharding
 
 
 def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
-    """Give later options their defaults. Its edges, of one tensor each, are valid as they are."""
+    """Give later options their defaults, and leave empty what was not measured then."""
     later = {name: option.default for name, option in OPTIONS.items() if name not in _SETTINGS_OF_1}
-    return data | {"version": 2, "settings": later | data["settings"]}
+    return data | {
+        "version": 2,
+        "settings": later | data["settings"],
+        "training": data["training"] and {"peak": None, "loss": ""} | data["training"],
+        "profile": [],
+    }
 
 
 # From each version to the next.

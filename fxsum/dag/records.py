@@ -161,6 +161,30 @@ class Peak:
         return self.weights + self.buffers + self.inputs + self.activations + self.cache
 
 
+Phase = Literal["forward", "backward", "optimizer"]
+
+
+@dataclass(frozen=True, slots=True)
+class StepPeak:
+    """A high point of a training step's memory, and the bytes that are alive then."""
+
+    phase: Phase
+    module: str
+    weights: int  # buffers too
+    gradients: int
+    optimizer_state: int
+    activations: int  # what the forward pass made or was given, and what is recomputed
+    temporaries: int  # all else of the backward pass and of the optimizer
+
+    @property
+    def total(self) -> int:
+        held = self.weights + self.gradients + self.optimizer_state
+        return held + self.activations + self.temporaries
+
+
+STEP_KINDS = ("weights", "gradients", "optimizer_state", "activations", "temporaries")
+
+
 @dataclass(frozen=True, slots=True)
 class Training:
     """One training step. With several devices the bytes are an estimate of one device's."""
@@ -172,3 +196,5 @@ class Training:
     grad_bytes: int
     optimizer_bytes: int
     peak_bytes: int
+    peak: StepPeak | None = None  # a report that fxsum 0.1 saved has neither this nor `loss`
+    loss: str = ""  # in words

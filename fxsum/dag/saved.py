@@ -19,6 +19,7 @@ from fxsum.dag.records import (
     Node,
     Note,
     Peak,
+    StepPeak,
     TensorInfo,
     Training,
     Weight,
@@ -62,6 +63,7 @@ def to_data(measurements: Measurements) -> Json:
         "tokens": measurements.tokens,
         "peak": measurements.peak and asdict(measurements.peak),
         "training": measurements.training and asdict(measurements.training),
+        "profile": [asdict(high) for high in measurements.profile],
         "notes": [asdict(note) for note in measurements.notes],
         "modules": [module._asdict() for module in measurements.modules.values()],
         "weights": [weight._asdict() for weight in measurements.weights],
@@ -217,6 +219,7 @@ def _from_data(data: Json) -> Measurements:
         tokens=entry("tokens", int | None),
         peak=entry("peak", Peak | None),
         step=entry("training", Training | None),
+        profile=entry("profile", tuple[StepPeak, ...]),
     )
     _check_modules(measurements)
     _check_calls(measurements)

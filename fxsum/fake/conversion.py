@@ -95,6 +95,10 @@ class Converter:
                 self.resident(carried, cast=isinstance(carried, nn.Parameter))
         return fake
 
+    def residents(self) -> list[Fake]:
+        """List the fakes of all weights and constants so far."""
+        return [fake for _, fake in self._resident.values()]
+
     def make(self, tensor: Tensor, timeline: Timeline | None, cast: bool = True) -> Fake:
         if isinstance(tensor, Fake):  # left over from an earlier trace
             with suppress(FxsumError):

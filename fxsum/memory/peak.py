@@ -30,7 +30,7 @@ def forward_peak(trace: Trace, highs: Sequence[int], is_cache: Sequence[bool]) -
         module, last = trace.calls[top.call].module, top.number
         moment = trace.levels.index(max(highs), top.start)
     alive: Counter[str] = Counter()
-    for block, nbytes in trace.timeline[:moment]:
+    for block, nbytes in trace.activity[:moment]:
         alive[trace.callers_blocks.get(block, "own")] += nbytes
     returned = (port.operand for port, flag in zip(trace.outputs, is_cache, strict=True) if flag)
     made = (operand for operand in returned if len(trace.inputs) <= operand.born <= last)

@@ -1,33 +1,30 @@
-"""The memory of a training step: gradients, the optimizer's state, and one device's share."""
+"""The memory of a training step: what is alive at each moment, by kind."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from math import ceil
 from typing import NamedTuple
 
 from torch import nn
 
-from fxsum.dag.records import Weight
+from fxsum.dag.records import Phase, StepPeak, Training, Weight
 from fxsum.memory.peak import resident_bytes
 from fxsum.options import Settings
 from fxsum.tracing.trace import Step, Trace
 
-# What each way of sharding splits between the devices.
-SHARDED = {
-    "ddp": (),
-    "zero1": ("optimizer",),
-    "zero2": ("optimizer", "grads"),
-    "fsdp": ("optimizer", "grads", "weights"),
-}
+_PROFILE_POINTS = 600
+_GRADIENTS, _STATE, _ACTIVATIONS, _TEMPORARIES = range(4)
 
 
-class StepMemory(NamedTuple):
-    param_bytes: int
-    grad_bytes: int
-    optimizer_bytes: int
-    peak_bytes: int
+class _Stretch(NamedTuple):
+    """The events of the timeline during which one operation ran."""
+
+    start: int
+    stop: int
+    phase: Phase
+    module: str
 
 
 def _share(nbytes: int, shape: tuple[int, ...], devices: int) -> int:
@@ -51,29 +48,88 @@ def _gathered_bytes(trace: Trace, weights: Iterable[Weight]) -> int:
     return outside + sum(nbytes for _, nbytes in units.most_common(2))
 
 
-def step_memory(trace: Trace, step: Step, highs: Sequence[int], settings: Settings) -> StepMemory:
-    """Work out one device's bytes in a training step. `highs` are those of the forward pass."""
-    sharded, devices = SHARDED[settings["sharding"] or "ddp"], settings["devices"]
+def _stretches(trace: Trace, step: Step) -> list[_Stretch]:
+    """List the recorded parts of the timeline in order."""
+    found = [_Stretch(start, stop, "optimizer", "") for start, stop in step.updates]
+    for operation in trace.operations:
+        found += [
+            _Stretch(part.start, part.stop, "backward", operation.module)
+            for part in operation.backward
+        ]
+    first_backward = min((start for start, *_ in found), default=len(trace.timeline))
+    for operation in trace.operations:
+        # A step function's own work between its backward pass and its optimizer, such as clipping.
+        is_late = operation.start > first_backward and not (operation.call or operation.backward)
+        phase: Phase = "optimizer" if is_late else "forward"
+        found.append(_Stretch(operation.start, operation.stop, phase, operation.module))
+    return sorted(found, key=lambda stretch: stretch[:2])
+
+
+def _highs(trace: Trace, step: Step, weights: int, shed: dict[int, int]) -> Iterator[StepPeak]:
+    """Yield the high point of each stretch. `shed` is what other devices take of a gradient."""
+    timeline, alive, position = trace.timeline, [0, 0, 0, 0], 0
+    kinds = dict.fromkeys(step.recomputed_blocks, _ACTIVATIONS)
+    kinds |= dict.fromkeys(step.gradient_blocks, _GRADIENTS)
+    kinds |= dict.fromkeys(step.state_blocks, _STATE)  # which counts throughout, in `state_bytes`
+    leaving: list[int] = []
+
+    def advance(stop: int, new_kind: int) -> list[int]:
+        nonlocal position
+        high, rise, most = alive.copy(), 0, 0
+        for block, nbytes in timeline[position:stop]:
+            kind = kinds.setdefault(block, new_kind)
+            if kind == _STATE:
+                continue
+            if block in shed and nbytes > 0:
+                leaving.append(block)
+            elif block in shed and block not in leaving:
+                nbytes += shed[block]
+            alive[kind] += nbytes
+            rise += nbytes
+            if rise > most:
+                high, most = alive.copy(), rise
+        position = max(position, stop)
+        while leaving:
+            alive[_GRADIENTS] -= shed[leaving.pop()]
+        return high
+
+    for start, stop, phase, module in _stretches(trace, step) or [_Stretch(0, 0, "forward", "")]:
+        new_kind = _ACTIVATIONS if phase == "forward" else _TEMPORARIES
+        advance(start, new_kind)
+        gradients, _, activations, temporaries = advance(stop, new_kind)
+        yield StepPeak(
+            phase, module, weights, gradients, step.state_bytes, activations, temporaries
+        )
+
+
+def _thinned(highs: list[StepPeak], totals: list[int]) -> tuple[StepPeak, ...]:
+    """Keep the highest of every few, so that a chart of them still has the peak."""
+    width = ceil(len(highs) / _PROFILE_POINTS)
+    groups = (range(at, min(at + width, len(highs))) for at in range(0, len(highs), width))
+    return tuple(highs[max(group, key=totals.__getitem__)] for group in groups)
+
+
+def step_memory(
+    trace: Trace, step: Step, settings: Settings
+) -> tuple[Training, tuple[StepPeak, ...]]:
+    """Work out one device's bytes in a training step, and their profile over time."""
+    devices, sharding = settings["devices"], settings["sharding"]
     weights = [weight for weight in trace.weights.values() if not weight.is_buffer]
-
-    def share(what: str, nbytes: int, shape: tuple[int, ...]) -> int:
-        return _share(nbytes, shape, devices) if what in sharded else nbytes
-
-    param_bytes = sum(share("weights", weight.nbytes, weight.shape) for weight in weights)
-    own = {grad.block: share("grads", grad.nbytes, grad.shape) for grad in step.gradients}
-    grad_bytes = sum(own[grad.block] for grad in step.gradients)
-    # Other devices take over their shares of a gradient once the operation that made it is over.
-    shed = sorted((grad.block, grad.nbytes - own[grad.block]) for grad in step.gradients)[::-1]
-    high, gone = max(highs, default=0), 0
-    spans = (part[1:] for operation in trace.operations for part in operation.backward)
-    for start, stop in sorted(spans):
-        while shed and shed[-1][0] < start:
-            gone += shed.pop()[1]
-        high = max(high, max(trace.levels[start : stop + 1]) - gone)
-    optimizer_bytes = sum(
-        count * share("optimizer", tensor.nbytes, tensor.shape)
-        for tensor, count in step.optimizer_state
+    splits = devices if sharding == "fsdp" else 1
+    param_bytes = sum(_share(weight.nbytes, weight.shape, splits) for weight in weights)
+    gathered = _gathered_bytes(trace, weights) if splits > 1 else 0
+    splits = devices if sharding in ("zero2", "fsdp") else 1
+    gradients = step.gradients.values()
+    kept = [_share(gradient.nbytes, gradient.shape, splits) for gradient in gradients]
+    shed = {
+        gradient.block: gradient.nbytes - share
+        for gradient, share in zip(gradients, kept, strict=True)
+        if share < gradient.nbytes
+    }
+    highs = list(_highs(trace, step, param_bytes + gathered + resident_bytes(trace)[1], shed))
+    totals = [high.total for high in highs]
+    peak = highs[totals.index(max(totals))]
+    training = Training(
+        0, 0, 0, param_bytes, sum(kept), step.state_bytes, peak.total, peak, step.loss
     )
-    gathered = _gathered_bytes(trace, weights) if "weights" in sharded and devices > 1 else 0
-    peak = param_bytes + gathered + resident_bytes(trace)[1] + optimizer_bytes + high
-    return StepMemory(param_bytes, grad_bytes, optimizer_bytes, peak)
+    return training, _thinned(highs, totals)

@@ -40,6 +40,8 @@ from fxsum.spec import Spec
 
 _CONTAINERS = (list, dict, set, deque)
 _LEAVES = (Tensor, Spec)
+# What a function may refer to, and must not reach the original of.
+_STATEFUL = (nn.Module, nn.Parameter, torch.optim.Optimizer, torch.amp.GradScaler)
 _CALLABLES = (FunctionType, MethodType, partial)
 _CONSTANTS = (
     type,
@@ -83,12 +85,14 @@ def _is_unique(member: object) -> bool:
 
 
 def _holds_weights(value: Any) -> bool:
+    if type(value) is weakref.ref:
+        value = value()
     if isinstance(value, dict):
         value = list(value.values())
     elif not isinstance(value, list | tuple) and is_plain_object(value):
         value = [value, *attributes_of(value).values()]
     items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, nn.Module | nn.Parameter) for item in items)
+    return any(isinstance(item, _STATEFUL) for item in items)
 
 
 class Copier:
@@ -147,7 +151,7 @@ class Copier:
             return self._callable(value, is_hook=False)
         if kind is weakref.ref:
             target = value()
-            is_copied = isinstance(target, Tensor | nn.Module | dict)
+            is_copied = isinstance(target, (Tensor, dict, *_STATEFUL))
             return weakref.ref(self._of(target)) if is_copied else value
         if is_plain_object(value) and kind not in _WEAK_CONTAINERS:
             if is_sentinel(value, self._files):
@@ -311,16 +315,22 @@ class Copier:
         if (original.__module__ or "").startswith("torch.") and not original.__closure__:
             return original
 
+        code, space = original.__code__, original.__globals__
+        helpers = {original}
+
         def is_model(value: Any) -> bool:
             if type(value) in ATOMS or isinstance(value, type | ModuleType):
                 return False
             if is_hook and (isinstance(value, _CONTAINERS) or is_plain_object(value)):
                 return True
+            if type(value) is FunctionType and value.__globals__ is space and value not in helpers:
+                helpers.add(value)  # one of the same file may refer to the model in turn
+                if any(is_model(space.get(name)) for name in _global_names(value.__code__)):
+                    return True
             is_bound = isinstance(getattr(value, "__self__", None), nn.Module)
             is_handle = isinstance(value, RemovableHandle)
             return is_bound or is_handle or id(value) in self._copies or _holds_weights(value)
 
-        code, space = original.__code__, original.__globals__
         names = [name for name in _global_names(code) if name in space and is_model(space[name])]
         cells = list(original.__closure__ or ())
         if not (names or cells or original.__defaults__):

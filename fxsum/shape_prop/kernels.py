@@ -24,8 +24,9 @@ from fxsum.fake.tensor import Fake
 from fxsum.fake.wrappers import stored_bytes
 from fxsum.shape_prop import (
     checks,
+    list_shapes,  # noqa: F401  (it adds to the rules)
     shapes,
-    view_shapes,  # noqa: F401  (it adds to the rules)
+    view_shapes,  # noqa: F401
 )
 from fxsum.shape_prop.effects import apply, outputs_of
 from fxsum.shape_prop.pairs import may_follow_values, pairs_in

@@ -45,6 +45,7 @@ class BackwardStep(NamedTuple):
     operators: tuple[Call, ...]
     start: int
     stop: int
+    is_counted: bool  # summing the loss and adding up gradients are not the model's own work
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +16,13 @@ from fxsum import _torch
 from fxsum._utils.frames import failing_place
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.process import host_random_state
-from fxsum.errors import FxsumError
+from fxsum.errors import FxsumError, named
 from fxsum.model.inputs import Arguments
 from fxsum.spec import Spec, as_dtype
 from fxsum.tracing.decoding import decode
-from fxsum.tracing.losses import RealLeaf
 from fxsum.tracing.overrides.fused import SecondDerivative
 from fxsum.tracing.run import Conditions, Run
+from fxsum.tracing.step.losses import RealLeaf
 from fxsum.tracing.trace import Failure, Observation, Port, Trace
 
 _CHECKS_A_DTYPE = re.compile(r"dtype|float|\bint|long|bool|ind(ex|ices)", re.IGNORECASE)
@@ -40,8 +40,10 @@ def traced(
         return Run(model, conditions).finish()
     random_state, context = host_random_state(), conditions.options["context"] or 0
     trace, conditions = _corrected(model, arguments, conditions, backward)
-    if trace.saw("grew"):
-        conditions = replace(conditions, warms_up=True)
+    if trace.saw("stepped"):
+        _refuse_changes_to_a_step(conditions.options)
+    if trace.saw("grew") or trace.saw("stepped"):
+        conditions = replace(conditions, warms_up=True, is_under_way=trace.saw("stepped"))
         trace = _attempt(model, arguments, conditions, backward)
     if trace.failure is None and context:
         trace = _attempt(model, arguments, conditions, context=context)
@@ -64,6 +66,16 @@ def traced(
                 trace, observations=(*trace.observations, Observation("guessed-values"))
             )
     return trace
+
+
+def _refuse_changes_to_a_step(options: Mapping[str, Any]) -> None:
+    if options["lora"] or options["accumulation"] > 1:
+        option = "lora" if options["lora"] else "accumulation"
+        raise FxsumError(
+            named(option) + " cannot change a function that calls backward() itself. Pass the "
+            "model instead, or write it into the function.",
+            option=option,
+        )
 
 
 def _attempt(

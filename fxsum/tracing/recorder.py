@@ -32,8 +32,6 @@ from fxsum.shape_prop.propagation import Propagator, Runner, TorchCall
 from fxsum.shape_prop.record import Record, operand_of
 from fxsum.shape_prop.values.reading import read
 from fxsum.shape_prop.values.replay import Values
-from fxsum.tracing.backward import BackwardLog
-from fxsum.tracing.losses import refuse_real_leaves
 from fxsum.tracing.overrides import (
     attention,
     sparse_gradients,
@@ -44,6 +42,8 @@ from fxsum.tracing.overrides import (
 from fxsum.tracing.overrides.autocast import Autocast, is_autocast_on
 from fxsum.tracing.readings import Readings
 from fxsum.tracing.scopes import Scopes
+from fxsum.tracing.step.backward import BackwardLog
+from fxsum.tracing.step.losses import named_outputs, refuse_real_leaves
 
 _PASS, _RECORD = Handling.PASS, Handling.RECORD
 _DETACH = torch.ops.aten.detach.default
@@ -86,6 +86,8 @@ class Recorder(_torch.FunctionMode):
         self.scopes = Scopes(self.kernels)
         self.readings: Readings = Readings(self.scopes)
         self.backward: BackwardLog | None = None  # in training
+        self.on_backward: Callable[[Any, Callable[[], Any]], None] | None = None  # the model's own
+        self.updates: list[Call] | None = None  # while an optimizer steps, its operators
         self.operators = _Operators(self._on_operator)
         self.autocast = Autocast(autocast)
         self.substitutes = substitutes.Substitutes(self._real)
@@ -123,6 +125,8 @@ class Recorder(_torch.FunctionMode):
         handling = function.handling
         if handling is Handling.READ:
             fake = self.converter.adopt(args[0])
+            if self.updates is not None and self._only_scales_an_update(function, fake):
+                return 1.0
             self.kernels.is_repeatable = False
             self.readings.operations.add(fake.fx_source)
             if (
@@ -141,10 +145,20 @@ class Recorder(_torch.FunctionMode):
             return take_over(self.converter.adopt(args[0]), self.converter.adopt(args[1]))
         if function.name == "backward":
             refuse_real_leaves(args[0], self.converter)
+            if self.on_backward and self.backward is not None and not self.backward.is_running:
+                outputs = (tensor for _, tensor in named_outputs(args[0]))
+                return self.on_backward(
+                    outputs, partial(self._unrecorded, function, types, args, kwargs)
+                )
         with self:
             if handling is Handling.OPEN:
                 return _torch.enter_function(function.callable, types, args, kwargs)
             return substitutes.run_control_flow(function.name, args, kwargs)
+
+    def _only_scales_an_update(self, function: Function, fake: Fake) -> bool:
+        """Whether an optimizer reads a number such as a norm, which is slow to compute."""
+        is_number = function.name in ("item", "float") and fake.is_floating_point()
+        return is_number and not self.kernels.values.is_cheap(fake, _INDICES_BYTES)
 
     def _redirect(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         tensor, *rest = args
@@ -156,6 +170,13 @@ class Recorder(_torch.FunctionMode):
         return function.callable(fake, *replaced(rest, Tensor, self.converter.adopt), **kwargs)
 
     def _run_function(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+        hooks = None if self.backward is None else self.backward.hooks_to_follow()
+        if hooks is None:
+            return self._run_substitute(function, args, kwargs)
+        with hooks:
+            return self._run_substitute(function, args, kwargs)
+
+    def _run_substitute(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         args, kwargs = on_the_cpu(function.name, args, kwargs)
         if not is_autocast_on():
             return self.substitutes.call(function, args, kwargs)
@@ -245,6 +266,8 @@ class Recorder(_torch.FunctionMode):
             return result
         if backward is not None:
             backward.charge(operators)
+        elif self.updates is not None:
+            self.updates += operators
         self._other_calls += 1
         if self._other_calls > limits.OTHER_CALLS:
             raise LimitReached(f"did not end within the limit of {limits.OTHER_CALLS:,} calls")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxsum import _torch
 from fxsum._utils import process
@@ -29,12 +29,13 @@ from fxsum.options import AnalysisOptions
 from fxsum.shape_prop.record import operand_of, record_of
 from fxsum.shape_prop.values.escaped import caches_cleared, escaped_value
 from fxsum.tracing.arguments import Inputs
-from fxsum.tracing.backward import BackwardLog
-from fxsum.tracing.losses import candidates, loss_of, refuse_real_leaves
-from fxsum.tracing.optimizers import optimizer_state
 from fxsum.tracing.recorder import FAILED_CALL, Recorder
 from fxsum.tracing.scopes import FAILED_MODULE, Scopes
-from fxsum.tracing.trace import Failure, Finding, Gradient, Observation, Port, Step, Trace
+from fxsum.tracing.step import losses
+from fxsum.tracing.step.training import TrainingStep
+from fxsum.tracing.step.updates import Updates
+from fxsum.tracing.trace import Failure, Finding, Observation, Port, Step, Trace
+from fxsum.what_if.changes import apply_what_ifs
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Conditions:
     is_unfused: bool = False  # attention and recurrent layers are written out
     hooks_saved_tensors: bool = True  # which torch.func forbids
     warms_up: bool = False  # a first call builds some of the model, and is not recorded
+    is_under_way: bool = False  # the function steps by itself, so a first call makes its state
     has_other_values: bool = False  # than ones, in the integer inputs that state none
     masks_cover_context: bool = True  # a state-space model's cover only the new tokens
 
@@ -72,7 +74,10 @@ class Run:
         self.recorder.checks_large_indices = conditions.checks_large_indices
         self.recorder.substitutes.is_unfused = conditions.is_unfused
         self.recorder.pretends_gpu = conditions.pretends_gpu
+        apply_what_ifs(self.subject, converter, options)
         self.inventory = Inventory(self.subject, converter)
+        self.updates = Updates(self.recorder)
+        self._training: TrainingStep | None = None
         self.inputs = Inputs(self.subject, self.recorder)
         self.inputs.has_other_values = conditions.has_other_values
         self.failure: Failure | None = None
@@ -80,7 +85,7 @@ class Run:
         self._result: Any = None
         self._outputs: list[Port] = []
         self._step: Step | None = None
-        self._lacks_loss = self._has_new_parameters = self._grew = False
+        self._has_stepped = self._has_new_parameters = self._grew = False
 
     def prepare(self, arguments: Arguments) -> Arguments:
         """Make the model ready to be called, and return the arguments with fake tensors."""
@@ -88,20 +93,40 @@ class Run:
         floating, corrected = self.inventory.first_dtype(), conditions.input_dtypes
         with recorder.scopes.muted(), torch.no_grad():
             recorder.with_modes(partial(subject.set_training, conditions.is_training))
-        if conditions.warms_up:
-            inputs = Inputs(subject, recorder)
-            self._warm_up(
-                inputs.copied(arguments, floating, corrected, conditions.arrays_as_tensors)
-            )
+
+        def copied(inputs: Inputs) -> Arguments:
+            return inputs.copied(arguments, floating, corrected, conditions.arrays_as_tensors)
+
+        if conditions.is_training:
+            self._training = TrainingStep(recorder, self.updates, conditions.options)
+        if conditions.warms_up and not conditions.is_under_way:
+            self._warm_up(copied(Inputs(subject, recorder)))
+        if conditions.is_under_way or (conditions.options["accumulation"] or 1) > 1:
+            self._earlier_step(copied(Inputs(subject, recorder)))
         for name, module in subject.modules.items():
             recorder.scopes.watch(name, module)
-        return self.inputs.copied(arguments, floating, corrected, conditions.arrays_as_tensors)
+        return copied(self.inputs)
 
     def _warm_up(self, arguments: Arguments) -> None:
         """Call the model once, unrecorded, and take what that builds as part of it."""
         subject = self.subject
         with self.failure_caught(), self.recorder.scopes.muted():
             self.call(torch.no_grad()(lambda: subject.entry(*arguments.args, **arguments.kwargs)))
+        self._adopt_built_weights()
+
+    def _earlier_step(self, arguments: Arguments) -> None:
+        """Run forward and backward unrecorded, for the gradients and the state that they leave."""
+        with self.recorder.scopes.muted():
+            with self.failure_caught():
+                self._run_entry(arguments)
+            if self.failure is None:
+                self._differentiate()
+        # The recorded call fails in the same way, and can say where.
+        self._result = self.failure = None
+        self._adopt_built_weights()
+
+    def _adopt_built_weights(self) -> None:
+        subject = self.subject
         subject.name_modules()
         for tensor in chain(subject.root.parameters(), subject.root.buffers()):
             if isinstance(tensor, Fake) and tensor.fx_storage.resident is None:
@@ -125,7 +150,7 @@ class Run:
             self.failure = Failure(error, module, *call)._replace(in_backward=in_backward)
 
     def _stand_ins(self) -> list[Change]:
-        changes: list[Change] = [self.recorder.autocast.follow_regions]
+        changes: list[Change] = [self.recorder.autocast.follow_regions, self.updates.watch]
         if self.conditions.needs_stand_ins:
             changes += [process.stand_ins, partial(process.launches_taken_by, self.recorder.launch)]
         if self.conditions.pretends_gpu:
@@ -156,30 +181,46 @@ class Run:
         self.inputs.add_to_graph(arguments)
         shapes = [port.operand.tensor.shape for port in self.inputs.ports]
         recorder.readings.images = sum(prod(shape[:-3]) for shape in shapes if len(shape) in (3, 4))
-        work = partial(subject.entry, *arguments.args, **arguments.kwargs)
-        if subject.entry is not subject.root:
-            work = partial(recorder.scopes.run, "", subject.entry, arguments.args, arguments.kwargs)
-        with self.failure_caught(), ExitStack() as stack:
-            if self.conditions.is_training:
-                log = recorder.backward = BackwardLog(recorder.kernels, recorder.scopes)
-                hooks = torch.autograd.graph.saved_tensors_hooks(
-                    lambda tensor: log.save(tensor, recorder.inside is not None), lambda kept: kept
-                )
-                if self.conditions.hooks_saved_tensors:
-                    stack.enter_context(hooks)
-                    log.own_hooks = _torch.saved_tensor_hooks()
-            self._result = self.call(work)
+        with self.failure_caught():
+            self._run_entry(arguments)
             self._grew = self._has_new_parameters and any(self._built_parameters())
-            if self.conditions.is_training:
-                refuse_real_leaves(self._result, recorder.converter)
-            seen: set[int] = set()
-            for path, tensor in tensors_by_path(self._result):
-                operand = operand_of(recorder.converter.adopt(tensor))
-                self._outputs.append(Port(path or "output", operand, id(tensor) in seen))
-                seen.add(id(tensor))
         if self.inventory.shapeless:
             self.inventory = Inventory(subject, recorder.converter)
         self._list_unregistered()
+
+    def _run_entry(self, arguments: Arguments) -> None:
+        """Call the model, and then the loss if one is given. Only its result stays alive."""
+        recorder, subject, training = self.recorder, self.subject, self._training
+        call = partial(subject.entry, *arguments.args, **arguments.kwargs)
+        if subject.entry is not subject.root:
+            call = partial(recorder.scopes.run, "", subject.entry, arguments.args, arguments.kwargs)
+        loss = subject.copier.copy(self.conditions.options["loss"])
+        outputs = self._outputs = []
+
+        def work() -> Any:
+            result = call()
+            outputs.extend(self._ports(result))
+            if isinstance(loss, str):
+                return losses.output_named(result, loss)
+            return result if loss is None else recorder.scopes.run_in_root(partial(loss, result))
+
+        with ExitStack() as stack:
+            if training is not None:
+                training.parameters, training.own_backward_ended = self.inventory.parameters, None
+                if self.conditions.hooks_saved_tensors:
+                    stack.enter_context(training.log.hooks(lambda: recorder.inside is not None))
+            self._result = self.call(work)
+        if training is not None:
+            losses.refuse_real_leaves(self._result, recorder.converter)
+            if callable(loss):
+                outputs.append(*self._ports({"loss": losses.checked_loss(self._result)}))
+
+    def _ports(self, result: Any) -> Iterator[Port]:
+        seen: set[int] = set()
+        for path, tensor in tensors_by_path(result):
+            operand = operand_of(self.recorder.converter.adopt(tensor))
+            yield Port(path or "output", operand, id(tensor) in seen)
+            seen.add(id(tensor))
 
     def _list_unregistered(self) -> None:
         """Add the parameters that the call used and no module lists, as those in a plain list."""
@@ -190,27 +231,51 @@ class Run:
                 call = record_of(next(iter(node.users))).call
                 self.inventory.add_unregistered(recorder.scopes.calls[call].module, parameter)
 
+    def _losses(self, training: TrainingStep) -> list[Tensor]:
+        """Return what the backward pass starts from, and tell the step what that is."""
+        given, ended = self.conditions.options["loss"], training.own_backward_ended
+        if given is not None:
+            name = getattr(given, "__name__", type(given).__name__).replace(
+                "<lambda>", "a function"
+            )
+            training.loss = f"the output {given}" if isinstance(given, str) else f"given by {name}"
+            return [losses.checked_loss(self._result)]
+        found = losses.default_losses(self._result)
+        if ended is not None:
+            # A module may differentiate on the way to its output. A step function is done.
+            is_done = self.updates.optimizers or self.subject.entry is not self.subject.root
+            later = [item for item in found if getattr(item[1], "fx_source", -1) >= ended]
+            if is_done or not later:
+                self._has_stepped = True
+                return []
+            found = later
+        training.loss = losses.described(found)
+        return [tensor for _, tensor in found]
+
+    def _differentiate(self) -> None:
+        training = self._training
+        assert training is not None
+        training.parameters = self.inventory.parameters
+        outputs = (tensor for _, tensor in losses.named_outputs(self._result))
+        work = partial(training.backward, outputs, self._losses(training))
+        with self.failure_caught(in_backward=True):
+            run_with(self._stand_ins(), partial(self.recorder.with_modes, work))
+
     def backward(self) -> None:
         """Run the backward pass of a training step, and step its optimizer."""
-        recorder, log = self.recorder, self.recorder.backward
-        assert log is not None
-        log.begin(candidates(self._result))
-        with self.failure_caught(in_backward=True):
-            changes = self._stand_ins()
-            loss = loss_of(self._result)
-            self._lacks_loss = loss is None
-            if loss is not None and recorder.kernels.node > len(self.inputs.ports):
-                run_with(changes, partial(recorder.with_modes, partial(_differentiate, loss, log)))
-        log.end()
+        training, optimizer = self._training, self.conditions.options["optimizer"]
+        assert training is not None
+        self._differentiate()
+        if self.failure is None and optimizer:
+            tables = {
+                module.weight.shape
+                for module in self.subject.modules.values()
+                if isinstance(module, nn.Embedding)
+            }
+            update = partial(training.update, optimizer, tables)
+            run_with(self._stand_ins(), partial(self.recorder.with_modes, update))
         if self.failure is None:
-            parameters, optimizer = self.inventory.parameters, self.conditions.options["optimizer"]
-            gradients = [
-                Gradient(grad.fx_layout.shape, _bytes_of(grad), grad.fx_storage.block)
-                for parameter in parameters
-                if isinstance(grad := parameter.grad, Fake)
-            ]
-            state = optimizer_state(recorder, parameters, optimizer) if optimizer else []
-            self._step = Step(gradients, state)
+            self._step = training.finish()
 
     def _observations(self) -> Iterator[Observation]:
         state, subject = self.recorder.converter.state, self.subject
@@ -228,7 +293,8 @@ class Run:
             "sharded": subject.copier.is_sharded,
             "invented": self.recorder.kernels.values.gave_invented,
             "grew": self._grew,
-            "no-loss": self._lacks_loss,
+            "no-loss": self._step is not None and not self._step.loss,
+            "stepped": self._has_stepped,
         }
         yield from (Observation(finding) for finding, is_seen in flags.items() if is_seen)
         left = self.recorder.readings.first_array
@@ -264,27 +330,9 @@ class Run:
         # Break the cycles, as the garbage collector takes twice as long to free the rest.
         for module in subject.modules.values():
             Scopes.unwatch(module)
-        for holder in (recorder.kernels, recorder, subject, self):
+        for holder in (recorder.kernels, recorder, self.updates, subject, self):
             vars(holder).clear()
         return trace
-
-
-def _bytes_of(gradient: Fake) -> int:
-    parts = gradient.fx_storage.parts
-    return (
-        sum(part.fx_layout.info.nbytes for part in parts) if parts else gradient.fx_storage.nbytes
-    )
-
-
-def _differentiate(loss: Tensor, log: BackwardLog) -> None:
-    with torch.enable_grad():
-        if loss.is_complex():
-            loss = torch.view_as_real(loss.resolve_conj())
-        if loss.dim():
-            log.is_counting = False
-            loss = loss.sum()
-            log.is_counting = True
-        torch.autograd.backward(loss)
 
 
 def _in_plain_containers(value: Any) -> Any:

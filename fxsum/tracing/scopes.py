@@ -110,10 +110,19 @@ class Scopes:
                 _nested(result), False, type(result) is not Fake and isinstance(result, Mapping),
             )  # fmt: skip
 
+    def run_in_root(self, work: Callable[[], Any]) -> Any:
+        """Call `work` as a last part of the root's call, which is over."""
+        if self.is_muted:
+            return work()
+        self.current = 0
+        try:
+            return work()
+        finally:
+            self.current, self.calls[0] = -1, self.calls[0]._replace(stop=self._kernels.node)
+
     def begin_backward(self) -> None:
-        self._last_nodes = {
-            call.module: call.stop - 1 for call in self.calls[1:] if call.stop > call.start
-        }
+        ended = filter(None, self.calls[1:])
+        self._last_nodes = {call.module: call.stop - 1 for call in ended if call.stop > call.start}
 
     def end_backward(self) -> None:
         self._last_nodes = None

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 
 from torch import fx
 
-from fxsum.dag.records import ModuleCall, ModuleInfo, TensorInfo, Weight
+from fxsum.dag.records import ModuleCall, ModuleInfo, Weight
+from fxsum.fake.history import Call
 from fxsum.fake.storage import Resident
 from fxsum.shape_prop.record import Operand, Record
 
@@ -27,6 +28,7 @@ Finding = Literal[
     "offloaded",
     "sharded",
     "no-loss",
+    "stepped",  # the traced function stepped an optimizer of its own, or left gradients behind
     "out-of-range",
     "unregistered",
     "arrays",  # an input is a NumPy array
@@ -71,8 +73,15 @@ class Gradient(NamedTuple):
 class Step(NamedTuple):
     """What a training step has besides its forward pass."""
 
-    gradients: Sequence[Gradient]
-    optimizer_state: Sequence[tuple[TensorInfo, int]]  # each tensor, and how many are like it
+    loss: str  # in words
+    gradients: Mapping[Resident | None, Gradient]  # by their weights
+    gradient_blocks: frozenset[int]  # of the timeline, as the next two
+    recomputed_blocks: frozenset[int]
+    state_blocks: frozenset[int]
+    state_bytes: int  # all of the optimizers' state, which is there throughout the step
+    updates: Sequence[tuple[int, int]]  # the parts of the timeline in which an optimizer stepped
+    update_operators: tuple[Call, ...]
+    fused_bytes: tuple[int, int]  # of the weights and of the state that a fused optimizer updates
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +136,16 @@ class Trace:
 
     @cached_property
     def levels(self) -> list[int]:
-        """The bytes on the timeline that are alive before each event, and after the last."""
-        return list(accumulate([nbytes for _, nbytes in self.timeline], initial=0))
+        """The bytes of `activity` that are alive before each event, and after the last."""
+        return list(accumulate([nbytes for _, nbytes in self.activity], initial=0))
+
+    @cached_property
+    def activity(self) -> Sequence[tuple[int, int]]:
+        """The timeline, with no bytes for gradients and the optimizer's state."""
+        if self.step is None:
+            return self.timeline
+        others = self.step.gradient_blocks | self.step.state_blocks
+        return [(block, 0 if block in others else nbytes) for block, nbytes in self.timeline]
 
     def saw(self, finding: Finding) -> bool:
         return any(observation.finding == finding for observation in self.observations)

@@ -25,7 +25,8 @@ def _vision(name, size=64, **options):
 
 def _vit():
     sizes = {"num_layers": 3, "num_heads": 4, "hidden_dim": 64, "mlp_dim": 128}
-    return _vision("VisionTransformer", image_size=64, patch_size=4, **sizes)
+    model, x = _vision("VisionTransformer", image_size=64, patch_size=4, **sizes)
+    return model.bfloat16(), x.bfloat16()  # CUDA's float32 kernel lays its output out otherwise
 
 
 def _llama(**checkpointing):

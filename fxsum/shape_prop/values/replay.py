@@ -219,7 +219,8 @@ class Values:
         """Whether a tensor is small, and only a few steps from known values."""
         trail = [fake.fx_storage.contents[0]]
         for step in trail:
-            if len(trail) > _CHEAP_STEPS or not step.known or _cost(step) > most_bytes:
+            is_long = len(trail) + len(step.reads) > _CHEAP_STEPS
+            if is_long or not step.known or _cost(step) > most_bytes:
                 return False
             trail += [earlier for earlier, _ in step.reads]
         return 0 < fake.fx_layout.span <= most_bytes

@@ -42,8 +42,10 @@ def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: A
         raise Mismatch(f"cannot add a mask of {mask} to scores of {format_shape(scores)}")
     if mask is not None and mask.dtype not in (query.dtype, torch.float32):
         raise Mismatch(f"needs a mask of bool or {query.info.dtype}, and got {mask}")
-    # The fused kernels lay the output out as the query is.
+    # The flash kernel lays the output out as the query is, and the other with tokens before heads.
     order = like(query).order if len(rows) == len(query.shape) - 1 else None
+    if len(rows) == 3 and (mask is not None or query.dtype not in _HALVES):
+        order = (3, 1, 2, 0)
     log_sums = New(rows, torch.promote_types(query.dtype, torch.float32))
     return New((*rows, value.shape[-1]), query.dtype, order), log_sums
 
@@ -130,7 +132,7 @@ def attention(
         return _Attention.apply(query, key, value, attn_mask)[0]
     operands = query, key, value, attn_mask
     if not _torch.under_functorch():
-        _attention_shape(None, *(getattr(part, "fx_layout", None) for part in operands))  # type: ignore[arg-type]
+        _attention_shape(None, *(getattr(part, "fx_layout", None) for part in operands))
     return _written_out(*operands, dropout_p, is_causal, scale)
 
 

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Note
+from fxsum.dag.records import STEP_KINDS, Note, Training
 from fxsum.errors import printable
+from fxsum.options import FUSED_OPTIMIZERS
 from fxsum.views.outline.cells import format_figure
 
 _INPUTS_LISTED = 6
+PHASES = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer's step",
+}
 
 
 class Fact(NamedTuple):
@@ -43,6 +50,12 @@ def setting_phrases(measurements: Measurements) -> list[str]:
         phrases.append(f"as {settings['dtype']}")
     if settings["autocast"]:
         phrases.append(f"autocast to {settings['autocast']}")
+    if settings["lora"]:
+        phrases.append(f"LoRA of rank {settings['lora']}")
+    if settings["checkpointing"]:
+        phrases.append("checkpointing")
+    if settings["accumulation"] > 1:
+        phrases.append(f"accumulation over {settings['accumulation']:,} micro-batches")
     if settings["context"]:
         phrases.append(f"after {settings['context']:,} cached tokens")
     return phrases
@@ -76,18 +89,53 @@ def remarks(measurements: Measurements, *, each: bool = False) -> list[tuple[str
     return found
 
 
+@dataclass(frozen=True)
+class _Figures:
+    """Writes numbers, rounded or with every digit."""
+
+    rounded: bool
+
+    def count(self, number: int) -> str:
+        return format_figure("count", number, self.rounded)
+
+    def size(self, number: int) -> str:
+        return format_figure("_bytes", number, self.rounded) + ("" if self.rounded else " B")
+
+    def sizes(self, named: Iterable[tuple[str, int]]) -> list[str]:
+        return [f"{name} {self.size(number)}" for name, number in named if number]
+
+
+def _step_facts(measurements: Measurements, step: Training, figures: _Figures) -> Iterator[Fact]:
+    settings, peak = measurements.settings, step.peak
+    yield Fact("Loss", [printable(step.loss)] if step.loss else [])
+    work = [
+        f"{figures.count(step.backward_macs)} MACs",
+        f"{figures.count(step.backward_flops)} FLOPs",
+    ]
+    kept = [("saved for it", step.saved_bytes), ("gradients", step.grad_bytes)]
+    yield Fact("Backward", work + figures.sizes(kept))
+    name = settings["optimizer"]
+    words = [printable(name) + " (fused)" * (name in FUSED_OPTIMIZERS)] if name else []
+    yield Fact("Optimizer", words + figures.sizes([("state", step.optimizer_bytes)]))
+    parts = [f"peak {figures.size(step.peak_bytes)}"]
+    if peak is None:
+        parts += figures.sizes([("weights", step.param_bytes)])
+    elif peak.total:
+        place = f" at {printable(peak.module)}" if peak.module else ""
+        first, *rest = figures.sizes(
+            (kind.replace("_", " "), getattr(peak, kind)) for kind in STEP_KINDS
+        )
+        parts = [f"{parts[0]} in {PHASES[peak.phase]}{place}: {first}", *rest]
+    if settings["devices"] > 1:
+        sharding = f" with {settings['sharding']}" if settings["sharding"] else ""
+        parts[0] = f"estimate for one of {settings['devices']} devices{sharding}: {parts[0]}"
+    yield Fact("Training step", parts)
+
+
 def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
     """The totals that apply to a report, and no others."""
-
-    def count(number: int) -> str:
-        return format_figure("count", number, rounded)
-
-    def size(number: int) -> str:
-        return format_figure("_bytes", number, rounded) + ("" if rounded else " B")
-
-    def sizes(named: Iterable[tuple[str, int]]) -> list[str]:
-        return [f"{name} {size(number)}" for name, number in named if number]
-
+    figures = _Figures(rounded)
+    count, size, sizes = figures.count, figures.size, figures.sizes
     whole, peak, training = measurements.totals, measurements.peak, measurements.training
     params = [f"{whole.params:,}"]
     if whole.params:
@@ -120,25 +168,5 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
         facts.append(Fact("Forward peak" if training else "Peak", makeup))
 
     if training is not None:
-        settings = measurements.settings
-        backward = [
-            f"{count(training.backward_macs)} MACs",
-            f"{count(training.backward_flops)} FLOPs",
-        ]
-        step = [f"peak {size(training.peak_bytes)}"]
-        step += sizes(
-            [
-                ("weights", training.param_bytes),
-                ("gradients", training.grad_bytes),
-                (
-                    f"{printable(settings['optimizer'] or 'optimizer')} state",
-                    training.optimizer_bytes,
-                ),
-                ("saved for backward", training.saved_bytes),
-            ]
-        )
-        if settings["devices"] > 1:
-            sharding = f" with {settings['sharding']}" if settings["sharding"] else ""
-            step[0] = f"estimate for one of {settings['devices']} devices{sharding}: {step[0]}"
-        facts += [Fact("Backward", backward), Fact("Training step", step)]
+        facts += _step_facts(measurements, training, figures)
     return [fact for fact in facts if fact.phrases]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,8 +18,12 @@ from fxsum.fake.storage import Storage
 from fxsum.fake.tensor import Fake, alias_of
 from fxsum.shape_prop.kernels import Kernels
 from fxsum.shape_prop.record import BackwardStep, Record
-from fxsum.tracing.losses import autograd_nodes
 from fxsum.tracing.scopes import Scopes
+from fxsum.tracing.step.losses import autograd_nodes
+from fxsum.tracing.step.offloading import following_moves
+
+# The backward pass numbers its calls from here, apart from the operations of any forward pass.
+_FIRST_NUMBER = 2**40
 
 
 class BackwardLog:
@@ -34,8 +39,22 @@ class BackwardLog:
         self._owners: list[Record] = []
         self._saved: list[tuple[int, weakref.ref[Fake]]] = []
         self._last_stop = 0
-        self.own_hooks: object = None  # the saved-tensor hooks that call `save`
+        self._latest: Record | None = None  # the owner of the last operators
+        self.own_hooks: object = None  # the saved-tensor hooks that call `_save`
         self._has_other_hooks = False
+        self._next_number, self._forward_number = _FIRST_NUMBER, 0
+        self.recomputed_blocks: set[int] = set()  # what checkpointing makes again
+
+    @property
+    def has_operations(self) -> bool:
+        return bool(self._owners) or self._scopes.is_muted
+
+    def hooks_to_follow(self) -> Any:
+        """Return hooks to use in place of the model's own, or None if it has none just now."""
+        hooks = _torch.saved_tensor_hooks()
+        if hooks in (None, self.own_hooks) or _torch.is_checkpoints_hook(hooks[0]):
+            return None
+        return following_moves(*hooks)
 
     def claim(self, record: Record) -> None:
         """Give an operation the autograd nodes that were made since the last claim."""
@@ -46,7 +65,16 @@ class BackwardLog:
             self.own_hooks is None or _torch.saved_tensor_hooks() != self.own_hooks
         )
 
-    def save(self, tensor: Tensor, is_inside_a_call: bool) -> Tensor:
+    @contextmanager
+    def hooks(self, is_inside_a_call: Callable[[], bool]) -> Iterator[None]:
+        """Note each tensor that autograd saves inside the block."""
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: self._save(tensor, is_inside_a_call()), lambda kept: kept
+        ):
+            self.own_hooks = _torch.saved_tensor_hooks()
+            yield
+
+    def _save(self, tensor: Tensor, is_inside_a_call: bool) -> Tensor:
         """Note a tensor that autograd saves, and return what it is to keep."""
         if not isinstance(tensor, Fake):
             return tensor
@@ -70,7 +98,7 @@ class BackwardLog:
 
     def begin(self, outputs: Iterable[Tensor]) -> None:
         """Count what is saved now, and take all that follows as the backward pass."""
-        if self._has_other_hooks:
+        if self._has_other_hooks and not self._scopes.is_muted:
             self._saved += self._saved_past_our_hooks(outputs)
         counted: set[Storage] = set()
         for number, reference in self._saved if self._owners else ():
@@ -82,14 +110,19 @@ class BackwardLog:
                     self._records.get(number, self._owners[0]).saved_bytes += storage.nbytes
         self._saved.clear()
         self.is_running, self._last_stop = True, len(self._kernels.timeline)
+        self._forward_number, self._kernels.node = self._kernels.node, self._next_number
         self._scopes.begin_backward()
 
     def end(self) -> None:
         self.is_running = False
+        self._next_number, self._kernels.node = self._kernels.node, self._forward_number
         self._scopes.end_backward()
 
     def charge(self, operators: tuple[Call, ...]) -> None:
         """Hang operators that have just run on their forward operation."""
+        self._kernels.node += 1
+        if self._scopes.is_muted:
+            return
         recomputed, running = self._scopes.recomputed_node(), _torch.running_backward_node()
         if recomputed is not None:
             owner = self._records[recomputed]
@@ -97,12 +130,17 @@ class BackwardLog:
             owner = self._owners[-1]
         else:
             owner = self._owner_of(running)
+        start, self._last_stop = self._last_stop, len(self._kernels.timeline)
         if torch.is_grad_enabled():
             self.claim(owner)
-        start, self._last_stop = self._last_stop, len(self._kernels.timeline)
-        step = BackwardStep(operators if self.is_counting else (), start, self._last_stop)
+            self.recomputed_blocks.update(range(start, self._last_stop) if self.is_counting else ())
+        is_accumulating = running == _torch.ACCUMULATING
+        if is_accumulating:
+            owner = self._latest or owner
+        self._latest = owner
+        is_counted = self.is_counting and not is_accumulating
+        step = BackwardStep(operators, start, self._last_stop, is_counted)
         if isinstance(owner.backward, list):
             owner.backward.append(step)
         else:
             owner.backward = [step]
-        self._kernels.node += 1

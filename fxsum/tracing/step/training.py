@@ -1,0 +1,152 @@
+"""`TrainingStep`: runs what follows the forward pass, and notes what it leaves in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import ceil
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsum._utils.undo import run_with
+from fxsum.errors import FxsumError, named
+from fxsum.fake.history import Source
+from fxsum.fake.storage import Resident, Storage
+from fxsum.fake.tensor import Fake, FakeParameter
+from fxsum.options import OptimizerFactory
+from fxsum.tracing.recorder import Recorder
+from fxsum.tracing.step import optimizers
+from fxsum.tracing.step.backward import BackwardLog
+from fxsum.tracing.step.updates import Updates
+from fxsum.tracing.trace import Gradient, Step
+
+
+def _storages(tensor: Fake) -> list[Storage]:
+    return [part.fx_storage for part in tensor.fx_storage.parts or (tensor,)]
+
+
+def _summed(losses: Sequence[Tensor]) -> list[Tensor]:
+    real = (
+        torch.view_as_real(loss.resolve_conj()) if loss.is_complex() else loss for loss in losses
+    )
+    return [loss.sum() if loss.dim() else loss for loss in real]
+
+
+class TrainingStep:
+    """One run's backward passes and optimizers."""
+
+    def __init__(self, recorder: Recorder, updates: Updates, options: Mapping[str, Any]) -> None:
+        self.log = recorder.backward = BackwardLog(recorder.kernels, recorder.scopes)
+        self.loss = ""  # in words
+        self.own_backward_ended: int | None = None  # before this operation, if there was one
+        self.parameters: Sequence[Fake] = ()  # the model's
+        self.gradients: dict[Resident | None, Gradient] = {}
+        self._recorder, self._updates, self._options = recorder, updates, options
+        self._gradient_blocks: set[int] = set()
+        self._fused_bytes = self._updated_bytes = 0
+        recorder.on_backward = self._own_backward
+
+    def _own_backward(self, outputs: Iterable[Tensor], work: Callable[[], Any]) -> None:
+        self._run_backward(outputs, work)
+        self.own_backward_ended = self._recorder.kernels.node
+        self.loss = "that of the step's own backward()"
+
+    def _run_backward(self, outputs: Iterable[Tensor], work: Callable[[], Any]) -> None:
+        self.log.begin(outputs)
+        try:
+            run_with([self._recorder.autocast.turn_off], work)
+        finally:
+            self.log.end()
+        for parameter in self._trainable():
+            if isinstance(gradient := parameter.grad, Fake):
+                storages = _storages(gradient)
+                nbytes = sum(storage.nbytes for storage in storages)
+                if gradient.fx_storage.parts:  # the indices may be a view of a larger input
+                    nbytes = sum(part.fx_layout.info.nbytes for part in gradient.fx_storage.parts)
+                found = Gradient(gradient.fx_layout.shape, nbytes, storages[-1].block)
+                self.gradients[parameter.fx_storage.resident] = found
+                self._gradient_blocks.update(storage.block for storage in storages)
+
+    def _trainable(self) -> list[Fake]:
+        """List the weights that need a gradient, whether or not a module lists them."""
+        weights = (*self.parameters, *self._recorder.converter.residents())
+        found = {
+            id(weight): weight for weight in weights if weight.requires_grad and weight.is_leaf
+        }
+        return list(found.values())
+
+    def backward(self, outputs: Iterable[Tensor], losses: Sequence[Tensor]) -> None:
+        """Differentiate the sum of `losses`. Call it under the recorder's modes."""
+
+        def work() -> None:
+            with torch.enable_grad():
+                self.log.is_counting = False
+                sums = _summed(losses)
+                self.log.is_counting = True
+                torch.autograd.backward(sums)
+
+        self._run_backward(outputs, work if losses and self.log.has_operations else int)
+
+    def update(self, optimizer: str | OptimizerFactory, table_shapes: set[torch.Size]) -> None:
+        """Take the optimizer's step. Call it under the recorder's modes."""
+        if self._updates.optimizers:
+            raise FxsumError(
+                named("optimizer") + " would add an optimizer to a function that steps its own.",
+                option="optimizer",
+            )
+        with self._recorder.scopes.muted():
+            weights = self._trainable()
+            if self._options["devices"] > 1 and self._options["sharding"] != "ddp":
+                weights = list(map(self._shard_of, weights))
+        factory, traced, name, fused = optimizers.planned(optimizer, weights, table_shapes)
+        fused = [weight for weight in fused if weight.grad is not None]
+        self._fused_bytes = optimizers.fused_state_bytes(name, fused)
+        self._updated_bytes = sum(weight.fx_layout.info.nbytes for weight in fused)
+        if factory is not None and traced:
+            self._step_twice(factory, traced)
+
+    def _shard_of(self, weight: Fake) -> Fake:
+        """Make the first device's rows of a weight and of its gradient, off the timeline."""
+        converter, shape = self._recorder.converter, weight.fx_layout.shape
+        rows = [ceil(size / self._options["devices"]) for size in shape[:1]]
+        source = Source(converter.layouts.dense((*rows, *shape[1:]), weight.dtype), None)
+        shard = converter.given(source, None, FakeParameter).requires_grad_()
+        shard.grad = None if weight.grad is None else converter.given(source, None)
+        assert isinstance(shard, Fake)
+        return shard
+
+    def _step_twice(self, factory: OptimizerFactory, weights: list[Any]) -> None:
+        """The first step makes the state, and the second is one of a run that is under way."""
+        try:
+            with self._recorder.scopes.muted():
+                optimizer: Any = factory(weights)
+                if not isinstance(optimizer, torch.optim.Optimizer):
+                    raise TypeError(f"it returned a {type(optimizer).__name__}")
+                if not all(isinstance(held, Fake) for held in optimizers.parameters_of(optimizer)):
+                    raise TypeError("it holds the model's own parameters, not those it was given")
+                optimizer.step(lambda: 0.0)
+            optimizer.step(lambda: 0.0)
+        except Exception as error:
+            raise FxsumError(
+                f"The optimizer could not take a step: {error}. Pass a function from parameters to "
+                "an optimizer, as in lambda parameters: torch.optim.SGD(parameters, momentum=0.9).",
+                option="optimizer",
+            ) from error
+
+    def finish(self) -> Step:
+        """Return all that the memory pass needs."""
+        adopt, updates = self._recorder.converter.adopt, self._updates
+        tensors = optimizers.state_tensors(updates.optimizers)
+        state = {storage for tensor in tensors for storage in _storages(adopt(tensor))}
+        return Step(
+            loss=self.loss,
+            gradients=self.gradients,
+            gradient_blocks=frozenset(self._gradient_blocks),
+            recomputed_blocks=frozenset(self.log.recomputed_blocks),
+            state_blocks=frozenset(storage.block for storage in state) - {-1},
+            state_bytes=self._fused_bytes + sum(storage.nbytes for storage in state),
+            updates=tuple(updates.spans),
+            update_operators=tuple(updates.operators),
+            fused_bytes=(self._updated_bytes, self._fused_bytes),
+        )

@@ -1,0 +1,1 @@
+"""Changes to the copy of a model, made before it is traced."""
