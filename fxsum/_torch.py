@@ -41,6 +41,11 @@ def storage_identity(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def place_in_file(tensor: Tensor) -> object:
+    """Tell apart the storages of tensors that `torch.load` has put on meta."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) or storage_identity(tensor)
+
+
 def stored_elements(sparse: Tensor) -> int:
     return (sparse._values() if sparse.is_sparse else sparse.values()).numel()
 

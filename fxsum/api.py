@@ -48,6 +48,8 @@ def analyze(
         accumulation: the micro-batches for each optimizer step.
         checkpointing: True to recompute each repeated block in the backward pass.
         lora: the rank of adapters on every linear layer, with all else frozen.
+        quantize: "int8", "fp8", "int4", "nf4" or "mxfp4", for the linear layers and experts.
+        generate: a number of new tokens, which makes the call the prefill of a generation.
         devices, sharding: a count, and "ddp", "zero1", "zero2" or "fsdp", for one device's share.
         context: the tokens already in the cache, which makes the call a decoding step.
 

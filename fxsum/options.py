@@ -22,6 +22,7 @@ Settings: TypeAlias = Mapping[str, Any]
 
 FUSED_OPTIMIZERS = ("sgd", "adam", "adamw", "adamw8bit")
 OPTIMIZERS = (*FUSED_OPTIMIZERS, "adamw-foreach", "adafactor", "muon")
+QUANTISATIONS = ("int8", "fp8", "int4", "nf4", "mxfp4")
 SHARDINGS = ("ddp", "zero1", "zero2", "fsdp")
 
 
@@ -141,6 +142,18 @@ class AnalysisOptions(TypedDict, total=False):
         int | None,
         Option(whole_number, "freeze the model, and add adapters of rank N", "N", saved_as=int),
     ]
+    quantize: Annotated[
+        Literal["int8", "fp8", "int4", "nf4", "mxfp4"] | None,
+        Option(
+            partial(_one_of, QUANTISATIONS),
+            f"store linear layers and experts as {', '.join(QUANTISATIONS)}",
+            "NAME",
+        ),
+    ]
+    generate: Annotated[
+        int | None,
+        Option(whole_number, "a generation of N new tokens", "N", saved_as=int, needs_input=True),
+    ]
     devices: Annotated[
         int | None,
         Option(
@@ -205,9 +218,10 @@ def checked(given: Mapping[str, Any]) -> AnalysisOptions:
     if "sharding" in chosen and "devices" not in chosen:
         message = named("sharding") + " needs the number of devices. Pass one such as "
         raise FxsumError(message + named("devices", 8) + ".", option="sharding")
-    if "context" in chosen and is_training:
-        message = named("context") + " describes a decoding step. Pass it without " + TRAINING
-        raise FxsumError(message + ".", option="context")
+    for name, what in ("context", "a decoding step"), ("generate", "a generation"):
+        if name in chosen and is_training:
+            message = named(name) + f" describes {what}. Pass it without " + TRAINING
+            raise FxsumError(message + ".", option=name)
     if chosen.get("devices", 1) > 1:
         chosen.setdefault("sharding", "ddp")
     return cast(

@@ -8,9 +8,11 @@ from fxsum import _torch
 from fxsum._utils.isolation import isolated
 from fxsum._utils.limits import too_deep
 from fxsum._utils.signatures import signature_of
+from fxsum.assembly.generation import with_generation
 from fxsum.assembly.nodes import assemble
 from fxsum.costs.annotation import annotate
 from fxsum.costs.registry import Prices
+from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError
 from fxsum.model.inputs import Arguments
 from fxsum.model.subject import runnable
@@ -19,6 +21,7 @@ from fxsum.report import Report
 from fxsum.tracing.attempts import hint_for, traced
 from fxsum.tracing.export import graph_module
 from fxsum.tracing.failures import trace_error
+from fxsum.tracing.generation import calls_of
 from fxsum.tracing.run import Conditions
 from fxsum.tracing.trace import Trace
 
@@ -53,6 +56,15 @@ def annotated_trace(
     return trace
 
 
+def _measured(
+    model: object, arguments: Arguments | None, options: AnalysisOptions, checks_large_indices: bool
+) -> Measurements:
+    trace = annotated_trace(model, arguments, options, checks_large_indices=checks_large_indices)
+    measurements = assemble(trace, settings_of(options))
+    _torch.unlink_nodes(trace.graph)  # the garbage collector would take twice as long to free them
+    return measurements
+
+
 @isolated
 def report_of(
     model: object,
@@ -61,10 +73,16 @@ def report_of(
     *,
     checks_large_indices: bool = False,
 ) -> Report:
-    trace = annotated_trace(model, arguments, options, checks_large_indices=checks_large_indices)
-    report = Report(assemble(trace, settings_of(options)))
-    _torch.unlink_nodes(trace.graph)  # the garbage collector would take twice as long to free them
-    return report
+    if options["generate"] is None:
+        return Report(_measured(model, arguments, options, checks_large_indices))
+    calls = calls_of(runnable(model), arguments or Arguments((), {}))
+    prefill = _measured(model, calls.prefill, options, checks_large_indices)
+
+    def step_at(context: int) -> Measurements:
+        return _measured(model, calls.step, options | {"context": context}, checks_large_indices)
+
+    cached = calls.prompt + (options["context"] or 0)
+    return Report(with_generation(prefill, step_at, cached, calls.batch))
 
 
 @isolated

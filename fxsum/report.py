@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from fxsum._utils.units import format_count
 from fxsum.dag.graph import Attributes
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Note, Peak, Totals, Training
+from fxsum.dag.records import Generation, Note, Peak, Totals, Training
 from fxsum.errors import printable
 from fxsum.spec import Spec, spec_of
 from fxsum.views.options import (
@@ -121,6 +121,11 @@ class Report:
     def training(self) -> Training | None:
         """The cost of a training step, with `mode="train"`."""
         return self._measurements.training
+
+    @property
+    def generation(self) -> Generation | None:
+        """The steps after the prefill, and the memory of the whole call, with `generate=`."""
+        return self._measurements.generation
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -261,5 +266,5 @@ def measurements_of(report: Report) -> Measurements:
 
 
 def memory_of(report: Report) -> int | None:
-    """Return the bytes that have to fit: the peak of the training step, if there is one."""
-    return report.peak_bytes if report.training is None else report.training.peak_bytes
+    """Return the bytes that have to fit: the peak of the whole call, step or generation."""
+    return report._measurements.memory_bytes

@@ -265,14 +265,14 @@ def real_step(model, *args):
     """The MACs of a real step's forward and backward pass, and the gradients' bytes."""
     model = copy.deepcopy(model).train()
     with plain_kernels(), sdpa_kernel(SDPBackend.MATH):
-        with _Products() as forward:
+        with Products() as forward:
             loss = loss_of(model(*args))
-        with _Products() as backward:
+        with Products() as backward:
             loss.backward()
     return forward.macs, backward.macs, real_grad_bytes(model.parameters())
 
 
-class _Products(TorchDispatchMode):
+class Products(TorchDispatchMode):
     """Counts matrix products. FlopCounterMode's hooks break `autograd.grad`."""
 
     macs = 0

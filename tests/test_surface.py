@@ -22,6 +22,7 @@ RETURNED = [
     comparison.Change,
     formulas.Formula,
     loaders.Built,
+    records.Generation,
     records.Note,
     records.Peak,
     records.StepPeak,

@@ -50,3 +50,8 @@ def positional_names(function: Any, count: int) -> list[str]:
     ]
     unnamed = ["input"] if count == 1 else [f"input{number}" for number in range(count)]
     return [*names, *unnamed[len(names) :]][:count]
+
+
+def base_model(model: Any) -> Any:
+    """Return the model inside peft's wrapper, whose `forward` says what the wrapper takes."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model

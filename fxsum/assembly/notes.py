@@ -60,6 +60,13 @@ _NOTES: dict[Finding, tuple[str, bool, str]] = {
         "FSDP's gathering of weights is left out, so the peak lacks the blocks that are whole at "
         "once.",
     ),
+    "quantisation": (
+        "quantisation",
+        True,
+        "the config is quantised by the method {!r}, which fxsum does not know. The weights count "
+        "at full size.",
+    ),
+    "frozen": ("frozen", False, "quantised weights cannot be trained, and get no gradients."),
     "no-loss": ("no-loss", False, "no output has a gradient, so there is no backward pass."),
     "out-of-range": ("out-of-range", False, "looks up {}, so a real run would fail here."),
     "unregistered": (

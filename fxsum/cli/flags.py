@@ -124,6 +124,14 @@ def _parser() -> _Parser:
         dest="inputs",
         action="append",
     )
+    takes(
+        "--arg",
+        "NAME=VALUE",
+        "a keyword argument of forward that is no tensor, as logits_to_keep=1; repeat it for more",
+        setting_from,
+        dest="arg",
+        action="append",
+    )
     takes("--batch", "N", "the batch size", least(1))
     takes("--seq", "N", "the number of tokens", least(1))
     sets("infer_inputs", False, "work out no inputs; without -i, count only the weights")
@@ -241,6 +249,7 @@ def _check_combinations(given: argparse.Namespace) -> None:
         for option in chosen(given, ("table", "largest_batch")):
             raise FxsumError(f"{flag_of(option)} is for one model. Pass it without diff.")
     names = [typed.name for typed in given.inputs or () if typed.name]
+    names += [name for name, _ in given.arg or ()]
     for name in names:
         if names.count(name) > 1:
-            raise FxsumError(f"-i gives {name} twice. Pass each named input once.")
+            raise FxsumError(f"-i gives {name} twice. Pass each named input once, by -i or --arg.")

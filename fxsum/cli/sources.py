@@ -22,6 +22,7 @@ from fxsum.spec import Spec
 from fxsum.studies.search import largest_within
 
 _OUR_FORMAT = re.compile(rb'"format"\s*:\s*"fxsum-')
+_TYPO_LIKENESS = 0.9
 _LARGE = 2**26
 _NEED_AN_INPUT = [name for name, option in OPTIONS.items() if option.needs_input]
 _MISSPELT_LIKENESS = 0.75  # above that of decoder_input_ids to input_ids
@@ -59,7 +60,13 @@ class Sources:
     def __init__(self, given: Namespace, announce: Callable[[str], None]) -> None:
         self._given, self._announce = given, announce
         self.cautions: dict[str, None] = {}
-        measuring = ("inputs", *flags.BUILD_OPTIONS, *flags.ANALYSIS_OPTIONS, "largest_batch")
+        measuring = (
+            "inputs",
+            "arg",
+            *flags.BUILD_OPTIONS,
+            *flags.ANALYSIS_OPTIONS,
+            "largest_batch",
+        )
         if all(map(is_saved, given.names)):
             for option in flags.chosen(given, measuring):
                 raise FxsumError(
@@ -110,6 +117,8 @@ class Sources:
         options = flags.chosen(given, flags.ANALYSIS_OPTIONS)
         checked(options)
         inputs = [(typed.name, _argument(typed.value)) for typed in given.inputs or ()]
+        plain = {key: _setting(value) for key, value in given.arg or ()}
+        plain |= {key: value for key, value in inputs if key and not isinstance(value, Spec)}
         subject = f"{name} with a batch of {batch:,}" if given.largest_batch else name
         self._announce(f"Building {subject}")
         with warnings.catch_warnings(record=True) as caught:
@@ -119,7 +128,7 @@ class Sources:
                 batch=batch,
                 seq=given.seq,
                 args=[value for key, value in inputs if key is None],
-                kwargs={key: value for key, value in inputs if key is not None},
+                kwargs={key: value for key, value in inputs if key is not None} | plain,
                 infer_inputs=given.infer_inputs is None,
                 config={key: _setting(value) for key, value in given.config or ()},
                 trust_remote_code=bool(given.trust_remote_code),
@@ -132,14 +141,18 @@ class Sources:
                     f"{flag_of(option)} needs an input, and {name} has none. Measure a model "
                     "that can run, with an input such as -i 1x3x224x224."
                 )
-        if given.context and not inputs:
+        has_own_tokens = any(key is None or key.endswith("input_ids") for key, _ in inputs)
+        if given.context and not given.generate and not has_own_tokens:
             kwargs = _with_one_new_token(kwargs, keeps_prompt=given.seq is not None)
+        if given.generate and "decoder_input_ids" not in dict(inputs):
+            kwargs = _with_one_new_token(kwargs, keeps_prompt=True)
         self._announce(f"Tracing {subject}")
         with nullcontext() if given.debug else quiet():
             if given.mode and (labelled := training_inputs(model, args, kwargs)):
                 kwargs, options = labelled, {"loss": "loss"} | options
             report = analyze(model, args=args or None, kwargs=kwargs or None, **options)
         _check_spelling([key for key, _ in inputs if key], model, report)
+        _check_names([key for key, _ in given.arg or ()], model)
         return report
 
 
@@ -154,6 +167,16 @@ def _check_spelling(keys: list[str], model: Any, report: Report) -> None:
         if near and key in unread and key not in known:
             hint = did_you_mean(key, near)
             raise FxsumError(f"-i gives {key}, which {measurements.name} never reads.{hint}")
+
+
+def _check_names(keys: list[str], model: Any) -> None:
+    """Refuse a plain argument that is nearly one which `forward` lists."""
+    from fxsum._utils.signatures import named_parameters
+
+    known = named_parameters(model)
+    for key in keys:
+        if key not in known and (near := get_close_matches(key, known, cutoff=_TYPO_LIKENESS)):
+            raise FxsumError(f"--arg gives {key}, which forward lacks.{did_you_mean(key, near)}")
 
 
 def _setting(value: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 from fxsum.dag.graph import Graph
 from fxsum.dag.records import (
+    Generation,
     ModuleCall,
     ModuleInfo,
     Node,
@@ -53,6 +54,7 @@ class Measurements:
     peak: Peak | None = None
     step: Training | None = None  # read it as `training`
     profile: tuple[StepPeak, ...] = ()  # the step's memory, as the highs of short stretches
+    generation: Generation | None = None
 
     @cached_property
     def _attributes(self) -> list[Any]:
@@ -130,6 +132,12 @@ class Measurements:
         return (
             self.totals.flops - sum(self.nodes[number]["flops"] for number in apart)
         ) // self.tokens
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """The peak of the whole call, training step or generation."""
+        whole = self.step or self.generation
+        return whole.peak_bytes if whole else self.peak.total if self.peak else None
 
     @property
     def active_params(self) -> int:

@@ -18,6 +18,7 @@ def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
         "settings": later | data["settings"],
         "training": data["training"] and {"peak": None, "loss": ""} | data["training"],
         "profile": [],
+        "generation": None,
     }
 
 

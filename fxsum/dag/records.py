@@ -198,3 +198,14 @@ class Training:
     peak_bytes: int
     peak: StepPeak | None = None  # a report that fxsum 0.1 saved has neither this nor `loss`
     loss: str = ""  # in words
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """A generation. The work is that of the steps after the prefill, and the peak that of all."""
+
+    macs: int
+    flops: int
+    cache_bytes: int  # at the end
+    peak_bytes: int
+    cache_bytes_per_token: int  # what one more token of one sequence adds at the end

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import asdict
+from math import prod
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 
@@ -13,6 +14,7 @@ from fxsum.dag.graph import edges_of, graph_of
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.migrations import migrated
 from fxsum.dag.records import (
+    Generation,
     ModuleCall,
     ModuleInfo,
     Nested,
@@ -63,6 +65,7 @@ def to_data(measurements: Measurements) -> Json:
         "tokens": measurements.tokens,
         "peak": measurements.peak and asdict(measurements.peak),
         "training": measurements.training and asdict(measurements.training),
+        "generation": measurements.generation and asdict(measurements.generation),
         "profile": [asdict(high) for high in measurements.profile],
         "notes": [asdict(note) for note in measurements.notes],
         "modules": [module._asdict() for module in measurements.modules.values()],
@@ -219,6 +222,7 @@ def _from_data(data: Json) -> Measurements:
         tokens=entry("tokens", int | None),
         peak=entry("peak", Peak | None),
         step=entry("training", Training | None),
+        generation=entry("generation", Generation | None),
         profile=entry("profile", tuple[StepPeak, ...]),
     )
     _check_modules(measurements)
@@ -226,6 +230,8 @@ def _from_data(data: Json) -> Measurements:
     _check_nodes(measurements)
     _require(data["totals"] == totals_of(measurements), "its totals are not the sums of its parts")
     _require(measurements.step == measurements.training, "its step is not the sum of its parts")
+    _check_weights(measurements)
+    _check_memory(measurements)
     return measurements
 
 
@@ -271,3 +277,32 @@ def _check_nodes(measurements: Measurements) -> None:
     for source, target in measurements.graph.edges:
         is_forward = source < target or kinds[source] == "parameter"
         _require(is_forward and kinds[target] != "parameter", "an edge runs backwards")
+
+
+def _check_weights(measurements: Measurements) -> None:
+    parameters = [weight for weight in measurements.weights if not weight.is_buffer]
+    whole = measurements.totals
+    sums = (
+        sum(weight.numel for weight in parameters),
+        sum(weight.numel for weight in parameters if weight.trainable),
+        sum(weight.nbytes for weight in parameters),
+    )
+    fault = "its weights are not those of its nodes"
+    _require(sums == (whole.params, whole.trainable_params, whole.param_bytes), fault)
+    _require(all(weight.numel == prod(weight.shape) for weight in measurements.weights), fault)
+
+
+def _check_memory(measurements: Measurements) -> None:
+    step, peak, settings = measurements.step, measurements.peak, measurements.settings
+    whole, fault = measurements.totals, "its training step contradicts its nodes"
+    is_partial = any(note.code == "partial" for note in measurements.notes)
+    _require(is_partial or (step is None) == (settings["mode"] != "train"), fault)
+    if peak is not None and measurements.generation is not None:
+        _require(measurements.generation.peak_bytes >= peak.total, "its generation is too small")
+    if step is None or peak is None:
+        return
+    _require(step.peak is None or step.peak.total == step.peak_bytes, fault)
+    _require(step.peak_bytes >= step.param_bytes + step.optimizer_bytes, fault)
+    if settings["devices"] == 1:
+        _require(step.param_bytes == whole.param_bytes and step.peak_bytes >= peak.total, fault)
+        _require(step.grad_bytes <= step.peak_bytes - step.param_bytes, fault)

@@ -22,10 +22,11 @@ _storage_numbers = count(1)
 class Resident:
     """The memory of a weight or a constant, which is there before and after the call."""
 
-    __slots__ = ("nbytes",)
+    __slots__ = ("nbytes", "stored_as")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
+        self.stored_as: str | None = None  # the format that it is taken to be quantised to
 
 
 class Storage:

@@ -2,29 +2,109 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 from fxsum.errors import FxsumError, either
 from fxsum.loaders.diffusers_models import diffusers_model
-from fxsum.loaders.libraries import check_layer_counts
-from fxsum.loaders.repository import Repository, read_json
+from fxsum.loaders.hub import repository_named
+from fxsum.loaders.libraries import check_layer_counts, construct, failing_as, require
+from fxsum.loaders.repository import (
+    ADAPTER_CONFIG,
+    CONFIG_FILES,
+    PIPELINE_INDEX,
+    Folder,
+    Repository,
+    read_json,
+)
 from fxsum.loaders.request import Request
+from fxsum.loaders.sentence_models import with_further_modules
 from fxsum.loaders.transformers_models import transformers_model_from
 from fxsum.loaders.vision_models import timm_model_from
 
-PIPELINE_INDEX = "model_index.json"
 _DENOISERS = ("transformer", "unet", "prior", "decoder")
+# peft's task types, as transformers' tables of classes name them.
+_TASKS = {
+    "CAUSAL_LM": "FOR_CAUSAL_LM",
+    "SEQ_2_SEQ_LM": "FOR_SEQ_TO_SEQ_CAUSAL_LM",
+    "SEQ_CLS": "FOR_SEQUENCE_CLASSIFICATION",
+    "TOKEN_CLS": "FOR_TOKEN_CLASSIFICATION",
+    "QUESTION_ANS": "FOR_QUESTION_ANSWERING",
+    "FEATURE_EXTRACTION": "",
+}
 
 
 def model_in_repository(repository: Repository, request: Request) -> Any:
-    for filename in ("config.json", PIPELINE_INDEX):
+    """Build what a folder or a repository holds, with its adapter or its further modules."""
+    is_local = isinstance(repository, Folder)
+    if is_local and (path := repository.find(ADAPTER_CONFIG)):
+        return _adapted(read_json(path), repository, request)
+    if is_local and (model := _sentence_model(repository, request)) is not None:
+        return model
+    for filename in CONFIG_FILES:
         if path := repository.find(filename):
             label = f"{repository}/{filename}"
-            return model_from_config(read_json(path, label), label, repository, request)
+            config = read_json(path, label)
+            if filename == ADAPTER_CONFIG:
+                return _adapted(config, repository, request)
+            # Only a model with no head is worth the further request.
+            is_bare = str(config.get("architectures")).endswith(("Model']", "MaskedLM']"))
+            model = _sentence_model(repository, request) if is_bare and not is_local else None
+            return model or model_from_config(config, label, repository, request)
     raise FxsumError(
-        f"{repository} has no config.json. Name a repository or folder of transformers, diffusers "
-        "or timm that has one; for an adapter or a GGUF file, name the model it was made from."
+        f"{repository} has no config.json. Name a repository or folder of transformers, diffusers, "
+        "timm or peft that has one; for a GGUF file, download it and name the file."
     )
+
+
+def _transformer_in(repository: Repository, request: Request, folder: str = "") -> Any:
+    filename = f"{folder}/config.json".lstrip("/")
+    if (path := repository.find(filename)) is None:
+        raise FxsumError(f"{repository} has no {filename}.")
+    label = f"{repository}/{filename}"
+    return model_from_config(read_json(path, label), label, repository, request)
+
+
+def _sentence_model(repository: Repository, request: Request) -> Any:
+    """Build a model of sentence-transformers, or return None if the repository holds none."""
+    path = repository.find("modules.json")
+    listed = read_json(path, f"{repository}/modules.json", list) if path else []
+    if len(listed) < 2:
+        return None
+    request.task = ""
+    with failing_as(f"{repository}/modules.json cannot be read"):
+        folder = str(listed[0]["path"])
+    return with_further_modules(_transformer_in(repository, request, folder), listed, repository)
+
+
+def _base_of(name: object, adapter: Repository, request: Request) -> Repository:
+    """Find the model that an adapter was made for."""
+    if isinstance(adapter, Folder):
+        for folder in adapter.location, str(name), os.path.join(adapter.location, str(name)):
+            if Folder(folder).find("config.json"):
+                return Folder(folder)
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise FxsumError(
+            f"{adapter} is an adapter for {name!r}, which is not there. Set "
+            f"base_model_name_or_path in its {ADAPTER_CONFIG} to a folder or a repository."
+        )
+    return repository_named(name, request)
+
+
+def _adapted(saved: dict[str, Any], repository: Repository, request: Request) -> Any:
+    peft = require("peft", request.name)
+    request.task = _TASKS.get(str(saved.get("task_type")))
+    base = _base_of(saved.get("base_model_name_or_path"), repository, request)
+    model = _transformer_in(base, request)
+    # Other ways to initialise an adapter read the weights.
+    saved = saved | dict.fromkeys(saved.keys() & {"init_lora_weights"}, True)
+    saved["inference_mode"] = False
+
+    def make() -> Any:
+        return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**saved)).eval()
+
+    return construct(make, str(repository), f"Check its {ADAPTER_CONFIG}.")
 
 
 def model_from_config(
@@ -32,11 +112,6 @@ def model_from_config(
 ) -> Any:
     """`label` names the file in messages."""
     check_layer_counts(config, label)
-    if "quantization_config" in config:
-        request.cautions.append(
-            f"{label} describes a quantised checkpoint. The model is built unquantised, so its "
-            "bytes are those of the full-precision weights."
-        )
     if "_class_name" in config:
         if label.endswith(PIPELINE_INDEX) or str(config["_class_name"]).endswith("Pipeline"):
             return _denoiser(config, repository, request)

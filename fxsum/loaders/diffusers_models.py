@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from fxsum._utils.signatures import named_parameters
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import check_keys, construct, failing_as, require
@@ -41,7 +43,11 @@ def _built(cls: Any, request: Request, saved: Mapping[str, Any] | None) -> Any:
         )
         return construct(lambda: cls(**request.config), request.name, advice)
     config = {**saved, **request.config}
-    config.pop("quantization_config", None)
+    quantisation = config.pop("quantization_config", None)
     # Values listed there are reset to the class's defaults, overrides included.
     config.pop("_use_default_values", None)
-    return construct(lambda: cls.from_config(config), request.name, "Check the config's values.")
+    model = construct(lambda: cls.from_config(config), request.name, "Check the config's values.")
+    if quantisation:
+        model.register_to_config(quantization_config=quantisation)
+        model.to(torch.bfloat16)  # which a quantised checkpoint computes in
+    return model

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from fxsum.errors import FxsumError
-from fxsum.loaders.configs import model_in_repository
 from fxsum.loaders.libraries import describe, require
+from fxsum.loaders.repository import CONFIG_FILES
 from fxsum.loaders.request import Request
 
 _SECONDS_TO_ANSWER = 15
+_HOST = re.compile(r"^((https?://)?(www\.)?(huggingface\.co|hf\.co)/|hf://)")
 
 
 @contextmanager
@@ -44,30 +47,35 @@ class HubRepository:
     def find(self, filename: str) -> Path | None:
         """The file's copy in the client's cache; None if the repository has no such file."""
         hub, errors = self.client, import_module("huggingface_hub.errors")
-        file = {
-            "repo_id": self.location,
-            "filename": f"{self.subfolder}/{filename}".lstrip("/"),
-            "revision": self.revision,
-        }
+        file = self._file(filename)
         try:
-            # A download retries for half a minute when there is no network; this fails at once.
-            hub.get_hf_file_metadata(hub.hf_hub_url(**file), timeout=_SECONDS_TO_ANSWER)
+            # With no network a download would retry for half a minute, and this fails at once.
+            with suppress(errors.HfHubHTTPError):
+                hub.get_hf_file_metadata(hub.hf_hub_url(**file), timeout=_SECONDS_TO_ANSWER)
             with _no_progress_bars():
                 return Path(hub.hf_hub_download(**file))
         except errors.HFValidationError as error:
             raise FxsumError(
                 f"{self.location!r} is not a repository's name. Write hf:owner/name."
             ) from error
-        except errors.EntryNotFoundError as error:
-            if isinstance(error, errors.HfHubHTTPError):
-                return None
-            raise FxsumError(self._explain(error)) from error
         except Exception as error:
-            cached = hub.try_to_load_from_cache(**file)
-            if cached is None:
-                raise FxsumError(self._explain(error)) from error
-            # Anything but a path is the cache's record that the file does not exist.
-            return Path(cached) if isinstance(cached, str) else None
+            is_answer = isinstance(error, errors.HfHubHTTPError)
+            if is_answer and isinstance(error, errors.EntryNotFoundError):
+                return None
+            cached = self._cached(filename)
+            if cached is None and not any(map(self._cached, CONFIG_FILES)):
+                cause = error if is_answer else error.__cause__
+                cause = cause if isinstance(cause, errors.HfHubHTTPError) else error
+                raise FxsumError(self._explain(cause)) from error
+            return cached
+
+    def _file(self, filename: str) -> dict[str, Any]:
+        path = f"{self.subfolder}/{filename}".lstrip("/")
+        return {"repo_id": self.location, "filename": path, "revision": self.revision}
+
+    def _cached(self, filename: str) -> Path | None:
+        found = self.client.try_to_load_from_cache(**self._file(filename))
+        return Path(found) if isinstance(found, str) else None
 
     def _explain(self, error: Exception) -> str:
         errors = import_module("huggingface_hub.errors")
@@ -95,20 +103,34 @@ class HubRepository:
         )
 
 
-def hub_model(name: str, request: Request) -> Any:
-    """`name` is owner/name[/folder][@revision], or what follows the host in a page's address."""
-    path, _, revision = name.partition("?")[0].partition("@")
-    parts = path.strip("/").removesuffix("/config.json").split("/")
+def _parts_of(name: str, client: Any) -> tuple[str, str | None]:
+    """Split a name or an address into owner/name[/folder], and the revision."""
+    if hasattr(client, "parse_hf_uri") and ("://" in name or _HOST.match(name)):
+        with suppress(ValueError):
+            uri = client.parse_hf_uri(name, client.constants.ENDPOINT)
+            if uri.type != "model":
+                raise FxsumError(f"{name} is the address of a {uri.type}. Name a model.")
+            return f"{uri.id}/{uri.path_in_repo}", uri.revision
+    path, _, revision = _HOST.sub("", name).partition("?")[0].partition("@")
+    parts = path.strip("/").split("/")
     if len(parts) > 3 and parts[2] in ("tree", "blob", "resolve"):
-        revision = parts[3]
+        revision = unquote(parts[3])
         del parts[2:4]
-    if ".." in parts or not all(parts):
-        raise FxsumError(f"{request.name!r} names no repository. Write hf:owner/name.")
+    return "/".join(parts), revision or None
+
+
+def repository_named(name: str, request: Request) -> HubRepository:
+    """Return the repository of owner/name[/folder][@revision], or of any address of it."""
     try:
         client = require("huggingface_hub", request.name)
     except FxsumError:
         # Most repositories need transformers, which brings the client with it.
         require("transformers", request.name)
         raise
-    repository = HubRepository(client, "/".join(parts[:2]), "/".join(parts[2:]), revision or None)
-    return model_in_repository(repository, request)
+    path, revision = _parts_of(name, client)
+    parts = path.strip("/").split("/")
+    if parts[2:] and parts[-1].endswith((".json", ".safetensors", ".bin", ".md")):
+        parts.pop()  # a file's page stands for its folder
+    if ".." in parts or not all(parts):
+        raise FxsumError(f"{request.name!r} names no repository. Write hf:owner/name.")
+    return HubRepository(client, "/".join(parts[:2]), "/".join(parts[2:]), revision)

@@ -102,6 +102,8 @@ def check_layer_counts(config: Mapping[str, Any], label: str) -> None:
         for key, value in table.items():
             if isinstance(value, Mapping):
                 tables.append(value)
+            elif type(value) is int and value < 0 and _LAYERS.search(str(key)):
+                raise FxsumError(f"{label} sets {key} to {value}, which is no number of layers.")
             elif type(value) is int and value > limits.CONFIG_LAYERS and _LAYERS.search(str(key)):
                 raise FxsumError(
                     f"{label} sets {key} to {value:,}, past the limit of "

@@ -9,13 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from fxsum.errors import FxsumError, did_you_mean
+from fxsum.loaders.configs import model_in_repository
 from fxsum.loaders.diffusers_models import diffusers_model
 from fxsum.loaders.files import model_at
-from fxsum.loaders.hub import hub_model
+from fxsum.loaders.hub import repository_named
 from fxsum.loaders.python_code import is_importable, object_in_file, object_in_module
 from fxsum.loaders.request import Request
 from fxsum.loaders.transformers_models import transformers_model
 from fxsum.loaders.vision_models import timm_model, torchvision_model
+
+
+def hub_model(name: str, request: Request) -> Any:
+    return model_in_repository(repository_named(name, request), request)
+
 
 _SOURCES: dict[str, Callable[[str, Request], Any]] = {
     "torchvision": torchvision_model,
@@ -24,7 +30,9 @@ _SOURCES: dict[str, Callable[[str, Request], Any]] = {
     "transformers": transformers_model,
     "diffusers": diffusers_model,
 }
-_HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/(.+)|(?:timm:)?hf[-_]hub:(.+)")
+_HUB_ADDRESS = re.compile(
+    r"((?:(?:https?|hf)://|(?:www\.)?(?:huggingface|hf)\.co/).+)|(?:timm:)?hf[-_]hub:(.+)"
+)
 _FORMS = (
     "Name a model as torchvision:resnet50, timm:convnext_tiny, hf:openai-community/gpt2, "
     "transformers:llama, diffusers:UNet2DModel, models.py:Net or package.module:Net, or give the "

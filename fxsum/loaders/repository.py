@@ -9,6 +9,9 @@ from typing import Any, Protocol
 
 from fxsum.errors import FxsumError
 
+PIPELINE_INDEX, ADAPTER_CONFIG = "model_index.json", "adapter_config.json"
+CONFIG_FILES = ("config.json", PIPELINE_INDEX, ADAPTER_CONFIG)
+
 
 class Repository(Protocol):
     """A folder on disk or on the Hugging Face Hub."""
@@ -42,8 +45,8 @@ def _special_float(found: dict[str, Any]) -> Any:
     return float(found["__float__"]) if found.keys() == {"__float__"} else found
 
 
-def read_json(path: Path, label: str = "") -> dict[str, Any]:
-    """A json object, in UTF-8, -16 or -32, with or without a byte-order mark."""
+def read_json(path: Path, label: str = "", kind: type = dict) -> Any:
+    """Read a json object or another `kind`, in UTF-8, -16 or -32."""
     label = label or str(path)
     try:
         found = json.loads(path.read_bytes(), object_hook=_special_float)
@@ -60,6 +63,7 @@ def read_json(path: Path, label: str = "") -> dict[str, Any]:
         ) from error
     except (ValueError, TypeError, RecursionError) as error:
         raise FxsumError(f"{label} is not valid JSON: {error}.") from error
-    if not isinstance(found, dict):
-        raise FxsumError(f"{label} holds a JSON {type(found).__name__}; a config is an object.")
+    if not isinstance(found, kind):
+        wanted = "a config is an object" if kind is dict else f"it should be a {kind.__name__}"
+        raise FxsumError(f"{label} holds a JSON {type(found).__name__}; {wanted}.")
     return found

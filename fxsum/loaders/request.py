@@ -38,6 +38,8 @@ class Request:
     # The args and kwargs that the model's source states, at the batch size that was asked for.
     example: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     uses_seq: bool = False
+    # The head that an adapter or a wrapper needs, as "FOR_CAUSAL_LM"; "" for none.
+    task: str | None = None
     # Ways in which the model differs from what its name suggests; `build` warns of each.
     cautions: list[str] = field(default_factory=list)
 

@@ -2,42 +2,34 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import importlib.util
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxsum._utils.signatures import named_parameters
-from fxsum.errors import FxsumError, did_you_mean
-from fxsum.loaders.libraries import check_keys, construct, failing_as, require, unprinted
-from fxsum.loaders.repository import Repository
+from fxsum.errors import FxsumError, did_you_mean, message_of
+from fxsum.loaders.headers import entries_in
+from fxsum.loaders.libraries import construct, failing_as, require, unprinted
+from fxsum.loaders.repository import Folder, Repository
 from fxsum.loaders.request import SET_CONFIG, TRUST_REMOTE_CODE, Request
-from fxsum.spec import as_dtype
+from fxsum.loaders.transformers_configs import (
+    config_class_of,
+    configured,
+    nested_value,
+    odd_values,
+    without_downloads,
+)
+from fxsum.spec import dtype_name
 
 # A config that names no class gets the head that people run the model with.
 _TEXT_TO_TEXT = ("FOR_SEQ_TO_SEQ_CAUSAL_LM", "FOR_SPEECH_SEQ_2_SEQ")
 _GENERATIVE = ("FOR_IMAGE_TEXT_TO_TEXT", "FOR_MULTIMODAL_LM", *_TEXT_TO_TEXT, "FOR_CAUSAL_LM")
-# Each of these makes the constructor fetch weights or kernels, or ask for a GPU.
-_DROPPED = frozenset(
-    {
-        "attn_implementation",
-        "_attn_implementation",
-        "_attn_implementation_internal",
-        "experts_implementation",
-        "_experts_implementation",
-        "_experts_implementation_internal",
-        "quantization_config",
-        "use_pretrained_backbone",
-        "pretrained",
-        "checkpoint_path",
-    }
-)
-_ALWAYS_SETTABLE = ("num_labels", "attn_implementation", "experts_implementation", "use_cache")
 
 
 def transformers_model(name: str, request: Request) -> Any:
@@ -64,7 +56,7 @@ def transformers_model(name: str, request: Request) -> Any:
         "hf:owner/name, or set what is missing with " + SET_CONFIG + "."
     )
     with failing_as(f"The config of {request.name} cannot be made", advice):
-        config = _configured(config_class, {}, request)
+        config = configured(config_class, {}, request)
     cls = cls or _class_for(config, request)
     try:
         return _built(cls, config, request, advice)
@@ -88,13 +80,32 @@ def transformers_model_from(
     saved: dict[str, Any], label: str, repository: Repository, request: Request
 ) -> Any:
     """The model that a config.json describes."""
-    transformers = require("transformers", request.name)
-    saved = _without_downloads(saved)
+    require("transformers", request.name)
+    quantisation, saved = nested_value(saved, "quantization_config"), without_downloads(saved)
+    if not (saved.get("dtype") or saved.get("torch_dtype")):
+        # A quantised checkpoint computes in half precision.
+        stated = nested_value(saved, "dtype", "torch_dtype") or _dtype_of_weights(repository)
+        saved["dtype"] = stated or ("bfloat16" if quantisation else None)
+    model = _model_from(saved, label, repository, request)
+    if (saved | dict(request.config)).get("tie_word_embeddings") is False:
+        _untie_head(model)
+    _keep_in_float32(model)
+    if quantisation and "quantization_config" not in request.config:
+        model.config.quantization_config = quantisation
+    return model
+
+
+def _model_from(saved: dict[str, Any], label: str, repository: Repository, request: Request) -> Any:
+    transformers = importlib.import_module("transformers")
     model_type, named = saved.get("model_type"), _architecture(saved.get("architectures"))
     is_built_in = isinstance(model_type, str) and model_type in _model_types()
     remote = saved["auto_map"] if isinstance(saved.get("auto_map"), dict) else {}
     if remote and request.trust_remote_code:
         return _remote_model(saved, remote, repository, request)
+    if remote and named and not hasattr(transformers, named):  # it may be spelt otherwise there
+        alike = (name for name in dir(transformers) if _letters(name) == _letters(named))
+        named = next(alike, named)
+        saved = saved | {"architectures": [named]}
     # Code that a repository brings may reuse a built-in model type for another architecture.
     if remote and not (is_built_in and (named is None or hasattr(transformers, named))):
         raise FxsumError(
@@ -103,7 +114,7 @@ def transformers_model_from(
         )
     with failing_as(f"{label} is not a valid config", "Check its values."):
         if is_built_in:
-            config_class = transformers.CONFIG_MAPPING[model_type]
+            config_class = config_class_of(saved)
         elif model_type is None and named and _is_model(getattr(transformers, named, None)):
             config_class = getattr(transformers, named).config_class
         else:
@@ -113,11 +124,39 @@ def transformers_model_from(
                 f"{did_you_mean(str(model_type), _model_types())} "
                 "A newer transformers may have it: pip install --upgrade transformers"
             )
-        config = _configured(config_class, saved, request)
-    model = _built(_class_for(config, request), config, request, "Check the config's values.")
-    if (saved | dict(request.config)).get("tie_word_embeddings") is False:
-        _untie_head(model)
-    return model
+    try:
+        with failing_as(f"{label} is not a valid config", "Check its values."):
+            config = configured(config_class, saved, request)
+        return _built(_class_for(config, request), config, request, "Check the config's values.")
+    except FxsumError as error:
+        if odd := ", and ".join(odd_values(saved | dict(request.config), config_class)):
+            raise FxsumError(message_of(error) + f" Its {odd}.") from error.__cause__
+        raise
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+def _dtype_of_weights(repository: Repository) -> str | None:
+    """Return the dtype of the first floating weight in a folder's safetensors files."""
+    files = sorted(Path(repository.location).glob("model*.safetensors"))
+    with suppress(FxsumError, OSError):  # the config is enough, whatever state the weights are in
+        for entry in (
+            entries_in(files[0]).values() if isinstance(repository, Folder) and files else ()
+        ):
+            if entry.dtype.is_floating_point and entry.dtype.itemsize > 1:
+                return dtype_name(entry.dtype)
+    return None
+
+
+def _keep_in_float32(model: Any) -> None:
+    """Leave the layers in float32 that `from_pretrained` would."""
+    plan = model._get_dtype_plan(model.config.dtype) if hasattr(model, "_get_dtype_plan") else {}
+    for pattern, dtype in plan.items():
+        for name, weight in model.state_dict(keep_vars=True).items():
+            if weight.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                weight.data = weight.data.to(dtype)
 
 
 def _untie_head(model: Any) -> None:
@@ -164,79 +203,6 @@ def _architecture(architectures: Any) -> str | None:
     return first if isinstance(first, str) else None
 
 
-def _without_downloads(saved: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_downloads(value) if isinstance(value, dict) else value
-        for key, value in saved.items()
-        if key not in _DROPPED
-    }
-
-
-def _configured(config_class: Any, saved: dict[str, Any], request: Request) -> Any:
-    """Overrides go to the constructor, so that values derived from them follow."""
-    values = copy.deepcopy(saved)
-    if request.config:
-        try:
-            before = config_class(**copy.deepcopy(values))
-        except Exception:
-            before = None  # the overrides may be what completes it
-        for key, value in request.config.items():
-            _override(values, before, config_class, key.split("."), value)
-    return config_class(**values)
-
-
-def _override(
-    values: dict[str, Any], config: Any, config_class: Any, path: list[str], value: Any
-) -> None:
-    key, *rest = path
-    if key in ("dtype", "torch_dtype") and value is not None:
-        key, value = "dtype", as_dtype(value)
-    aliases = getattr(config_class, "attribute_map", {})
-    current = config if isinstance(config, dict) else vars(config) if config is not None else {}
-    if hasattr(config_class, "sub_configs"):
-        known = {*named_parameters(config_class), *current, *values, *aliases}
-        nested = [
-            f"{part}.{setting}"
-            for part in config_class.sub_configs
-            for setting in getattr(current.get(part), "__dict__", ())
-        ]
-        settable = {name for name in known if name[0] != "_"} - {"kwargs"}
-        check_keys([key], {*settable, *nested, *_ALWAYS_SETTABLE}, config_class.__name__)
-    key = aliases.get(key, key)
-    if rest:
-        inner = current.get(key)
-        if not isinstance(values.get(key), dict):
-            values[key] = inner.to_dict() if hasattr(inner, "to_dict") else dict(inner or {})  # type: ignore[union-attr]
-            _forget_derived(values[key], inner)
-        _override(values[key], inner, type(inner), rest, value)
-        return
-    layers = current.get(aliases.get("num_hidden_layers", "num_hidden_layers"))
-    if key == aliases.get("num_hidden_layers", "num_hidden_layers") and type(value) is int:
-        _resize_layer_lists(values, layers, value)
-    for stale in {"num_labels": ("id2label", "label2id"), "dtype": ("torch_dtype",)}.get(key, ()):
-        values.pop(stale, None)
-    values[key] = value
-
-
-def _forget_derived(values: dict[str, Any], config: Any) -> None:
-    """Leave out a nested config's own defaults, so that those derived from others are redone."""
-    if hasattr(config, "to_dict"):
-        try:
-            defaults = type(config)().to_dict()
-        except Exception:
-            return
-        for key, default in defaults.items():
-            if key != "model_type" and values.get(key) == default:
-                values.pop(key, None)
-
-
-def _resize_layer_lists(values: dict[str, Any], old: Any, new: int) -> None:
-    """Keep each list that has one entry for each layer as long as the model is deep."""
-    for key, entries in values.items():
-        if "layer" in key and isinstance(entries, list) and entries and len(entries) == old:
-            values[key] = [entries[index % len(entries)] for index in range(new)]
-
-
 def _class_names(config: Any) -> Iterator[str]:
     tables, model_type = _auto_tables(), config.model_type
     tasks = [*_GENERATIVE, "", *tables]
@@ -257,6 +223,10 @@ def _class_for(config: Any, request: Request) -> Any:
     named = _architecture(getattr(config, "architectures", None))
     home = type(config).__module__.replace(".configuration_", ".modeling_")
     with failing_as(f"{request.name} cannot be imported"):
+        wanted = _auto_tables().get(request.task or "?", {}).get(config.model_type)
+        if request.task == "" and named and not named.endswith("Model"):
+            wanted = _auto_tables()[""].get(config.model_type)
+        named = (wanted if wanted is None or isinstance(wanted, str) else wanted[0]) or named
         cls = getattr(transformers, named or "", None)
         if getattr(cls, "is_dummy", False) or (_is_model(cls) and _part_for(cls, config)):
             return cls
@@ -311,6 +281,6 @@ def _remote_model(
             config_class = fetch(remote["AutoConfig"])
         else:
             config_class = transformers.CONFIG_MAPPING[saved["model_type"]]
-        config = _configured(config_class, saved, request)
+        config = configured(config_class, saved, request)
         cls = fetch(models[0]) if models else _class_for(config, request)
     return construct(lambda: cls._from_config(config), request.name).eval()

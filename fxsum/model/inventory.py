@@ -91,7 +91,7 @@ class Inventory:
             self.parameters.append(tensor)
             self.layouts.setdefault(resident, tensor.fx_layout)
         if first is None:
-            shape, dtype = _logical_shape(tensor), tensor.fx_layout.info.dtype
+            shape, dtype = _logical_shape(tensor), resident.stored_as or tensor.fx_layout.info.dtype
             self.weights[resident] = Weight(
                 name, owner, shape, dtype, prod(shape), resident.nbytes, trainable, is_buffer
             )

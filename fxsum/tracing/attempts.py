@@ -39,6 +39,10 @@ def traced(
     if arguments is None:
         return Run(model, conditions).finish()
     random_state, context = host_random_state(), conditions.options["context"] or 0
+    if context and conditions.options["generate"]:  # its prefill has run, so this very likely does
+        trace = _attempt(model, arguments, conditions, context=context)
+        if trace.failure is None and not (trace.saw("invented") or trace.saw("grew")):
+            return trace
     trace, conditions = _corrected(model, arguments, conditions, backward)
     if trace.saw("stepped"):
         _refuse_changes_to_a_step(conditions.options)

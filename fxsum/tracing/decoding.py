@@ -10,23 +10,28 @@ from typing import Any, NamedTuple
 import torch
 
 from fxsum._utils.objects import attributes_of, is_plain_object
-from fxsum._utils.signatures import positional_names, signature_of
+from fxsum._utils.signatures import base_model, positional_names, signature_of
 from fxsum._utils.trees import tensors_by_path
 from fxsum.errors import FxsumError, named
 from fxsum.fake.tensor import Fake
 from fxsum.model.inputs import Arguments, is_cache_path
+from fxsum.shape_prop.effects import take_over
 from fxsum.tracing.run import Run
 
 _ABOUT_A_CACHE = re.compile(r"^(use|return|output|is|reset)_|_(pos|position|len|length|index)s?$")
 _RECURRENT_NAMES = ("hidden", "hx", "h", "h0", "hidden_state", "carry", "memory")
 
 
-def _no_cache(reason: str) -> FxsumError:
+class _NoCache(Exception):
+    """The model cannot decode, for the reason given."""
+
+
+def _no_cache(option: str, reason: object) -> FxsumError:
     return FxsumError(
-        named("context") + " needs a model that returns its cache and takes it back under a name "
+        named(option) + " needs a model that returns its cache and takes it back under a name "
         f"such as past_key_values, cache or state; {reason}. Without one, pass the whole sequence "
         "as the input.",
-        option="context",
+        option=option,
     )
 
 
@@ -72,7 +77,7 @@ def _taker(signature: inspect.Signature, field: str | None) -> str:
     ):
         takers.append(field)
     if not takers:
-        raise _no_cache("this one has no such argument")
+        raise _NoCache("this one has no such argument")
     return takers[0]
 
 
@@ -81,7 +86,7 @@ def _check_used(run: Run, taker: str) -> None:
     nodes = run.recorder.propagator.graph.nodes
     inputs = (node for node in nodes if node.op == "placeholder")
     if not any(node.users for node in inputs if node.target.partition(".")[0] == taker):
-        raise _no_cache(f"this one makes no use of it as {taker}")
+        raise _NoCache(f"this one makes no use of it as {taker}")
 
 
 def _resized(run: Run, fake: Fake, length: int) -> Fake:
@@ -92,18 +97,33 @@ def _resized(run: Run, fake: Fake, length: int) -> Fake:
 
 def decode(run: Run, arguments: Arguments, context: int) -> None:
     """As `run.forward`, after `context` tokens that are not recorded."""
-    found = _with_context(run, arguments, context)
-    if found is not None:
-        run.forward(found[0])
-        if run.failure is None:
-            _check_used(run, found[1])
+    try:
+        found = _with_context(run, arguments, context)
+        if found is not None:
+            run.forward(found[0])
+            if run.failure is None:
+                _check_used(run, found[1])
+    except _NoCache as reason:
+        option = "generate" if run.conditions.options["generate"] else "context"
+        raise _no_cache(option, reason) from None
+
+
+def _compact(run: Run, cache: Any) -> None:
+    """Free the rest of the prompt behind a sliding window's view, as the first step does."""
+    fakes = [tensor for _, tensor in tensors_by_path(cache) if isinstance(tensor, Fake)]
+    own = (fake for fake in fakes if fake.fx_storage.resident is None)
+    views = [fake for fake in own if fake.fx_layout.info.nbytes < fake.fx_storage.nbytes]
+    with run.recorder.scopes.muted():
+        for view, copy in zip(views, run.call(lambda: list(map(Fake.clone, views))), strict=True):
+            take_over(view, copy)
 
 
 def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Arguments, str] | None:
     """Return the arguments with the earlier tokens' cache, and its name; None on a failure."""
     entry = run.subject.entry
-    signature = signature_of(entry)
-    names = positional_names(entry, len(arguments.args))
+    inner = base_model(entry)
+    signature = signature_of(inner)
+    names = positional_names(inner, len(arguments.args))
     given = dict(zip(names, arguments.args, strict=True)) | arguments.kwargs
     tensors = {
         name: value
@@ -116,7 +136,7 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
     } or tensors
     tokens = next((tensor for name, tensor in tensors.items() if "mask" not in name), None)
     if tokens is None:
-        raise _no_cache("this one takes no tokens")
+        raise _NoCache("this one takes no tokens")
     new = tokens.shape[1]
     masks = [name for name, tensor in tensors.items() if "mask" in name and tensor.dim() == 2]
     if "use_cache" in signature.parameters:
@@ -140,7 +160,8 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
         return None
     field, cache = _returned_cache(result)
     if not any(True for _ in tensors_by_path(cache)):
-        raise _no_cache("this one returns none")
+        raise _NoCache("this one returns none")
+    _compact(run, cache)
     taker = _taker(signature, field)
     masked = new + context * run.conditions.masks_cover_context
     longer = {name: _resized(run, tensors[name], masked) for name in masks}

@@ -74,7 +74,8 @@ class Run:
         self.recorder.checks_large_indices = conditions.checks_large_indices
         self.recorder.substitutes.is_unfused = conditions.is_unfused
         self.recorder.pretends_gpu = conditions.pretends_gpu
-        apply_what_ifs(self.subject, converter, options)
+        timeline = self.recorder.kernels.timeline
+        self._changes = apply_what_ifs(self.subject, converter, timeline, options)
         self.inventory = Inventory(self.subject, converter)
         self.updates = Updates(self.recorder)
         self._training: TrainingStep | None = None
@@ -285,6 +286,7 @@ class Run:
         for observation, answer in self.recorder.readings.observations:
             if id(answer) not in returned:
                 yield observation
+        is_full_training = self.conditions.is_training and not self.conditions.options["lora"]
         flags: dict[Finding, bool] = {
             "strays": state.has_strays,
             "addresses": state.gave_addresses,
@@ -295,7 +297,10 @@ class Run:
             "grew": self._grew,
             "no-loss": self._step is not None and not self._step.loss,
             "stepped": self._has_stepped,
+            "frozen": self._changes.is_quantised and is_full_training,
         }
+        if self._changes.unknown_method:
+            yield Observation("quantisation", "", self._changes.unknown_method)
         yield from (Observation(finding) for finding, is_seen in flags.items() if is_seen)
         left = self.recorder.readings.first_array
         if left is not None and self.recorder.readings.arrays_taken > left[1]:

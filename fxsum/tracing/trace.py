@@ -24,6 +24,8 @@ Finding = Literal[
     "numpy",  # tensors left for NumPy, and arrays came back
     "wrapper",  # a weight's own dispatch could not be followed; the detail is its class
     "grew",  # forward gave the model new parameters
+    "quantisation",  # the config names a method that fxsum does not know; the detail is its name
+    "frozen",  # quantised weights are left out of a training step
     "lazy",
     "offloaded",
     "sharded",

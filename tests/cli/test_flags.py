@@ -95,9 +95,9 @@ def test_analysis_flags(command):
     for dtype in ("bf16", "bfloat16"):
         assert command(f"{NET} --dtype {dtype} --json").totals["param_bytes"] == 2 * NET_PARAMS
     line = "--train --optimizer adam --devices 2 --sharding fsdp --autocast fp16 --json"
-    assert list(command(f"{NET} {line}").data["settings"].values()) == [
-        *("train", None, "float16", "adam", 2, "fsdp", None)
-    ]
+    settings = command(f"{NET} {line}").data["settings"]
+    names = ("mode", "dtype", "autocast", "optimizer", "devices", "sharding", "context")
+    assert [settings[name] for name in names] == ["train", None, "float16", "adam", 2, "fsdp", None]
 
 
 def test_a_decoding_step_takes_one_token(command):

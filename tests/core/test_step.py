@@ -58,7 +58,7 @@ def test_the_parts_of_the_peak(optimizer, rows, micro_batches):
 def test_the_text_lists_parts_that_add_up(capsys):
     fxsum.summary(stack(), (64, 64), mode="train", optimizer="adamw", rounded=False, width=300)
     text = capsys.readouterr().out
-    assert "adamw (fused)" in text and "the sum of the output" in text
+    assert " B, fused" in text and "the sum of the output" in text
     line = text.partition("Training step")[2]
     peak, *parts = (int(size.replace(",", "")) for size in re.findall(r"([\d,]+) B\b", line))
     assert (peak, len(parts)) == (sum(parts), 5)

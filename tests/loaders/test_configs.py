@@ -131,13 +131,12 @@ def test_a_misspelt_override_is_not_ignored(name, key, meant):
         fxsum.build(name, config={key: 1})
 
 
-def test_settings_that_need_a_gpu_are_dropped_and_quantisation_is_warned_of(tmp_path):
+def test_settings_that_need_a_gpu_are_dropped(tmp_path):
     config = LLAMA | {
         "attn_implementation": "flash_attention_2",
         "quantization_config": {"quant_method": "awq", "bits": 4},
     }
-    with pytest.warns(UserWarning, match="built unquantised"):
-        assert params(folder_with(tmp_path, config)) == llama_params()
+    assert params(folder_with(tmp_path, config)) == llama_params()
 
 
 @pytest.mark.parametrize("named", ["LLaMAForCausalLM", "BertModel", "pipeline"])

@@ -18,6 +18,13 @@ FILES = {
     "/me/tiny/resolve/main/config.json": json.dumps(GPT2),
     "/me/tiny/resolve/v2/config.json": json.dumps(GPT2 | {"vocab_size": 11}),
     "/me/tiny/resolve/main/part/config.json": json.dumps(GPT2 | {"vocab_size": 12}),
+    "/me/pipeline/resolve/main/model_index.json": json.dumps(
+        {"_class_name": "DDPMPipeline", "unet": ["diffusers", "UNet1DModel"]}
+    ),
+    "/me/pipeline/resolve/main/unet/config.json": json.dumps({"_class_name": "UNet1DModel"}),
+    "/me/lora/resolve/main/adapter_config.json": json.dumps(
+        {"peft_type": "LORA", "base_model_name_or_path": "me/tiny"}
+    ),
     "/me/broken/resolve/main/config.json": "{",
     "/me/custom/resolve/main/config.json": json.dumps(
         {"model_type": "mine", "auto_map": {"AutoModel": "code.Mine"}}
@@ -40,6 +47,8 @@ class Hub(BaseHTTPRequestHandler):
         body = FILES.get(self.path, "").encode()
         refusals = [REFUSALS[part] for part in self.path.split("/") if part in REFUSALS]
         status, code = (200, "") if body else [*refusals, (404, "EntryNotFound")][0]
+        if self.server.refusals:
+            status, body = self.server.refusals.pop(), b""
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header(
@@ -73,9 +82,10 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def hub(cache, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's retries
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked = []
+        server.asked, server.refusals = [], []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_at(server.server_port, monkeypatch)
         yield server
@@ -101,6 +111,8 @@ def params(name):
         ("hf:me/tiny@v2", 8),
         ("hf:me/tiny/part", 16),
         ("https://huggingface.co/me/tiny", 0),
+        ("hf://me/tiny@v2/config.json", 8),
+        ("hf.co/me/tiny/raw/main/part/config.json#top", 16),
         ("https://huggingface.co/me/tiny/blob/v2/config.json", 8),
     ],
 )
@@ -164,3 +176,22 @@ def test_real_configs_give_the_published_count(cache, name, count):
     assert report.params == count
     assert report.macs > 0
     assert [each.name for each in cache.glob("*/snapshots/*/*")] == ["config.json"]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_one_refusal_is_tried_again(hub, status):
+    hub.refusals += [status] * 3  # the probe, the client's first try, and its first retry
+    assert params("hf:me/tiny") == GPT2_PARAMS
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_cached_pipeline_opens_offline(hub, monkeypatch):
+    pytest.importorskip("diffusers")
+    online = params("hf:me/pipeline")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert params("hf:me/pipeline") == online > 0
+
+
+def test_an_adapter_finds_its_base(hub):
+    pytest.importorskip("peft")
+    assert params("hf:me/lora") == GPT2_PARAMS + 8 * (8 + 24)

@@ -109,3 +109,22 @@ def test_a_version_1_file_is_migrated_whole(tmp_path):
             {name: new[key][name] for name in old[key]} if isinstance(old[key], dict) else new[key]
         )
         assert kept == old[key], key
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data["weights"].pop(0),
+        lambda data: data["weights"][0].update(nbytes=1),
+        lambda data: data["training"].update(param_bytes=1),
+        lambda data: data["training"].update(peak_bytes=1),
+        lambda data: data["training"].update(grad_bytes=10**12),
+        lambda data: data.update(training=None),
+    ],
+)
+def test_weights_and_a_step_that_contradict_the_nodes(tmp_path, damage):
+    data = json.loads(Path(__file__).with_name("saved").joinpath("version2.json").read_text())
+    damage(data)
+    (tmp_path / "report.json").write_text(json.dumps(data))
+    with pytest.raises(fxsum.FxsumError, match="is damaged"):
+        fxsum.load(tmp_path / "report.json")

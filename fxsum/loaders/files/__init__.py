@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from fxsum.errors import FxsumError
-from fxsum.loaders.configs import PIPELINE_INDEX, model_from_config, model_in_repository
+from fxsum.loaders.configs import model_from_config, model_in_repository
+from fxsum.loaders.files.checkpoint import checkpoint_of_entries
 from fxsum.loaders.files.exported import exported_model
+from fxsum.loaders.files.gguf_files import gguf_model
 from fxsum.loaders.files.pickles import PICKLE_SUFFIXES, pickled_model
-from fxsum.loaders.files.safetensors import model_from_headers, shards_beside, shards_listed
+from fxsum.loaders.files.shards import gathered, shards_beside, shards_listed
+from fxsum.loaders.headers import entries_in
 from fxsum.loaders.python_code import object_in_file
-from fxsum.loaders.repository import Folder, read_json
+from fxsum.loaders.repository import ADAPTER_CONFIG, CONFIG_FILES, Folder, read_json
 from fxsum.loaders.request import Request
 
 
@@ -29,29 +32,37 @@ def _in_file(path: Path, request: Request) -> Any:
         return object_in_file(path, "", request)
     if suffix == ".pt2":
         return exported_model(path, request)
-    if suffix == ".safetensors":
-        return model_from_headers(shards_beside(path), request)
-    if suffix in PICKLE_SUFFIXES:
-        return pickled_model(path, request)
+    if suffix == ".gguf":
+        return gguf_model(path, request)
+    if suffix in (".safetensors", *PICKLE_SUFFIXES):
+        return _in_shards(shards_beside(path), request)
     if suffix != ".json":
         raise FxsumError(
-            f"fxsum cannot open {path}. It opens a folder, a config.json, a .py, a .pt2 or a "
-            ".safetensors file, and a pickled model or state dict (.pt, .pth, .bin, .ckpt)."
+            f"fxsum cannot open {path}. It opens a folder, a config.json, a .py, a .pt2, a .gguf "
+            "or a .safetensors file, and a pickled model or state dict (.pt, .pth, .bin, .ckpt)."
         )
     found = read_json(path)
     if "weight_map" in found:
-        return model_from_headers(shards_listed(found, path), request)
+        return _in_shards(shards_listed(found, path), request)
+    if path.name == ADAPTER_CONFIG:
+        return model_in_repository(Folder(str(path.parent)), request)
     return model_from_config(found, str(path), Folder(str(path.parent)), request)
+
+
+def _in_shards(shards: list[Path], request: Request) -> Any:
+    if shards[0].suffix.lower() in PICKLE_SUFFIXES:
+        return pickled_model(shards, request)
+    request.refuse_config("holds only weights")
+    return checkpoint_of_entries(gathered(shards, entries_in))
 
 
 def _in_folder(path: Path, request: Request) -> Any:
     folder = Folder(str(path))
-    if folder.find("config.json") or folder.find(PIPELINE_INDEX):
+    if any(map(folder.find, (*CONFIG_FILES, "modules.json"))):
         return model_in_repository(folder, request)
-    indexes = sorted(path.glob("*.safetensors.index*.json"))
-    checkpoints = indexes or sorted(
-        {shards_beside(shard)[0] for shard in path.glob("*.safetensors")}
-    )
+    checkpoints: list[Path] = []
+    for pattern in "*.safetensors.index*.json", "*.safetensors", "*.gguf", "*.bin.index.json":
+        checkpoints = checkpoints or sorted({shards_beside(file)[0] for file in path.glob(pattern)})
     if len(checkpoints) == 1:
         return _in_file(checkpoints[0], request)
     others = checkpoints or sorted(path.glob("*/config.json"))

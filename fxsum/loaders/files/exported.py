@@ -54,7 +54,9 @@ def exported_model(path: Path, request: Request) -> nn.Module:
             f"{path} {error}, so only torch.export.load can open it. That unpickles, which can "
             f"run any code. If you trust the file, pass " + UNPICKLE + "."
         ) from error
-    except (zipfile.BadZipFile, LookupError, ValueError, TypeError, AttributeError) as error:
+    except (FxsumError, PermissionError):
+        raise
+    except Exception as error:  # zipfile, zlib, json and torch each have their own
         raise FxsumError(
             f"{path} is not a .pt2 archive, or is damaged. Write one with torch.export.save."
         ) from error
@@ -211,6 +213,26 @@ def _check_shape(name: str, value: Any, sizes: list[Json] | None) -> None:
         )
 
 
+def _linear(expression: str) -> tuple[str, int, int]:
+    """Read an input's size as its symbol, a factor and an offset, which is all export allows."""
+    symbol = re.search(r"Symbol\('(\w+)'", expression)
+    factor = re.search(r"Mul\(Integer\((-?\d+)\)", expression)
+    offset = re.search(r"^Add\(.*, Integer\((-?\d+)\)\)$", expression)
+    name = symbol[1] if symbol else expression
+    return name, int(factor[1]) if factor else 1, int(offset[1]) if offset else 0
+
+
+def _solved(expression: str, size: int, chosen: dict[str, int], option: str) -> str:
+    """Choose the value of a size's symbol that gives it that size, and return the symbol."""
+    symbol, factor, offset = _linear(expression)
+    chosen[symbol], remainder = divmod(size - offset, factor)
+    if remainder or chosen[symbol] < 1:
+        raise FxsumError(
+            f"The graph was exported for a {option} of {factor}·n{offset:+}, which {size:,} is not."
+        )
+    return symbol
+
+
 def _example(
     inputs: dict[str, list[Json] | None], graph: Json, ranges: Json, request: Request
 ) -> tuple[Any, ...]:
@@ -226,10 +248,8 @@ def _example(
                 f"{request.name} was exported with a fixed shape, so {option} cannot be set. "
                 "Export it again at that size, or with dynamic_shapes."
             )
-        symbol = exported["as_expr"]["expr_str"]
-        chosen[symbol] = size
-        named = re.fullmatch(r"Symbol\('(\w+)'.*", symbol)
-        most = ranges.get(named[1] if named else symbol, {}).get("max_val")
+        symbol = _solved(exported["as_expr"]["expr_str"], size, chosen, option)
+        most = ranges.get(symbol, {}).get("max_val")
         if most is not None and size > most:
             request.cautions.append(
                 f"{request.name} was exported for a {option} of at most {most:,}, and would refuse "
@@ -240,7 +260,10 @@ def _example(
     def size_of(size: Json) -> int:
         if "as_int" in size:
             return int(size["as_int"])
-        return chosen.get(size["as_expr"]["expr_str"]) or int(size["as_expr"]["hint"]["as_int"])
+        symbol, factor, offset = _linear(size["as_expr"]["expr_str"])
+        if symbol in chosen:
+            return factor * chosen[symbol] + offset
+        return int(size["as_expr"]["hint"]["as_int"])
 
     return tuple(
         size_of(graph["sym_int_values"][name])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxsum._utils.numbers import is_shape
-from fxsum._utils.signatures import named_parameters
+from fxsum._utils.signatures import base_model, named_parameters
 from fxsum.errors import FxsumError
 from fxsum.loaders.inputs.diffusers_inputs import diffusers_guesses
 from fxsum.loaders.inputs.guesses import Situation, first_that_runs
@@ -50,11 +50,12 @@ def choose_inputs(model: Any, request: Request) -> ArgsAndKwargs:
 def _completed(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], request: Request
 ) -> ArgsAndKwargs:
+    inner = base_model(model)
     for module, base, guesses in _GUESSERS:
         # A library that was never imported cannot have made the model.
-        if module in sys.modules and isinstance(model, getattr(sys.modules[module], base)):
-            placed = dict(zip(named_parameters(model), args, strict=False))
-            situation = Situation(model, request, placed | kwargs)
+        if module in sys.modules and isinstance(inner, getattr(sys.modules[module], base)):
+            placed = dict(zip(named_parameters(inner), args, strict=False))
+            situation = Situation(inner, request, placed | kwargs)
             found = first_that_runs(situation, guesses)
             if guesses is transformers_guesses:
                 warn_of_positions(situation, found)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxsum._utils.signatures import named_parameters
+from fxsum._utils.signatures import base_model, named_parameters
 from fxsum.api import analyze
 from fxsum.errors import FxsumError
 from fxsum.loaders.inputs.guesses import Inputs
@@ -43,7 +43,7 @@ def _label_guesses(model: Any, names: list[str], args: Any, kwargs: Inputs) -> I
 def training_inputs(model: Any, args: tuple[Any, ...], kwargs: Inputs) -> Inputs | None:
     """Return the keywords with which the model returns its loss, or None if none are found."""
     library = sys.modules.get("transformers")
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # under peft
+    inner = base_model(model)
     if library is None or not isinstance(inner, library.PreTrainedModel):
         return None
     takes: Mapping[str, Any] = named_parameters(inner)

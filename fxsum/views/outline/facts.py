@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import STEP_KINDS, Note, Training
+from fxsum.dag.records import STEP_KINDS, Generation, Note, Training
 from fxsum.errors import printable
 from fxsum.options import FUSED_OPTIMIZERS
 from fxsum.views.outline.cells import format_figure
@@ -50,6 +50,10 @@ def setting_phrases(measurements: Measurements) -> list[str]:
         phrases.append(f"as {settings['dtype']}")
     if settings["autocast"]:
         phrases.append(f"autocast to {settings['autocast']}")
+    if settings["quantize"]:
+        phrases.append(f"quantised to {settings['quantize']}")
+    if settings["generate"]:
+        phrases.append(f"the prefill for {settings['generate']:,} new tokens")
     if settings["lora"]:
         phrases.append(f"LoRA of rank {settings['lora']}")
     if settings["checkpointing"]:
@@ -114,9 +118,9 @@ def _step_facts(measurements: Measurements, step: Training, figures: _Figures) -
     ]
     kept = [("saved for it", step.saved_bytes), ("gradients", step.grad_bytes)]
     yield Fact("Backward", work + figures.sizes(kept))
-    name = settings["optimizer"]
-    words = [printable(name) + " (fused)" * (name in FUSED_OPTIMIZERS)] if name else []
-    yield Fact("Optimizer", words + figures.sizes([("state", step.optimizer_bytes)]))
+    name = printable(settings["optimizer"] or "")
+    state = figures.sizes([(f"{name} state".lstrip(), step.optimizer_bytes)]) or [name] * bool(name)
+    yield Fact("Optimizer", state + ["fused"] * (name in FUSED_OPTIMIZERS))
     parts = [f"peak {figures.size(step.peak_bytes)}"]
     if peak is None:
         parts += figures.sizes([("weights", step.param_bytes)])
@@ -130,6 +134,21 @@ def _step_facts(measurements: Measurements, step: Training, figures: _Figures) -
         sharding = f" with {settings['sharding']}" if settings["sharding"] else ""
         parts[0] = f"estimate for one of {settings['devices']} devices{sharding}: {parts[0]}"
     yield Fact("Training step", parts)
+
+
+def _generation_facts(
+    measurements: Measurements, generation: Generation, figures: _Figures
+) -> Iterator[Fact]:
+    work = [f"{figures.count(generation.macs)} MACs", f"{figures.count(generation.flops)} FLOPs"]
+    yield Fact("Generation", [work[0], f"{work[1]} after the prefill"] if generation.flops else [])
+    cache = [
+        (generation.cache_bytes_per_token, "for each token"),
+        (generation.cache_bytes, "at the end"),
+    ]
+    yield Fact("Cache", [f"{figures.size(nbytes)} {when}" for nbytes, when in cache if nbytes])
+    is_early = measurements.peak is not None and measurements.peak.total == generation.peak_bytes
+    when = "in the prefill" if is_early else "as it decodes"
+    yield Fact("Peak", [f"{figures.size(generation.peak_bytes)} {when}"])
 
 
 def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
@@ -155,11 +174,15 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
 
     by_dtype = measurements.param_bytes_by_dtype.items()
     memory = sizes((f"{dtype} weights", number) for dtype, number in by_dtype)
-    memory += sizes([("buffers", measurements.buffer_bytes), ("cache", measurements.cache_bytes)])
+    generation = measurements.generation
+    cache = 0 if generation else measurements.cache_bytes
+    memory += sizes([("buffers", measurements.buffer_bytes), ("cache", cache)])
     memory += [f"{phrase} in all" for phrase in sizes([("activations", whole.activation_bytes)])]
     facts.append(Fact("Memory", memory))
 
-    if peak is not None:
+    if generation is not None:
+        facts += _generation_facts(measurements, generation, figures)
+    elif peak is not None:
         held = ("weights", "buffers", "inputs", "activations", "cache")
         makeup = sizes((name, getattr(peak, name)) for name in held)
         place = f" in {printable(peak.module)}" if peak.module else ""
