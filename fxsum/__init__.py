@@ -8,11 +8,14 @@ if _TYPE_CHECKING:
     from fxsum.costs import Call, Cost, register_cost
     from fxsum.errors import FxsumError, TraceError
     from fxsum.fake.weightless import empty_weights
+    from fxsum.hardware.gpus import Gpu
     from fxsum.loaders import build
     from fxsum.report import Report, load
     from fxsum.spec import Spec
     from fxsum.studies.diffs import Diff, diff
+    from fxsum.studies.fitting import fit
     from fxsum.studies.growth import Scaling, scaling
+    from fxsum.studies.remedies import Fit
 
 __version__ = "0.1.0"
 
@@ -20,7 +23,9 @@ __all__ = [
     "Call",
     "Cost",
     "Diff",
+    "Fit",
     "FxsumError",
+    "Gpu",
     "Report",
     "Scaling",
     "Spec",
@@ -29,6 +34,7 @@ __all__ = [
     "build",
     "diff",
     "empty_weights",
+    "fit",
     "load",
     "register_cost",
     "scaling",
@@ -42,6 +48,9 @@ _HOMES = {
     "Cost": "costs",
     "Diff": "studies.diffs",
     "FxsumError": "errors",
+    "Fit": "studies.remedies",
+    "Gpu": "hardware.gpus",
+    "fit": "studies.fitting",
     "Report": "report",
     "Scaling": "studies.growth",
     "Spec": "spec",

@@ -389,6 +389,69 @@ def is_sharding_hook(hook: object) -> bool:
     return home.startswith("torch.distributed.fsdp.")
 
 
+def is_dtensor(value: object) -> bool:
+    return type(value).__name__ == "DTensor" and hasattr(value, "_local_tensor")
+
+
+def local_part(dtensor: Any) -> Any:
+    return dtensor._local_tensor
+
+
+def dtensor_over(local: Tensor, spec: Any, like: Tensor) -> Tensor:
+    """Make a DTensor of the class of `like`, which is a parameter if that is."""
+    made: Any = type(like)(local, spec, requires_grad=like.requires_grad)  # type: ignore[call-overload]
+    made._is_param = isinstance(like, nn.Parameter)
+    return made  # type: ignore[no-any-return]
+
+
+def spec_of_dtensor(dtensor: Any) -> Any:
+    return dtensor._spec
+
+
+def fsdp_unit(module: nn.Module) -> tuple[tuple[Any, ...], dict[int, Any]] | None:
+    """Describe a module that `fully_shard` has wrapped, or return None for any other.
+
+    First come the devices that share a weight, those of its whole mesh, the dtypes for weights and
+    for gradients, whether it frees them after forward, and the replicas. Then, by each weight's
+    id, its shape and its DTensor spec once it is gathered.
+    """
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return None
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    weights = [weight for group in filter(None, groups) for weight in group.fsdp_params]
+    if not weights:
+        return None
+    mesh, policy = groups[0].mesh_info, state._mp_policy
+    replicas = getattr(mesh, "replicate_mesh_size", 1)
+    reach = weights[0].sharded_param.device_mesh.size() // replicas
+    reshards = None if state._auto_reshard_after_forward else groups[0]._reshard_after_forward
+    dtypes = policy.param_dtype, policy.reduce_dtype
+    gathered = {
+        id(weight.sharded_param): (
+            tuple(weight._orig_size),
+            getattr(weight, "_unsharded_dtensor_spec", None) or getattr(weight, "_tp_spec", None),
+        )
+        for weight in weights
+    }
+    return (getattr(mesh, "shard_mesh_size", 1), reach, *dtypes, reshards, replicas), gathered
+
+
+def group_size(group: Any) -> int:
+    """Return the size of a process group, given as a collective's operator takes it."""
+    distributed: Any = torch.distributed
+    if isinstance(group, str):
+        group = distributed.distributed_c10d._resolve_process_group(group)
+    elif isinstance(group, torch.ScriptObject):
+        group = distributed.ProcessGroup.unbox(group)
+    return int(group.size())
+
+
+def is_in_torchs_fake_mode() -> bool:
+    """Whether torch's own FakeTensorMode is on, as while DTensor works out a result's layout."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
 def silence_graph_module(module: fx.GraphModule) -> None:
     """Keep a GraphModule from printing its failures to stderr."""
     vars(module)["_wrapped_call"] = nn.Module.__call__

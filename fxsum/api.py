@@ -51,6 +51,9 @@ def analyze(
         quantize: "int8", "fp8", "int4", "nf4" or "mxfp4", for the linear layers and experts.
         generate: a number of new tokens, which makes the call the prefill of a generation.
         devices, sharding: a count, and "ddp", "zero1", "zero2" or "fsdp", for one device's share.
+        tensor_parallel: the devices that each layer is split over, by the model's own plan or by
+            `tensor_parallel_plan`, a dict from modules' names to styles such as "colwise".
+        gpu: a name such as "h100", or a `Gpu`, for an estimate of the time and the fit.
         context: the tokens already in the cache, which makes the call a decoding step.
 
     Raises:

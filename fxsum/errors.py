@@ -14,6 +14,7 @@ _FLAGS = {
     "mode": "--train",
     "fold": "--no-fold",
     "rounded": "--no-round",
+    "frames": "--no-frames",
 }
 
 

@@ -14,7 +14,11 @@ from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either,
 from fxsum.spec import as_dtype, dtype_name
 
 if TYPE_CHECKING:
+    import os
+
     import torch
+
+    from fxsum.hardware.gpus import Gpu
 
 OptimizerFactory: TypeAlias = Callable[[list["torch.nn.Parameter"]], "torch.optim.Optimizer"]
 # The options as a report keeps them: each as a word, a number, a bool or None.
@@ -81,6 +85,20 @@ def _flag(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise bad_option(option, value, "is not a flag", "True or False")
     return value
+
+
+def _plan(option: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        pairs = (entry.partition("=") for entry in value.split(",") if entry.strip())
+        value = {pattern.strip(): style.strip() for pattern, _, style in pairs}
+    if not (
+        isinstance(value, Mapping)
+        and value
+        and all(isinstance(key, str) and value[key] for key in value)
+    ):
+        expected = either("a dict from modules' names to styles", "NAME=STYLE,NAME=STYLE")
+        raise bad_option(option, value, "is no plan", expected)
+    return dict(value)
 
 
 class AnalysisOptions(TypedDict, total=False):
@@ -158,11 +176,10 @@ class AnalysisOptions(TypedDict, total=False):
         int | None,
         Option(
             whole_number,
-            "show one device's share of N",
+            "show one device's share of N replicas or shards",
             "N",
             default=1,
             saved_as=int,
-            needs_training=True,
         ),
     ]
     sharding: Annotated[
@@ -171,7 +188,28 @@ class AnalysisOptions(TypedDict, total=False):
             partial(_one_of, SHARDINGS),
             f"{', '.join(SHARDINGS)}; for --devices",
             "NAME",
-            needs_training=True,
+        ),
+    ]
+    tensor_parallel: Annotated[
+        int | None,
+        Option(
+            whole_number,
+            "split each layer over N devices, by the model's own plan",
+            "N",
+            default=1,
+            saved_as=int,
+        ),
+    ]
+    tensor_parallel_plan: Annotated[
+        Mapping[str, Any] | str | None,
+        Option(_plan, "a plan of your own, as blocks.*.up=colwise,blocks.*.down=rowwise", "PLAN"),
+    ]
+    gpu: Annotated[
+        "str | os.PathLike[str] | Gpu | None",
+        Option(
+            lambda option, value: value,  # `fxsum.hardware` lies above this file, and checks it
+            "estimate the time and the fit on a GPU, such as h100, or on one in a json file",
+            "NAME",
         ),
     ]
     context: Annotated[
@@ -212,12 +250,16 @@ def checked(given: Mapping[str, Any]) -> AnalysisOptions:
     }
     is_training = chosen.get("mode") == "train"
     for name, value in chosen.items():
-        if OPTIONS[name].needs_training and value is not False and not is_training:
+        needs_training = OPTIONS[name].needs_training or (name == "sharding" and "zero" in value)
+        if needs_training and value is not False and not is_training:
             message = named(name) + " describes a training step. Pass " + TRAINING + " with it."
             raise FxsumError(message, option=name, got=value)
     if "sharding" in chosen and "devices" not in chosen:
         message = named("sharding") + " needs the number of devices. Pass one such as "
         raise FxsumError(message + named("devices", 8) + ".", option="sharding")
+    if "tensor_parallel_plan" in chosen and "tensor_parallel" not in chosen:
+        message = named("tensor_parallel_plan") + " needs the number of devices, such as "
+        raise FxsumError(message + named("tensor_parallel", 2) + ".", option="tensor_parallel_plan")
     for name, what in ("context", "a decoding step"), ("generate", "a generation"):
         if name in chosen and is_training:
             message = named(name) + f" describes {what}. Pass it without " + TRAINING
@@ -232,11 +274,11 @@ def checked(given: Mapping[str, Any]) -> AnalysisOptions:
 def _saved(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
-    if callable(value):
+    if callable(value) or isinstance(value, Mapping):
         return value.__name__ if isinstance(value, type) else "custom"
     return dtype_name(value)
 
 
 def settings_of(options: AnalysisOptions) -> Settings:
-    """Return checked options as a report keeps them."""
-    return {name: _saved(value) for name, value in options.items()}
+    """Return checked options as a report keeps them. An estimate sets the GPU's name."""
+    return {name: _saved(value) for name, value in (options | {"gpu": None}).items()}

@@ -14,6 +14,7 @@ from fxsum.costs.annotation import annotate
 from fxsum.costs.registry import Prices
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError
+from fxsum.hardware.gpus import as_gpu
 from fxsum.model.inputs import Arguments
 from fxsum.model.subject import runnable
 from fxsum.options import OPTIONS, AnalysisOptions, settings_of
@@ -65,6 +66,18 @@ def _measured(
     return measurements
 
 
+def _generation(
+    model: object, arguments: Arguments | None, options: AnalysisOptions, checks_large_indices: bool
+) -> Measurements:
+    calls = calls_of(runnable(model), arguments or Arguments((), {}))
+    prefill = _measured(model, calls.prefill, options, checks_large_indices)
+
+    def step_at(context: int) -> Measurements:
+        return _measured(model, calls.step, options | {"context": context}, checks_large_indices)
+
+    return with_generation(prefill, step_at, calls.prompt + (options["context"] or 0), calls.batch)
+
+
 @isolated
 def report_of(
     model: object,
@@ -73,16 +86,10 @@ def report_of(
     *,
     checks_large_indices: bool = False,
 ) -> Report:
-    if options["generate"] is None:
-        return Report(_measured(model, arguments, options, checks_large_indices))
-    calls = calls_of(runnable(model), arguments or Arguments((), {}))
-    prefill = _measured(model, calls.prefill, options, checks_large_indices)
-
-    def step_at(context: int) -> Measurements:
-        return _measured(model, calls.step, options | {"context": context}, checks_large_indices)
-
-    cached = calls.prompt + (options["context"] or 0)
-    return Report(with_generation(prefill, step_at, cached, calls.batch))
+    gpu = None if options["gpu"] is None else as_gpu(options["gpu"])
+    measure = _generation if options["generate"] else _measured
+    report = Report(measure(model, arguments, options, checks_large_indices))
+    return report if gpu is None else report.on(gpu)
 
 
 @isolated

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from fxsum._utils.units import format_count
 from fxsum.dag.graph import Attributes
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Generation, Note, Peak, Totals, Training
+from fxsum.dag.records import Estimate, Generation, Note, Peak, Totals, Training
 from fxsum.errors import printable
+from fxsum.hardware.gpus import Gpu, as_gpu
 from fxsum.spec import Spec, spec_of
 from fxsum.views.options import (
     DiagramOptions,
@@ -128,6 +129,17 @@ class Report:
         return self._measurements.generation
 
     @property
+    def estimate(self) -> Estimate | None:
+        """Whether it fits on a GPU and how long it takes there, with `gpu=`."""
+        return self._measurements.estimate
+
+    def on(self, gpu: str | os.PathLike[str] | Gpu) -> Report:
+        """Return this report with an estimate for a GPU. It needs neither the model nor torch."""
+        from fxsum.hardware.estimate import estimated
+
+        return Report(estimated(self._measurements, as_gpu(gpu)))
+
+    @property
     def inputs(self) -> tuple[Spec, ...]:
         """The input tensors, depth first."""
         return tuple(spec_of(*node["outputs"][0][:2]) for node in self._measurements.inputs)
@@ -160,8 +172,9 @@ class Report:
     def tree(self, **options: Unpack[TreeOptions]) -> str:
         """The module hierarchy, with runs of alike blocks folded and the costliest parts open.
 
-        `depth` opens that many levels, `fold=False` lists every block, and `focus` names one module
-        to show. `columns` chooses the columns, `sort` puts the costliest first, `rounded=False`
+        `depth` opens that many levels, `expand` lists modules to open, `fold=False` lists every
+        block, and `focus` names one module to show.
+        `columns` chooses the columns, `sort` puts the costliest first, `rounded=False`
         prints every digit, and `width` is the most characters in a line.
         """
         view = checked(self._measurements, options, TreeOptions.__annotations__, "tree()")
@@ -186,7 +199,8 @@ class Report:
     def diagram(self, **options: Unpack[DiagramOptions]) -> graphviz.Digraph:
         """The data flow, with modules as frames. `depth`, `fold` and `focus` are as in `tree`.
 
-        `direction` is "down" or "right". `heat` names a cost to colour the boxes by.
+        `direction` is "down" or "right". `heat` names a cost to colour the boxes by. `frames=False`
+        leaves frames only around repeats, and `aspect`, a width over a height, wraps a long chain.
         """
         from fxsum.views.diagram.drawing import diagram_of
 

@@ -15,19 +15,21 @@ import fxsum.cli
 import fxsum.compat
 from fxsum import api, loaders, options
 from fxsum.dag import records
-from fxsum.studies import comparison, formulas
+from fxsum.studies import comparison, formulas, remedies
 from fxsum.views import options as view_options
 
 RETURNED = [
     comparison.Change,
     formulas.Formula,
     loaders.Built,
+    records.Estimate,
     records.Generation,
     records.Note,
     records.Peak,
     records.StepPeak,
     records.Totals,
     records.Training,
+    remedies.Way,
 ]
 KEYWORDS = [
     options.AnalysisOptions,
@@ -38,7 +40,7 @@ KEYWORDS = [
     view_options.SaveOptions,
     records.Node,
 ]
-MADE_BY_USERS = (fxsum.Spec, fxsum.Cost)
+MADE_BY_USERS = (fxsum.Spec, fxsum.Cost, fxsum.Gpu)
 
 
 def signature(function):

@@ -21,9 +21,15 @@ class Place(NamedTuple):
     function: str
     file: str
     line: int
+    helper: str = ""  # the function that `forward` called to get there, if any
 
     def __str__(self) -> str:
-        return f"{Path(self.file).name}:{self.line}"
+        return _spelt(self.file, self.line)
+
+
+@lru_cache(maxsize=4096)
+def _spelt(file: str, line: int) -> str:
+    return f"{Path(file).name}:{line}"
 
 
 KnownPlaces = dict[tuple[int, int], tuple[Place | None, CodeType]]
@@ -70,9 +76,24 @@ def calling_place(frame: FrameType | None, known: KnownPlaces) -> Place | None:
             place = Place(code.co_name, code.co_filename, frame.f_lineno) if is_models else None
             known[key] = place, code  # the code is kept, so that its id stays its own
         if place := known[key][0]:
-            return place
-        frame = frame.f_back
+            return place if place.function == "forward" else _with_helper(place, frame)
+        frame = None if frame.f_code.co_name == "with_modes" else frame.f_back  # the trace's edge
     return None
+
+
+def _with_helper(place: Place, frame: FrameType | None) -> Place:
+    """Add the outermost function that `forward`, or the traced function, called on the way."""
+    names = []
+    while frame is not None and _owner(frame.f_code.co_filename) in ("user", "library"):
+        code = frame.f_code
+        if code.co_name == "forward":
+            names.append("")
+            break
+        # A decorator's wrapper and a comprehension have no name that tells anything.
+        if code.co_name[0] != "<" and code.co_freevars in ((), ("__class__",)):
+            names.append(code.co_name)
+        frame = frame.f_back
+    return Place(*place[:3], names[-2]) if names[1:] else place
 
 
 def caller_outside_fxsum() -> FrameType | None:

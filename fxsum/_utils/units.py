@@ -60,3 +60,16 @@ def parse_count(text: str) -> int:
 def parse_bytes(text: str) -> int:
     """Read "24GiB" (powers of 1024), "24GB" (powers of 1000) or a number of bytes."""
     return _parsed(text, _BYTE_FACTORS, "a size in bytes", "24GiB, 24GB or 512MiB")
+
+
+def format_seconds(seconds: float) -> str:
+    """Three significant digits, from microseconds to seconds: "41.2 ms"."""
+    scale, unit = (
+        (1e6, "µs") if seconds < 0.9995e-3 else (1e3, "ms") if seconds < 0.9995 else (1, "s")
+    )
+    return f"{format_rate(seconds * scale)} {unit}"
+
+
+def format_rate(number: float) -> str:
+    """At least three significant digits, with no unit: "0.512", "47.4", "12,345"."""
+    return f"{number:,.0f}" if number >= 99.95 else f"{number:#.3g}" if number >= 1e-3 else "0"

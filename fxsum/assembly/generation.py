@@ -12,7 +12,8 @@ from functools import cache
 from itertools import pairwise
 
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Generation
+from fxsum.dag.records import DecodingStep, Generation
+from fxsum.hardware.fusion import work_of
 
 _FLOAT32_BYTES = 4
 
@@ -42,11 +43,15 @@ def _corners(step_at: Callable[[int], Measurements], first: int, last: int) -> l
     return _corners(step_at, first, middle)[:-1] + _corners(step_at, middle, last)
 
 
-def summed(values: dict[int, Fraction]) -> Fraction:
-    """Sum a function over whole numbers, given its values where it changes its slope."""
-    points = sorted(values.items())
-    between = sum((b - a) * (low + high) / 2 for (a, low), (b, high) in pairwise(points))
-    return between + (points[0][1] + points[-1][1]) / 2 if points else Fraction()
+def shares(corners: list[int]) -> dict[int, Fraction]:
+    """Return the weights with which values at the corners sum a function that is linear between."""
+    weights = dict.fromkeys(corners, Fraction())
+    for first, last in pairwise(corners):
+        weights[first] += Fraction(last - first, 2)
+        weights[last] += Fraction(last - first, 2)
+    for end in corners[:1] + corners[-1:]:
+        weights[end] += Fraction(1, 2)
+    return weights
 
 
 def with_generation(
@@ -56,10 +61,9 @@ def with_generation(
     step_at, tokens = cache(measure_step), prefill.settings["generate"]
     contexts = _corners(step_at, cached, cached + tokens - 2) if tokens > 1 else []
     steps = {context: step_at(context) for context in contexts}
-    macs, flops = (
-        int(summed({context: Fraction(_work(step)[at]) for context, step in steps.items()}))
-        for at in (0, 1)
-    )
+    weights = shares(contexts)
+    macs = int(sum(weights[at] * step.totals.macs for at, step in steps.items()))
+    flops = int(sum(weights[at] * step.totals.flops for at, step in steps.items()))
     # The float32 scores that chose the last token are alive during the next step.
     logits = prefill.outputs[0]["outputs"][0] if prefill.outputs else None
     scores = batch * logits.shape[-1] * _FLOAT32_BYTES if logits and logits.shape else 0
@@ -73,5 +77,8 @@ def with_generation(
     )
     doubts = [note for step in steps.values() for note in step.notes if note.inexact]
     return replace(
-        prefill, generation=generation, notes=tuple(dict.fromkeys([*prefill.notes, *doubts]))
+        prefill,
+        generation=generation,
+        steps=tuple(DecodingStep(float(weights[at]), work_of(step)) for at, step in steps.items()),
+        notes=tuple(dict.fromkeys([*prefill.notes, *doubts])),
     )

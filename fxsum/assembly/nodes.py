@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import prod
 
 from fxsum.assembly.notes import notes_of
 from fxsum.costs.experts import inactive_params
+from fxsum.costs.kernels import Descriptions
+from fxsum.costs.registry import Prices
 from fxsum.dag.graph import Edge, graph_of
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import ModuleCall, Node, NodeKind, TensorInfo
+from fxsum.dag.records import Kernel, ModuleCall, Node, NodeKind, TensorInfo
 from fxsum.memory.cache import cache_outputs
 from fxsum.memory.peak import forward_peak, highs, resident_bytes
 from fxsum.memory.training import step_memory
 from fxsum.model.inputs import is_cache_path
 from fxsum.options import Settings
 from fxsum.shape_prop.record import Record
-from fxsum.tracing.trace import Trace
+from fxsum.tracing.trace import Step, Trace
 
 _FREE = Record("item")
 
@@ -37,6 +40,9 @@ def _node(
         "call": None,
         "inputs": inputs,
         "outputs": outputs,
+        "weights": (),
+        "function": record.place.helper if record.place else "",
+        "source": str(record.place or ""),
         "is_cache": is_cache,
         "params": record.params,
         "trainable_params": record.trainable_params,
@@ -48,6 +54,11 @@ def _node(
         "backward_flops": record.backward_flops,
         "saved_bytes": record.saved_bytes,
         "live_bytes": 0,
+        "kernels": record.kernels,
+        "backward_kernels": record.backward_kernels,
+        "moved_bytes": 0,
+        "seconds": 0.0,
+        "bound": "",
     }
 
 
@@ -59,6 +70,16 @@ def _operation_nodes(trace: Trace, highs: Sequence[int]) -> Iterator[Node]:
         ]
         node = _node("operation", operation.label, operation, operation.outputs, tuple(given))
         node["call"], node["live_bytes"] = operation.call, resident + high
+        if len(given) < len(operation.operands):
+            used = (
+                weights.get(operand.resident) for operand in operation.operands if operand.resident
+            )
+            node["weights"] = tuple(
+                [weight.name for weight in used if weight and not weight.is_buffer]
+            )
+        if operation.backward_kernels or operation.family == "collective":
+            kernels = operation.kernels + operation.backward_kernels
+            node["moved_bytes"] = sum(k.moved_bytes for k in kernels if k.family == "collective")
         yield node
 
 
@@ -133,8 +154,18 @@ def _tokens(trace: Trace, is_decoding: bool) -> int | None:
     return prod(first.shape) if first is not None and len(first.shape) == 2 else None
 
 
+def _update(step: Step) -> tuple[tuple[Kernel, int], ...]:
+    """Count the optimizer's kernels. A fused one reads weights, gradients and state once."""
+    kernels = Counter(Descriptions(Prices()).of_all(step.update_operators))
+    weights, state = step.fused_bytes
+    if weights:
+        kernels[Kernel("update", "elementwise", "", 0, 0, 2 * weights + state, weights + state)] = 1
+    return tuple(kernels.items())
+
+
 def assemble(trace: Trace, settings: Settings) -> Measurements:
     """Measure a trace that `costs.annotation` has been over. The trace stays as it is."""
+    settings = {**settings, **trace.settings}
     is_cache, forward_highs = cache_outputs(trace), highs(trace)
     nodes = [
         _node("input", path, _FREE, (operand.tensor,), (), is_cache_path(path.partition(".")[0]))
@@ -160,4 +191,5 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         peak=forward_peak(trace, forward_highs, is_cache) if trace.calls else None,
         step=training,
         profile=profile,
+        update=_update(trace.step) if trace.step else (),
     )

@@ -54,12 +54,6 @@ _NOTES: dict[Finding, tuple[str, bool, str]] = {
         "offloading unties tied weights, so one may count twice. For exact figures, build the "
         "model inside fxsum.empty_weights().",
     ),
-    "sharded": (
-        "sharded",
-        True,
-        "FSDP's gathering of weights is left out, so the peak lacks the blocks that are whole at "
-        "once.",
-    ),
     "quantisation": (
         "quantisation",
         True,

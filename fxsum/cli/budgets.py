@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from fxsum._utils.units import format_bytes, format_count, parse_bytes, parse_count
+from fxsum._utils.units import format_bytes, format_count, parse_count
 from fxsum.errors import FxsumError, flag_of
 from fxsum.report import Report, memory_of
+from fxsum.studies.room import Room, as_room
 
 
 class Limit(NamedTuple):
@@ -17,8 +18,8 @@ class Limit(NamedTuple):
     typed: str
 
     @classmethod
-    def read(cls, parse: Callable[[str], int], text: str) -> Limit:
-        return cls(parse(text), text.strip())
+    def read(cls, text: str) -> Limit:
+        return cls(parse_count(text), text.strip())
 
 
 class Budget(NamedTuple):
@@ -26,7 +27,7 @@ class Budget(NamedTuple):
     unit: str
     figure: Callable[[Report], int | None]
     metavar: str = "N"
-    parse: Callable[[str], int] = parse_count
+    read: Callable[[str], Limit | Room] = Limit.read
     format: Callable[[int], str] = format_count
 
 
@@ -42,22 +43,22 @@ BUDGETS = {
     "max_macs": Budget("the most MACs of the forward pass, such as 5G", "MACs", lambda r: r.macs),
     "max_flops": Budget("the most FLOPs of the forward pass", "FLOPs", lambda r: r.flops),
     "max_memory": Budget(
-        "the highest peak, such as 24GiB or 24GB; with --train, that of the whole step",
+        "the highest peak of the call or step, such as 24GiB, 24GB or a GPU's name",
         "bytes at the peak",
         memory_of,
         "SIZE",
-        parse_bytes,
+        as_room,
         format_bytes,
     ),
 }
 
 
-def judged(report: Report, limits: Mapping[str, Limit], strict: bool) -> Verdict:
+def judged(report: Report, limits: Mapping[str, Limit | Room], strict: bool) -> Verdict:
     """`limits` are by the keys of `BUDGETS`."""
     failures = []
     for option, limit in limits.items():
         budget, flag = BUDGETS[option], flag_of(option)
-        figure = budget.figure(report)
+        figure = limit.needed_by(report) if isinstance(limit, Room) else budget.figure(report)
         if figure is None:
             raise FxsumError(
                 f"{flag} cannot be checked: with no input, only the weights are counted. Measure "

@@ -8,7 +8,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,12 +22,14 @@ from fxsum.dag.measurements import Measurements
 from fxsum.dag.saved import as_path, to_data
 from fxsum.errors import FxsumError, flag_of, printable
 from fxsum.report import Report, measurements_of, memory_of
-from fxsum.studies import comparison_views
+from fxsum.studies import comparison_views, remedies
 from fxsum.studies.comparison import Comparison, Side
+from fxsum.studies.remedies import Fit
 from fxsum.views import files
 from fxsum.views.options import View, checked
 from fxsum.views.outline import facts
 from fxsum.views.text import tables, terminal
+from fxsum.views.text.exports import markdown_table, markdown_text
 from fxsum.views.text.grid import Line, Page
 
 _DIFF_OPTIONS = {"txt": ("fold", "rounded", "width"), "md": ("fold", "rounded"), "json": ()}
@@ -123,14 +125,20 @@ def _summarise(
 ) -> tuple[Callable[[], None], Verdict]:
     taken = {suffix: format.options for suffix, format in files.FORMATS.items()}
     options = _view_options(given, files.suffix_of, taken)
-    batch = None
-    if given.largest_batch:
-        batch, report = sources.largest_batch(given.names[0], given.largest_batch.most)
+    batch = fit = None
+    if given.fit:
+        fit = sources.fit(given.names[0])
+        report = fit.report
+    elif given.largest_batch:
+        batch, report = sources.largest_batch(given.names[0], given.largest_batch)
     else:
         report = sources.report(given.names[0])
     measurements, verdict = measurements_of(report), _judged(report, given)
     if batch == 0:
-        needed, typed = format_bytes(memory_of(report) or 0), given.largest_batch.typed
+        needed, typed = (
+            format_bytes(given.largest_batch.needed_by(report) or 0),
+            given.largest_batch.typed,
+        )
         remark = f"over budget: the smallest batch needs {needed}, more than {typed}."
         verdict = Verdict(False, [*verdict.remarks, remark])
     view = checked(measurements, options, flags.VIEW_OPTIONS, "fxsum")
@@ -138,28 +146,55 @@ def _summarise(
         stage.announce_writing(path)
         known = taken[files.suffix_of(path)]
         report.save(path, **{name: value for name, value in options.items() if name in known})
-    return partial(_show_report, given, measurements, view, batch), verdict
+    return partial(
+        _show_report, given, measurements, view, _answer(given, report, batch, fit)
+    ), verdict
+
+
+class _Answer(NamedTuple):
+    """What a search found, to go with the report in each format that is printed."""
+
+    text: str
+    markdown: str
+    data: dict[str, Any]
+
+
+def _answer(given: Namespace, report: Report, batch: int | None, fit: Fit | None) -> _Answer | None:
+    if batch is not None:
+        doubt = "" if report.exact else " (not exact)"
+        text = f"Largest batch in {printable(given.largest_batch.typed)}: {batch}{doubt}"
+        return _Answer(text, f"**{text}**", {"largest_batch": batch})
+    if fit is None:
+        return None
+    table = markdown_table(remedies.rows_of(fit, as_flags=True), [True, True, True, False])
+    ways = [
+        {
+            "options": options,
+            "peak_bytes": memory_of(found),
+            "estimate": found.estimate and asdict(found.estimate),
+        }
+        for options, found in fit.ways
+    ]
+    markdown = f"**{markdown_text(remedies.verdict_of(fit))}**" + f"\n\n{table}" * bool(ways)
+    return _Answer("\n" + remedies.described(fit, as_flags=True), markdown, {"ways_to_fit": ways})
 
 
 def _show_report(
-    given: Namespace, measurements: Measurements, view: View, batch: int | None
+    given: Namespace, measurements: Measurements, view: View, answer: _Answer | None
 ) -> None:
-    answer = ""
-    if batch is not None:
-        doubt = "" if measurements.exact else " (not exact)"
-        answer = f"Largest batch in {printable(given.largest_batch.typed)}: {batch}{doubt}"
-    if given.json and batch is not None:
-        print(json.dumps({"largest_batch": batch} | to_data(measurements)))
+    if given.json and answer:
+        print(json.dumps(answer.data | to_data(measurements)))
     elif given.json or given.markdown:
         document = files.FORMATS[_printed_format(given)].content(measurements, view)
-        _print_document(f"{document!s}" + (f"\n**{answer}**\n" if answer else ""))
+        _print_document(f"{document!s}" + (f"\n{answer.markdown}\n" if answer else ""))
     else:
         view = _on_screen(view)
         lines = (_table_lines if given.table else tables.summary_lines)(measurements, view)
         lines = [
             [(words.replace(*WHERE_NOTES_ARE), style) for words, style in line] for line in lines
         ]
-        terminal.print_lines([*lines, [(answer, "bold")]] if answer else lines)
+        found = answer.text.split("\n") if answer else []
+        terminal.print_lines([*lines, *([(line, "bold")] for line in found)])
 
 
 def _table_lines(measurements: Measurements, view: View) -> list[Line]:

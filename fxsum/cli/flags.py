@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, NoReturn
 
 from fxsum import __version__
-from fxsum._utils.units import parse_bytes
-from fxsum.cli.budgets import BUDGETS, Limit
-from fxsum.cli.values import input_from, setting_from, whole_number_from
+from fxsum.cli.budgets import BUDGETS
+from fxsum.cli.values import input_from, ratio_from, setting_from, whole_number_from
 from fxsum.dag.measurements import SUMMED
 from fxsum.errors import FxsumError, did_you_mean, flag_of
 from fxsum.options import OPTIONS
+from fxsum.studies.room import as_room
 from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH
 
 # A flag that was not given is None, and stands under the name of the option that it sets.
@@ -30,6 +30,9 @@ VIEW_OPTIONS = (
     "width",
     "direction",
     "heat",
+    "expand",
+    "frames",
+    "aspect",
 )
 
 _USAGE = "fxsum MODEL [options]\n       fxsum diff BEFORE AFTER [options]"
@@ -156,9 +159,10 @@ def _parser() -> _Parser:
     takes(
         "--largest-batch",
         "SIZE",
-        "report at the largest batch that fits in SIZE, such as 24GiB",
-        partial(Limit.read, parse_bytes),
+        "report at the largest batch that fits in SIZE, such as 24GiB, or on a GPU, such as h100",
+        as_room,
     )
+    sets("fit", True, "with --gpu, list the least drastic options that make it fit")
 
     group = parser.add_argument_group("the output")
     takes(
@@ -173,6 +177,12 @@ def _parser() -> _Parser:
     sets("markdown", True, "print Markdown")
     sets("table", True, "print the operations in the order they ran")
     takes("--depth", "N", "open N levels of modules", least(0))
+    takes(
+        "--expand",
+        "A,B",
+        "open these modules, by name, pattern or type",
+        lambda text: [name.strip() for name in text.split(",")],
+    )
     sets("fold", False, "list every one of a run of alike blocks")
     takes("--focus", "MODULE", "show one module, by its qualified name")
     takes(
@@ -186,10 +196,12 @@ def _parser() -> _Parser:
     takes("--width", "N", "the most characters in a line", least(MIN_WIDTH))
     takes("--direction", "WAY", "of a diagram: down or right", partial(_choice, DIRECTIONS))
     takes("--heat", "COLUMN", "colour a diagram by this cost", partial(_choice, SUMMED))
+    sets("frames", False, "draw frames only around repeats")
+    takes("--aspect", "W:H", "wrap a diagram to a page of this shape, such as 3:2", ratio_from)
 
     group = parser.add_argument_group("budgets")
     for option, budget in BUDGETS.items():
-        takes(flag_of(option), budget.metavar, budget.help, partial(Limit.read, budget.parse))
+        takes(flag_of(option), budget.metavar, budget.help, budget.read)
     sets("strict", True, "fail if the report is not exact")
 
     group = parser.add_argument_group("other")
@@ -242,12 +254,18 @@ def _check_names(given: argparse.Namespace) -> None:
 
 
 def _check_combinations(given: argparse.Namespace) -> None:
-    for rivals in (("json", "markdown", "table"), ("batch", "largest_batch")):
+    for rivals in (
+        ("json", "markdown", "table"),
+        ("batch", "largest_batch"),
+        ("fit", "largest_batch"),
+    ):
         if len(found := chosen(given, rivals)) > 1:
             raise FxsumError(f"{' and '.join(map(flag_of, found))} clash. Pass only one of them.")
     if given.is_diff:
-        for option in chosen(given, ("table", "largest_batch")):
+        for option in chosen(given, ("table", "largest_batch", "fit")):
             raise FxsumError(f"{flag_of(option)} is for one model. Pass it without diff.")
+    if given.fit and not given.gpu:
+        raise FxsumError("--fit needs a GPU. Pass one such as --gpu h100.")
     names = [typed.name for typed in given.inputs or () if typed.name]
     names += [name for name, _ in given.arg or ()]
     for name in names:

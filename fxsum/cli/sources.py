@@ -16,9 +16,12 @@ from fxsum.cli import flags
 from fxsum.cli.values import Shaped
 from fxsum.dag.saved import as_path
 from fxsum.errors import FxsumError, TraceError, did_you_mean, flag_of, message_of
+from fxsum.hardware.gpus import as_gpu
 from fxsum.options import OPTIONS, checked
-from fxsum.report import Report, load, measurements_of, memory_of
+from fxsum.report import Report, load, measurements_of
 from fxsum.spec import Spec
+from fxsum.studies.remedies import Changes, Fit, fit_of, spelt
+from fxsum.studies.room import Room
 from fxsum.studies.search import largest_within
 
 _OUR_FORMAT = re.compile(rb'"format"\s*:\s*"fxsum-')
@@ -60,15 +63,17 @@ class Sources:
     def __init__(self, given: Namespace, announce: Callable[[str], None]) -> None:
         self._given, self._announce = given, announce
         self.cautions: dict[str, None] = {}
+        self._gpu = None if given.gpu is None else as_gpu(given.gpu)
         measuring = (
             "inputs",
             "arg",
             *flags.BUILD_OPTIONS,
             *flags.ANALYSIS_OPTIONS,
             "largest_batch",
+            "fit",
         )
         if all(map(is_saved, given.names)):
-            for option in flags.chosen(given, measuring):
+            for option in flags.chosen(given, [name for name in measuring if name != "gpu"]):
                 raise FxsumError(
                     f"{flag_of(option)} cannot change a saved report. Leave it out, or name "
                     "the model."
@@ -77,10 +82,22 @@ class Sources:
     def report(self, name: str) -> Report:
         if is_saved(name):
             self._announce(f"Reading {name}")
-            return load(name)
+            return load(name).on(self._gpu) if self._gpu else load(name)
         return self._measured(name, self._given.batch)
 
-    def largest_batch(self, name: str, memory: int) -> tuple[int, Report]:
+    def fit(self, name: str) -> Fit:
+        report = self.report(name)
+        cautions = dict(self.cautions)
+
+        def measure(changes: Changes) -> Report:
+            options = dict(changes)
+            return self._measured(name, options.pop("batch", self._given.batch), options)
+
+        found = fit_of(measure, report, measurements_of(report).batch or 1)
+        self.cautions = cautions
+        return found
+
+    def largest_batch(self, name: str, room: Room) -> tuple[int, Report]:
         """The batch and its report; or 0, and the report of the smallest batch.
 
         Each size is built afresh: a detector's batch is a list, and other models flatten theirs.
@@ -96,17 +113,17 @@ class Sources:
                 if batch == 1:  # which batch norm refuses in training
                     return None
                 raise FxsumError(f"With a batch of {batch:,}: " + message_of(error)) from error
-            if (needed := memory_of(reports[batch])) is None:
+            if (needed := room.needed_by(reports[batch])) is None:
                 raise FxsumError("--largest-batch needs an input. Pass one, as in -i 1x3x224x224.")
             return needed
 
-        batch = largest_within(peak, memory, "the batch") or 0
+        batch = largest_within(peak, room.most, "the batch") or 0
         shown = batch or min(reports)
         self.cautions = cautions[shown]
         return batch, reports[shown]
 
     @_keeping_folder()
-    def _measured(self, name: str, batch: int | None) -> Report:
+    def _measured(self, name: str, batch: int | None, changes: Changes | None = None) -> Report:
         given = self._given
         self._announce("Importing torch")
         from fxsum.api import analyze
@@ -114,12 +131,14 @@ class Sources:
         from fxsum.loaders.inputs.labels import training_inputs
         from fxsum.loaders.libraries import quiet
 
-        options = flags.chosen(given, flags.ANALYSIS_OPTIONS)
+        options = flags.chosen(given, flags.ANALYSIS_OPTIONS) | (changes or {})
+        options["gpu"] = self._gpu
         checked(options)
         inputs = [(typed.name, _argument(typed.value)) for typed in given.inputs or ()]
         plain = {key: _setting(value) for key, value in given.arg or ()}
         plain |= {key: value for key, value in inputs if key and not isinstance(value, Spec)}
         subject = f"{name} with a batch of {batch:,}" if given.largest_batch else name
+        subject += f" with {spelt(changes, as_flags=True)}" if changes else ""
         self._announce(f"Building {subject}")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

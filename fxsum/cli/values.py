@@ -76,3 +76,12 @@ def whole_number_from(text: str, least: int) -> int:
     if number < least:
         raise FxsumError(f"{number} is too small. Pass {least} or more.")
     return number
+
+
+def ratio_from(text: str) -> float:
+    """Read "16:9", "16x9", "16/9" or "1.5"."""
+    try:
+        width, height = [*map(float, re.split("[:/xX×]", text, maxsplit=1)), 1.0][:2]
+        return width / height
+    except (ValueError, ZeroDivisionError):
+        raise FxsumError(f"{text!r} is no shape of a page. Write it like 3:2 or 1.5.") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fxsum.costs.composites import price_of
+from fxsum.costs.kernels import Descriptions, Packing
 from fxsum.costs.registry import Prices
 from fxsum.dag.records import Weight
 from fxsum.shape_prop.record import Record
@@ -15,12 +16,17 @@ def annotate(trace: Trace, prices: Prices) -> None:
     """Set each record's module, costs and parameters. A second call gives the same records."""
     for record in trace.records:
         record.params = record.trainable_params = record.param_bytes = 0
+    descriptions, packings = Descriptions(prices), _packings(trace)
     for operation in trace.operations:
+        packing = packings.get(operation.number)
+        operation.kernels = descriptions.of_all(operation.operators, packing)
         operation.module = trace.calls[operation.call].module
         operation.family, operation.macs, operation.flops, operation.uncounted = price_of(
             operation, prices
         )
         if operation.backward:
+            operators = tuple(call for step in operation.backward for call in step.operators)
+            operation.backward_kernels = descriptions.of_all(operators, packing)
             counted = (step for step in operation.backward if step.is_counted)
             backward = [prices.of_all(step.operators) for step in counted]
             operation.backward_macs = sum(price.macs for price in backward)
@@ -28,6 +34,16 @@ def annotate(trace: Trace, prices: Prices) -> None:
             operation.uncounted += tuple(name for price in backward for name in price.uncounted)
     _give_products_to_owners(trace)
     _place_parameters(trace)
+
+
+def _packings(trace: Trace) -> dict[int, Packing]:
+    """Return the packing of each operation that reads a quantised weight, by its number."""
+    return {
+        number: (resident.stored_as, resident.element_bytes)
+        for resident in trace.weights
+        if resident.stored_as
+        for number in trace.users.get(resident, ())
+    }
 
 
 def _give_products_to_owners(trace: Trace) -> None:

@@ -42,7 +42,7 @@ FREE = Cost()
 # When a call runs operators of several families, it is shown as the first of them in this list.
 _PROMINENCE: tuple[Family, ...] = (
     "attention", "recurrent", "convolution", "linear", "embedding", "normalization", "pooling",
-    "other", "reduction", "elementwise", "movement", "creation", "view",
+    "collective", "other", "reduction", "elementwise", "movement", "creation", "view",
 )  # fmt: skip
 
 

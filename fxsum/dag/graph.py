@@ -57,6 +57,18 @@ def graph_of(nodes: Sequence[Node], edges: Iterable[Edge]) -> Graph:
     return graph  # type: ignore[no-any-return]
 
 
+def with_attributes(graph: Graph, changes: Sequence[dict[str, Any]]) -> Graph:
+    """Copy a graph, with some attributes of each node changed."""
+    nodes: list[Any] = [graph.nodes[number] | change for number, change in enumerate(changes)]
+    edges = (
+        (source, target, tensor)
+        for source, targets in graph.adjacency()
+        for target, edge in targets.items()
+        for tensor in edge["tensors"]
+    )
+    return graph_of(nodes, edges)
+
+
 def edges_of(graph: Graph) -> Iterator[Edge]:
     """Yield the edges in order, one for each tensor, as `graph_of` takes them."""
     for source, target in sorted(graph.edges):

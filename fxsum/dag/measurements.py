@@ -12,7 +12,10 @@ from typing import Any
 
 from fxsum.dag.graph import Graph
 from fxsum.dag.records import (
+    DecodingStep,
+    Estimate,
     Generation,
+    Kernel,
     ModuleCall,
     ModuleInfo,
     Node,
@@ -55,6 +58,9 @@ class Measurements:
     step: Training | None = None  # read it as `training`
     profile: tuple[StepPeak, ...] = ()  # the step's memory, as the highs of short stretches
     generation: Generation | None = None
+    steps: tuple[DecodingStep, ...] = ()
+    update: tuple[tuple[Kernel, int], ...] = ()  # the optimizer's kernels, each with its count
+    estimate: Estimate | None = None
 
     @cached_property
     def _attributes(self) -> list[Any]:
@@ -138,6 +144,12 @@ class Measurements:
         """The peak of the whole call, training step or generation."""
         whole = self.step or self.generation
         return whole.peak_bytes if whole else self.peak.total if self.peak else None
+
+    @property
+    def batch(self) -> int | None:
+        """The first dimension of the first input that has several."""
+        shapes = (node["outputs"][0].shape for node in self.inputs)
+        return next((shape[0] for shape in shapes if shape[1:]), None)
 
     @property
     def active_params(self) -> int:

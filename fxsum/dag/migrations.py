@@ -13,12 +13,21 @@ _SETTINGS_OF_1 = ("mode", "dtype", "autocast", "optimizer", "devices", "sharding
 def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
     """Give later options their defaults, and leave empty what was not measured then."""
     later = {name: option.default for name, option in OPTIONS.items() if name not in _SETTINGS_OF_1}
+    untimed = {"kernels": [], "backward_kernels": [], "moved_bytes": 0, "seconds": 0.0, "bound": ""}
+    unplaced = {"weights": [], "function": "", "source": ""}
     return data | {
         "version": 2,
         "settings": later | data["settings"],
         "training": data["training"] and {"peak": None, "loss": ""} | data["training"],
         "profile": [],
         "generation": None,
+        "estimate": None,
+        "steps": [],
+        "update": [],
+        "kernels": [],
+        "nodes": [untimed | unplaced | node for node in data["nodes"]],
+        "modules": [{"arguments": ""} | module for module in data["modules"]],
+        "calls": [{"source": ""} | call for call in data["calls"]],
     }
 
 

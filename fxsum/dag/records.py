@@ -21,6 +21,7 @@ Family = Literal[
     "movement",  # copies, casts, concatenation, indexing
     "view",
     "creation",
+    "collective",  # between devices
     "other",
 ]
 NodeKind = Literal["input", "operation", "parameter", "output"]
@@ -71,6 +72,7 @@ class ModuleInfo(NamedTuple):
     type: str
     parent: str | None
     kernel: tuple[int, ...] | None = None
+    arguments: str = ""  # its plain settings, as "in_features=8, out_features=4"
 
 
 class ModuleCall(NamedTuple):
@@ -87,6 +89,38 @@ class ModuleCall(NamedTuple):
     # `out_proj` or a layer inside TorchScript.
     implied: bool = False
     result_is_mapping: bool = False
+    source: str = ""  # the file and line that made the call
+
+
+# How a kernel walks its operands: all as one array, along one dimension, or across each other.
+KernelLayout = Literal["flat", "strided", "transposed", "channels first"]
+
+
+class Kernel(NamedTuple):
+    """One operator as a GPU would run it: all that its time follows from."""
+
+    name: str  # the operator's, without a namespace
+    family: Family
+    dtype: str  # that it computes in
+    macs: int  # that it executes, so under a causal mask about half of those that are counted
+    flops: int  # besides
+    read_bytes: int
+    written_bytes: int
+    # A product as matrices: their count, and the rows, columns and inner size of each.
+    # A norm or a softmax: its rows, and their length.
+    # A collective: its devices, those that they are spread among, and 1 if work goes on meanwhile.
+    shape: tuple[int, ...] = ()
+    window: int = 1  # the elements of a convolution's or a pooling's window; a recurrence's steps
+    layout: KernelLayout = "flat"
+    weight_format: str = ""  # if its weight is quantised
+
+    @property
+    def moved_bytes(self) -> int:
+        """What a device sends in a collective: in a ring, all but its own part, once or twice."""
+        if self.family != "collective":
+            return 0
+        passes = 2 if self.name == "all_reduce" else 1
+        return passes * self.read_bytes * (self.shape[0] - 1) // self.shape[0]
 
 
 class Node(TypedDict):
@@ -104,6 +138,9 @@ class Node(TypedDict):
     call: int | None  # the innermost module call; None for all but operations
     inputs: tuple[TensorInfo, ...]  # the operands that are no parameters or buffers
     outputs: tuple[TensorInfo, ...]
+    weights: tuple[str, ...]  # the names of the parameters among its operands
+    function: str  # the one that `forward` called to run it; "" if `forward` ran it itself
+    source: str  # its file and line
     is_cache: bool  # an input or output that belongs to the key-value cache or the recurrent state
     params: int
     trainable_params: int
@@ -115,6 +152,19 @@ class Node(TypedDict):
     backward_flops: int
     saved_bytes: int
     live_bytes: int  # the most storage alive during an operation, weights included; never summed
+    kernels: tuple[Kernel, ...]
+    backward_kernels: tuple[Kernel, ...]
+    moved_bytes: int  # that this device sends in collectives, forward and backward
+    seconds: float  # estimated for a GPU, forward and backward; 0 with none
+    bound: str  # by "compute", "memory", "launches" or "links"; "" with no GPU
+
+
+class Work(NamedTuple):
+    """The kernels of one pass, each with how often it runs."""
+
+    eager: tuple[tuple[Kernel, int], ...]
+    fused: tuple[tuple[Kernel, int], ...]  # as a compiler would leave them
+    calls: int  # of torch functions, from Python
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +180,7 @@ class Totals:
     backward_macs: int = 0
     backward_flops: int = 0
     saved_bytes: int = 0
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,3 +260,25 @@ class Generation:
     cache_bytes: int  # at the end
     peak_bytes: int
     cache_bytes_per_token: int  # what one more token of one sequence adds at the end
+
+
+class DecodingStep(NamedTuple):
+    """A traced step of a generation."""
+
+    share: float  # how many of the generation's steps it stands for
+    work: Work
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """An estimate for one GPU. The times are of the whole call, step or generation."""
+
+    gpu: str
+    memory_bytes: int  # the peak, with an allowance for the CUDA context and the allocator
+    usable_bytes: int
+    fits: bool
+    seconds: float | None = None  # in eager PyTorch; None if there was no input
+    compiled_seconds: float | None = None  # with elementwise work fused, and no wait for Python
+    utilisation: float | None = None  # the share of the GPU's peak rate in eager PyTorch
+    first_token_seconds: float | None = None
+    compiled_first_token_seconds: float | None = None

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from math import prod
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 
+from fxsum.dag import consistency
+from fxsum.dag.consistency import require
 from fxsum.dag.graph import edges_of, graph_of
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.migrations import migrated
 from fxsum.dag.records import (
+    DecodingStep,
+    Estimate,
     Generation,
+    Kernel,
     ModuleCall,
     ModuleInfo,
     Nested,
@@ -25,6 +29,7 @@ from fxsum.dag.records import (
     TensorInfo,
     Training,
     Weight,
+    Work,
 )
 from fxsum.errors import FxsumError
 from fxsum.options import OPTIONS
@@ -45,9 +50,24 @@ def to_data(measurements: Measurements) -> Json:
             return tensors.setdefault(nested, len(tensors))
         return None if nested is None else [refer(item) for item in nested]
 
+    kernels: dict[Kernel, int] = {}
+
+    def number(kernel: Kernel) -> int:
+        return kernels.setdefault(kernel, len(kernels))
+
+    def counted(pairs: Iterable[tuple[Kernel, int]]) -> list[list[int]]:
+        return [[number(kernel), count] for kernel, count in pairs]
+
+    steps = [
+        {"share": share, "eager": counted(eager), "fused": counted(fused), "calls": calls}
+        for share, (eager, fused, calls) in measurements.steps
+    ]
+    update = counted(measurements.update)
     nodes = [
         {name: node[name] for name in Node.__annotations__}  # type: ignore[literal-required]
         | {"inputs": refer(node["inputs"]), "outputs": refer(node["outputs"])}
+        | {"kernels": list(map(number, node["kernels"]))}
+        | {"backward_kernels": list(map(number, node["backward_kernels"]))}
         for node in measurements.nodes
     ]
     calls = [
@@ -66,12 +86,16 @@ def to_data(measurements: Measurements) -> Json:
         "peak": measurements.peak and asdict(measurements.peak),
         "training": measurements.training and asdict(measurements.training),
         "generation": measurements.generation and asdict(measurements.generation),
+        "estimate": measurements.estimate and asdict(measurements.estimate),
+        "steps": steps,
+        "update": update,
         "profile": [asdict(high) for high in measurements.profile],
         "notes": [asdict(note) for note in measurements.notes],
         "modules": [module._asdict() for module in measurements.modules.values()],
         "weights": [weight._asdict() for weight in measurements.weights],
         "calls": calls,
         "tensors": [tensor._asdict() for tensor in tensors],
+        "kernels": [kernel._asdict() for kernel in kernels],
         "nodes": nodes,
         "edges": edges,
     }
@@ -136,21 +160,17 @@ def read(path: str | os.PathLike[str]) -> Measurements:
             f"version {VERSION}. Upgrade fxsum to read it."
         )
     try:
-        _require(type(version) is int and version > 0, "it has no format version")
+        require(type(version) is int and version > 0, "it has no format version")
         return _from_data(migrated(data))
     except (KeyError, ValueError, TypeError, RecursionError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else error
         raise FxsumError(f"{file} is damaged: {fault}. Save the report again.") from error
 
 
-def _require(holds: object, fault: str) -> None:
-    if not holds:
-        raise ValueError(fault)
-
-
 def _exactly(kind: Any) -> _Reader:
     def read(value: Any) -> Any:
-        if type(value) is not kind or (kind is int and not 0 <= value < 10**100):
+        value = float(value) if kind is float and type(value) is int and value < 10**100 else value
+        if type(value) is not kind or (kind in (int, float) and not 0 <= value < 10**100):
             raise ValueError(f"{value!r:.40} stands where a valid {kind.__name__} should")
         return value
 
@@ -165,12 +185,12 @@ def _reader(hint: Any, special: dict[Any, _Reader]) -> _Reader:
     arguments = get_args(hint)
     if hint in special:
         return special[hint]
-    if hint in (int, str, bool):
+    if hint in (int, float, str, bool):
         return _exactly(hint)
     if get_origin(hint) is Literal:
 
         def read_word(value: Any) -> Any:
-            _require(value in arguments, f"{value!r:.40} is not a known word")
+            require(value in arguments, f"{value!r:.40} is not a known word")
             return value
 
         return read_word
@@ -188,8 +208,21 @@ def _from_data(data: Json) -> Measurements:
     tensors = _reader(tuple[TensorInfo, ...], {})(data["tensors"])
 
     def tensor(value: Any) -> Any:
-        _require(_an_int(value) < len(tensors), "a tensor is missing")
+        require(_an_int(value) < len(tensors), "a tensor is missing")
         return tensors[value]
+
+    kernels = _reader(tuple[Kernel, ...], {})(data["kernels"])
+
+    def kernel(value: Any) -> Any:
+        require(_an_int(value) < len(kernels), "a kernel is missing")
+        return kernels[value]
+
+    def counted(pairs: Any) -> tuple[tuple[Kernel, int], ...]:
+        return tuple((kernel(number), _an_int(count)) for number, count in _a_list(pairs))
+
+    def step(value: Any) -> DecodingStep:
+        work = Work(counted(value["eager"]), counted(value["fused"]), _an_int(value["calls"]))
+        return DecodingStep(_exactly(float)(value["share"]), work)
 
     def nested(value: Any) -> Nested:
         if isinstance(value, list):
@@ -199,6 +232,8 @@ def _from_data(data: Json) -> Measurements:
     hints = get_type_hints(ModuleCall)
     special: dict[Any, _Reader] = {
         TensorInfo: tensor,
+        Kernel: kernel,
+        DecodingStep: step,
         hints["args"]: nested,
         hints["result"]: nested,
     }
@@ -208,7 +243,7 @@ def _from_data(data: Json) -> Measurements:
 
     nodes, edges = list(entry("nodes", tuple[Node, ...])), []
     for source, target, carried in entry("edges", tuple[tuple[int, ...], ...]):
-        _require(max(source, target) < len(nodes), "an edge has lost its node")
+        require(max(source, target) < len(nodes), "an edge has lost its node")
         edges.append((source, target, tensor(carried)))
     measurements = Measurements(
         name=entry("name", str),
@@ -223,86 +258,17 @@ def _from_data(data: Json) -> Measurements:
         peak=entry("peak", Peak | None),
         step=entry("training", Training | None),
         generation=entry("generation", Generation | None),
+        estimate=entry("estimate", Estimate | None),
+        steps=entry("steps", tuple[DecodingStep, ...]),
+        update=counted(data["update"]),
         profile=entry("profile", tuple[StepPeak, ...]),
     )
-    _check_modules(measurements)
-    _check_calls(measurements)
-    _check_nodes(measurements)
-    _require(data["totals"] == totals_of(measurements), "its totals are not the sums of its parts")
-    _require(measurements.step == measurements.training, "its step is not the sum of its parts")
-    _check_weights(measurements)
-    _check_memory(measurements)
+    consistency.check(measurements)
+    require(data["totals"] == totals_of(measurements), "its totals are not the sums of its parts")
+    consistency.check_bytes(measurements)
     return measurements
 
 
 def _setting(name: str, value: Any) -> Any:
     option = OPTIONS[name]
     return None if value is None and option.default is None else _exactly(option.saved_as)(value)
-
-
-def _check_modules(measurements: Measurements) -> None:
-    known: set[str | None] = set()
-    for name, module in measurements.modules.items():
-        is_root = not known and (name, module.parent) == ("", None)
-        _require(is_root or module.parent in known, f"the module {name!r} has no parent")
-        known.add(name)
-    _require(known, "it has no modules")
-    users: list[str] = [record.module for record in measurements.calls]
-    users += [record.module for record in measurements.weights]
-    users += [node["module"] for node in measurements.nodes]
-    _require(known.issuperset(users), "a module is missing")
-
-
-def _check_calls(measurements: Measurements) -> None:
-    calls = measurements.calls
-    reached: dict[int, int] = {}  # by call, where its latest child stopped
-    for number, call in enumerate(calls):
-        if call.parent is None:
-            _require(number == 0, f"call {number} has no parent")
-            start, stop = 0, sum(node["kind"] != "parameter" for node in measurements.nodes)
-        else:
-            _require(call.parent < number, f"call {number} has no parent")
-            start, stop = reached[call.parent], calls[call.parent].stop
-            reached[call.parent] = call.stop
-        _require(start <= call.start <= call.stop <= stop, f"call {number} is out of place")
-        reached[number] = call.start
-
-
-def _check_nodes(measurements: Measurements) -> None:
-    kinds = [node["kind"] for node in measurements.nodes]
-    order = ("input", "operation", "output", "parameter")
-    _require(kinds == sorted(kinds, key=order.index), "its nodes are out of order")
-    for node in measurements.inputs + measurements.outputs:
-        _require(node["outputs"], f"the {node['kind']} {node['name']!r} has no tensor")
-    for source, target in measurements.graph.edges:
-        is_forward = source < target or kinds[source] == "parameter"
-        _require(is_forward and kinds[target] != "parameter", "an edge runs backwards")
-
-
-def _check_weights(measurements: Measurements) -> None:
-    parameters = [weight for weight in measurements.weights if not weight.is_buffer]
-    whole = measurements.totals
-    sums = (
-        sum(weight.numel for weight in parameters),
-        sum(weight.numel for weight in parameters if weight.trainable),
-        sum(weight.nbytes for weight in parameters),
-    )
-    fault = "its weights are not those of its nodes"
-    _require(sums == (whole.params, whole.trainable_params, whole.param_bytes), fault)
-    _require(all(weight.numel == prod(weight.shape) for weight in measurements.weights), fault)
-
-
-def _check_memory(measurements: Measurements) -> None:
-    step, peak, settings = measurements.step, measurements.peak, measurements.settings
-    whole, fault = measurements.totals, "its training step contradicts its nodes"
-    is_partial = any(note.code == "partial" for note in measurements.notes)
-    _require(is_partial or (step is None) == (settings["mode"] != "train"), fault)
-    if peak is not None and measurements.generation is not None:
-        _require(measurements.generation.peak_bytes >= peak.total, "its generation is too small")
-    if step is None or peak is None:
-        return
-    _require(step.peak is None or step.peak.total == step.peak_bytes, fault)
-    _require(step.peak_bytes >= step.param_bytes + step.optimizer_bytes, fault)
-    if settings["devices"] == 1:
-        _require(step.param_bytes == whole.param_bytes and step.peak_bytes >= peak.total, fault)
-        _require(step.grad_bytes <= step.peak_bytes - step.param_bytes, fault)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -114,3 +115,17 @@ def run_with_own_draws(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dic
             with suppress(NotImplementedError):
                 op, args, kwargs = drawing_from(generator, op, args, kwargs)
     return op(*args, **kwargs)
+
+
+_library = torch.library.Library("fxsum", "FRAGMENT")
+
+
+def define(schema: str) -> None:
+    """Declare an operator of fxsum's own."""
+    if not hasattr(torch.ops.fxsum, schema.partition("(")[0]):
+        _library.define(schema)
+
+
+def implement(name: str, function: Callable[..., object]) -> None:
+    """Say how such an operator's values are computed, for when `forward` reads some behind it."""
+    _library.impl(name, function, "CPU", allow_override=True)

@@ -22,11 +22,16 @@ _storage_numbers = count(1)
 class Resident:
     """The memory of a weight or a constant, which is there before and after the call."""
 
-    __slots__ = ("nbytes", "stored_as")
+    __slots__ = ("dtype", "element_bytes", "nbytes", "shape", "shards", "stored_as")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.stored_as: str | None = None  # the format that it is taken to be quantised to
+        self.element_bytes = 0.0  # in that format
+        # The whole weight's, if this device has a part of it or computes in another dtype.
+        self.shape: tuple[int, ...] | None = None
+        self.dtype: torch.dtype | None = None
+        self.shards = 1  # the devices that FSDP has split it over
 
 
 class Storage:

@@ -31,11 +31,11 @@ def forward_peak(trace: Trace, highs: Sequence[int], is_cache: Sequence[bool]) -
         moment = trace.levels.index(max(highs), top.start)
     alive: Counter[str] = Counter()
     for block, nbytes in trace.activity[:moment]:
-        alive[trace.callers_blocks.get(block, "own")] += nbytes
+        alive[trace.callers_blocks.get(block) or trace.buffer_kinds.get(block, "own")] += nbytes
     returned = (port.operand for port, flag in zip(trace.outputs, is_cache, strict=True) if flag)
     made = (operand for operand in returned if len(trace.inputs) <= operand.born <= last)
     cache = min(sum(operand.tensor.nbytes for operand in made), alive["own"])
     activations = alive["own"] - cache
-    return Peak(
-        module, *resident_bytes(trace), alive["inputs"], activations, cache + alive["cache"]
-    )
+    weights, buffers = resident_bytes(trace)
+    weights += alive["weights"]  # those that FSDP has gathered
+    return Peak(module, weights, buffers, alive["inputs"], activations, cache + alive["cache"])

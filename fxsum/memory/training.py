@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from math import ceil
 from typing import NamedTuple
 
-from torch import nn
-
-from fxsum.dag.records import Phase, StepPeak, Training, Weight
+from fxsum.dag.records import STEP_KINDS, Phase, StepPeak, Training
 from fxsum.memory.peak import resident_bytes
 from fxsum.options import Settings
 from fxsum.tracing.trace import Step, Trace
+from fxsum.what_if.weights import share_of
 
 _PROFILE_POINTS = 600
-_GRADIENTS, _STATE, _ACTIVATIONS, _TEMPORARIES = range(4)
+_WEIGHTS, _GRADIENTS, _STATE, _ACTIVATIONS, _TEMPORARIES = range(len(STEP_KINDS))
 
 
 class _Stretch(NamedTuple):
@@ -25,27 +23,6 @@ class _Stretch(NamedTuple):
     stop: int
     phase: Phase
     module: str
-
-
-def _share(nbytes: int, shape: tuple[int, ...], devices: int) -> int:
-    """Return the first device's share: whole rows, as FSDP2 splits the first dimension."""
-    rows = shape[0] if shape else 1
-    return nbytes * ceil(rows / devices) // rows if rows else 0
-
-
-def _gathered_bytes(trace: Trace, weights: Iterable[Weight]) -> int:
-    """Count what FSDP holds whole at once. Each block of a stack is a unit, and so is the rest."""
-    containers = nn.ModuleList | nn.Sequential
-    stacks = {name for name, kind in trace.classes.items() if issubclass(kind, containers)}
-    units: Counter[str | None] = Counter()
-    for weight in weights:
-        parts = weight.module.split(".")
-        depths = (n for n in range(len(parts)) if weight.module and ".".join(parts[:n]) in stacks)
-        depth = next(depths, None)
-        units[None if depth is None else ".".join(parts[: depth + 1])] += weight.nbytes
-    outside = units.pop(None, 0)
-    # The block that runs, and the next one, which is fetched meanwhile.
-    return outside + sum(nbytes for _, nbytes in units.most_common(2))
 
 
 def _stretches(trace: Trace, step: Step) -> list[_Stretch]:
@@ -67,9 +44,10 @@ def _stretches(trace: Trace, step: Step) -> list[_Stretch]:
 
 def _highs(trace: Trace, step: Step, weights: int, shed: dict[int, int]) -> Iterator[StepPeak]:
     """Yield the high point of each stretch. `shed` is what other devices take of a gradient."""
-    timeline, alive, position = trace.timeline, [0, 0, 0, 0], 0
+    timeline, alive, position = trace.timeline, [0] * len(STEP_KINDS), 0
     kinds = dict.fromkeys(step.recomputed_blocks, _ACTIVATIONS)
     kinds |= dict.fromkeys(step.gradient_blocks, _GRADIENTS)
+    kinds |= {block: STEP_KINDS.index(kind) for block, kind in trace.buffer_kinds.items()}
     kinds |= dict.fromkeys(step.state_blocks, _STATE)  # which counts throughout, in `state_bytes`
     leaving: list[int] = []
 
@@ -96,10 +74,8 @@ def _highs(trace: Trace, step: Step, weights: int, shed: dict[int, int]) -> Iter
     for start, stop, phase, module in _stretches(trace, step) or [_Stretch(0, 0, "forward", "")]:
         new_kind = _ACTIVATIONS if phase == "forward" else _TEMPORARIES
         advance(start, new_kind)
-        gradients, _, activations, temporaries = advance(stop, new_kind)
-        yield StepPeak(
-            phase, module, weights, gradients, step.state_bytes, activations, temporaries
-        )
+        gathered, gradients, _, *passing = advance(stop, new_kind)
+        yield StepPeak(phase, module, weights + gathered, gradients, step.state_bytes, *passing)
 
 
 def _thinned(highs: list[StepPeak], totals: list[int]) -> tuple[StepPeak, ...]:
@@ -113,20 +89,16 @@ def step_memory(
     trace: Trace, step: Step, settings: Settings
 ) -> tuple[Training, tuple[StepPeak, ...]]:
     """Work out one device's bytes in a training step, and their profile over time."""
-    devices, sharding = settings["devices"], settings["sharding"]
-    weights = [weight for weight in trace.weights.values() if not weight.is_buffer]
-    splits = devices if sharding == "fsdp" else 1
-    param_bytes = sum(_share(weight.nbytes, weight.shape, splits) for weight in weights)
-    gathered = _gathered_bytes(trace, weights) if splits > 1 else 0
-    splits = devices if sharding in ("zero2", "fsdp") else 1
+    param_bytes, buffer_bytes = resident_bytes(trace)
+    splits = settings["devices"] if settings["sharding"] == "zero2" else 1
     gradients = step.gradients.values()
-    kept = [_share(gradient.nbytes, gradient.shape, splits) for gradient in gradients]
+    kept = [share_of(gradient.nbytes, gradient.shape, splits) for gradient in gradients]
     shed = {
         gradient.block: gradient.nbytes - share
         for gradient, share in zip(gradients, kept, strict=True)
         if share < gradient.nbytes
     }
-    highs = list(_highs(trace, step, param_bytes + gathered + resident_bytes(trace)[1], shed))
+    highs = list(_highs(trace, step, param_bytes + buffer_bytes, shed))
     totals = [high.total for high in highs]
     peak = highs[totals.index(max(totals))]
     training = Training(

@@ -100,7 +100,9 @@ class Copier:
 
     def __init__(self, leaf: Callable[[Any], Any], outer: Copier | None = None) -> None:
         self.found: list[tuple[str, Any]] = []  # modules and parameters, and their names
-        self.has_script_objects = self.is_sharded = False
+        self.has_script_objects = False
+        self.sharded: dict[nn.Module, tuple[Any, ...]] = {}  # the copies of FSDP's units
+        self.gathered: dict[int, Any] = {}  # and their weights; see `_torch.fsdp_unit`
         unused: OrderedDict[int, Any] = OrderedDict()  # one for all, as no call reads them
         self._unused_tables = dict.fromkeys(_torch.SIDE_TABLES, unused)
         self._leaf, self._outer = leaf, outer
@@ -254,6 +256,12 @@ class Copier:
             )
         else:
             copy = object.__new__(type(original))
+            if unit := _torch.fsdp_unit(original):
+                # Unless it is told otherwise, the outermost unit keeps its weights whole.
+                *first, reshards, replicas = unit[0]
+                reshards = bool(self.sharded) if reshards is None else reshards
+                self.sharded[copy] = (*first, reshards, replicas)
+                self.gathered |= unit[1]
             self._unfilled.append(partial(self._fill_module, original, copy))
         if label:
             self.found.append((label, copy))
@@ -293,7 +301,6 @@ class Copier:
     def _fill_hooks(self, original: dict[int, Any], hooks: dict[int, Any]) -> None:
         for key, hook in original.items():
             if _torch.is_sharding_hook(hook):
-                self.is_sharded = True
                 continue
             is_function = type(hook) in _CALLABLES
             hooks[key] = self._callable(hook, is_hook=True) if is_function else self._of(hook)

@@ -15,6 +15,7 @@ from fxsum.fake.layout import Layout
 from fxsum.fake.storage import Resident
 from fxsum.fake.tensor import Fake
 from fxsum.model.subject import Subject
+from fxsum.spec import dtype_name
 
 # torch.ao keeps a layer's packed weights in a private helper module.
 _HELPER_MODULE = re.compile(r"(^|\.)_(packed_params|all_weight_values)\b.*")
@@ -78,6 +79,8 @@ class Inventory:
 
     def _add(self, owner: str, key: str, tensor: Any, is_buffer: bool) -> None:
         name = f"{owner}.{key}" if owner else key
+        if not isinstance(tensor, Fake) and _torch.is_dtensor(tensor):
+            tensor = _torch.local_part(tensor)
         if not isinstance(tensor, Fake):
             self.shapeless.append(owner)
             return
@@ -91,7 +94,8 @@ class Inventory:
             self.parameters.append(tensor)
             self.layouts.setdefault(resident, tensor.fx_layout)
         if first is None:
-            shape, dtype = _logical_shape(tensor), resident.stored_as or tensor.fx_layout.info.dtype
+            shape = _logical_shape(tensor) if resident.shape is None else resident.shape
+            dtype = resident.stored_as or dtype_name(resident.dtype or tensor.fx_layout.dtype)
             self.weights[resident] = Weight(
                 name, owner, shape, dtype, prod(shape), resident.nbytes, trainable, is_buffer
             )

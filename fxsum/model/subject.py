@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import filterfalse
 from types import MethodType
 from typing import Any
 
@@ -15,7 +16,7 @@ from fxsum import _torch
 from fxsum._utils import limits
 from fxsum._utils.signatures import signature_of
 from fxsum.dag.records import ModuleInfo
-from fxsum.errors import FxsumError
+from fxsum.errors import FxsumError, named
 from fxsum.fake.conversion import Converter
 from fxsum.fake.devices import stop_offloading
 from fxsum.fake.history import Source
@@ -24,6 +25,7 @@ from fxsum.fake.wrappers import rebuilt_over
 from fxsum.model.copying import Copier
 from fxsum.spec import Spec
 
+_LONGEST_SIZE, _LONGEST_WORD = 6, 24
 _MODE_NAMES = ("mode", "training", "train", "flag", "is_training", "is_train")
 
 
@@ -55,6 +57,29 @@ def _kernel_size(module: nn.Module) -> tuple[int, ...] | None:
     return tuple(size) if is_sizes else None
 
 
+def _arguments(module: nn.Module) -> str:
+    """List a module's public attributes that are numbers, short words or sizes."""
+    own = vars(module)
+    return ", ".join(
+        [
+            f"{name}={own[name]!r}"
+            for name in filterfalse(_torch.MODULE_INTERNALS.__contains__, own)
+            if _is_setting(own[name]) and name[:1] != "_"
+        ]
+    )
+
+
+def _is_setting(value: Any) -> bool:
+    kind = type(value)
+    if kind is tuple:
+        return 0 < len(value) < _LONGEST_SIZE and all(type(side) is int for side in value)
+    return (
+        kind in (float, bool)
+        or (kind is int and abs(value) < 2**64)
+        or (kind is str and len(value) < _LONGEST_WORD)
+    )
+
+
 def _type_name(module: nn.Module) -> str:
     if isinstance(module, torch.jit.ScriptModule):
         return str(module.original_name)
@@ -84,6 +109,7 @@ class Subject:
 
     def __init__(self, model: Callable[..., Any], converter: Converter) -> None:
         self._converter = converter
+        self.dtensors: list[Tensor] = []  # over fake local tensors
         self.copier = Copier(self._fake)
         self.entry: Callable[..., Any] = self.copier.copy(model)
         owner = self.entry.__self__ if isinstance(self.entry, MethodType) else self.entry
@@ -147,7 +173,13 @@ class Subject:
 
     def infos(self) -> dict[str, ModuleInfo]:
         infos = {
-            name: ModuleInfo(name, _type_name(module), self._parents[name], _kernel_size(module))
+            name: ModuleInfo(
+                name,
+                _type_name(module),
+                self._parents[name],
+                _kernel_size(module),
+                _arguments(module),
+            )
             for name, module in self.modules.items()
         }
         if self.is_function:
@@ -178,6 +210,8 @@ class Subject:
             return self._converter.resident(tensor)
         if isinstance(tensor, Spec):
             return tensor
+        if _torch.is_dtensor(tensor):
+            return self._spread(tensor)
         if tensor.layout is torch.jagged:
             return rebuilt_over(tensor, self._converter.resident)
         if not is_lazy(tensor):
@@ -187,6 +221,24 @@ class Subject:
         lazy = kind(tensor.requires_grad, dtype=self._converter.cast(tensor.dtype))
         vars(lazy)["materialize"] = partial(self._materialize, lazy)
         return lazy
+
+    def _spread(self, dtensor: Any) -> Tensor:
+        """Copy a DTensor around a fake local tensor. One of FSDP's is taken as it is gathered."""
+        own = tuple(_torch.local_part(dtensor).shape), _torch.spec_of_dtensor(dtensor)
+        shape, spec = self.copier.gathered.get(id(dtensor), own)
+        dtype = self._converter.cast(dtensor.dtype)
+        if spec is not None and dtype is not dtensor.dtype:
+            raise FxsumError(named("dtype") + " cannot cast a DTensor.", option="dtype")
+        kind = FakeParameter if isinstance(dtensor, nn.Parameter) else Fake
+        layout = self._converter.layouts.dense(shape, dtype)
+        local = self._converter.given(Source(layout, None), None, kind)
+        local.requires_grad = dtensor.requires_grad
+        assert local.fx_storage.resident is not None
+        local.fx_storage.resident.shape = tuple(dtensor.shape)
+        if spec is None:
+            return local
+        self.dtensors.append(_torch.dtensor_over(local, spec, dtensor))
+        return self.dtensors[-1]
 
     def _materialize(self, lazy: Tensor, shape: Any, device: Any = None, dtype: Any = None) -> None:
         """Put a fake tensor in the place of a lazy one, which cannot turn into one."""

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from torch import fx
 
 from fxsum._utils.frames import Place
-from fxsum.dag.records import Family, TensorInfo
+from fxsum.dag.records import Family, Kernel, TensorInfo
 from fxsum.fake.history import Call
 from fxsum.fake.storage import Resident
 from fxsum.fake.tensor import Fake
@@ -78,6 +78,8 @@ class Record:
     flops: int = 0
     backward_macs: int = 0
     backward_flops: int = 0
+    kernels: tuple[Kernel, ...] = ()
+    backward_kernels: tuple[Kernel, ...] = ()
     counts_its_weight: bool = False  # a "weight" node does, if no operation of its module can
     uncounted: tuple[str, ...] = ()  # the operators that have no cost rule
 

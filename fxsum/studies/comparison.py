@@ -129,7 +129,8 @@ class Comparison:
 
     def __init__(self, before: Side, after: Side) -> None:
         self.before, self.after = before, after
-        self.figures = measured(before.measurements, measured(after.measurements, SUMMED))
+        counted = [name for name in SUMMED if name != "seconds"]
+        self.figures = measured(before.measurements, measured(after.measurements, counted))
         self.totals = {name: Change(old, after.totals[name]) for name, old in before.totals.items()}
         old, new = before.measurements.modules, after.measurements.modules
         # A name with dots in it can have another parent on the other side, and is then no match.

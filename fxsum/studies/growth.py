@@ -9,16 +9,17 @@ from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from fxsum._utils.numbers import is_whole
-from fxsum._utils.units import parse_bytes
 from fxsum.errors import FxsumError, TraceError, bad_option, did_you_mean
+from fxsum.hardware.gpus import Gpu
 from fxsum.model.copying import Copier
 from fxsum.model.inputs import Arguments, arguments_of
 from fxsum.model.subject import runnable
 from fxsum.options import AnalysisOptions, checked
 from fxsum.pipeline import report_of
-from fxsum.report import Report, measurements_of, memory_of
+from fxsum.report import Report, measurements_of
 from fxsum.spec import Spec
 from fxsum.studies.formulas import Formula, Point, fit, value_at
+from fxsum.studies.room import as_room
 from fxsum.studies.search import largest_within
 
 if TYPE_CHECKING:
@@ -171,10 +172,10 @@ class Scaling:
 
     __repr__ = __str__
 
-    def largest(self, dimension: str, /, *, memory: int | float | str, **given: Any) -> int:
+    def largest(self, dimension: str, /, *, memory: int | float | str | Gpu, **given: Any) -> int:
         """Return the largest size of `dimension` whose peak fits in `memory`, or 0 if none does.
 
-        `memory` is bytes, or text such as "24GiB". The keywords are the sizes of the other
+        `memory` is bytes, text such as "24GiB", or a GPU. The keywords are the sizes of the other
         dimensions, and options of `analyze`. In training the peak is the whole step's. The answer
         is traced, and so is the next size, which does not fit or does not run.
         """
@@ -193,7 +194,9 @@ class Scaling:
                     option=name,
                     got=size,
                 )
-        budget, options = _bytes(memory), self._options | given
+        room, options = as_room(memory), self._options | given
+        if not room.most:
+            raise bad_option("memory", memory, "is no size", 'bytes, or text such as "24GiB"')
         errors: list[TraceError] = []
 
         def peak(size: int) -> int | None:
@@ -204,20 +207,12 @@ class Scaling:
                 return None
             if any(note.code == "out-of-range" for note in report.notes):
                 return None
-            return memory_of(report)
+            return room.needed_by(report)
 
-        found = largest_within(peak, budget, dimension)
+        found = largest_within(peak, room.most, dimension)
         if found is None:
             raise errors[0] if errors else FxsumError("The other sizes are more than it can run.")
         return found
-
-
-def _bytes(memory: object) -> int:
-    if isinstance(memory, str):
-        memory = parse_bytes(memory)
-    if isinstance(memory, bool) or not isinstance(memory, int | float) or not 0 < memory < 2**80:
-        raise bad_option("memory", memory, "is no size", 'bytes, or text such as "24GiB"')
-    return int(memory)
 
 
 def scaling(

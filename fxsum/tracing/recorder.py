@@ -91,7 +91,7 @@ class Recorder(_torch.FunctionMode):
         self.operators = _Operators(self._on_operator)
         self.autocast = Autocast(autocast)
         self.substitutes = substitutes.Substitutes(self._real)
-        self.checks_large_indices = self.pretends_gpu = False
+        self.checks_large_indices = self.pretends_gpu = self.has_dtensors = False
         self._has_sparse_gradients = False
         self.inside: Function | None = None  # the torch call that is under way
         self._other_calls = 0
@@ -106,6 +106,8 @@ class Recorder(_torch.FunctionMode):
         handling = function.handling
         if kwargs is None:
             kwargs = {}
+        if self.has_dtensors and _torch.is_in_torchs_fake_mode():
+            return func(*args, **kwargs)
         if handling is _PASS:
             if (
                 self.pretends_gpu
@@ -188,12 +190,17 @@ class Recorder(_torch.FunctionMode):
     ) -> Any:
         if not isinstance(op, _torch.OpOverload):
             raise FxsumError(f"the higher-order operator {op} cannot be traced.")
+        if self.has_dtensors and _torch.is_in_torchs_fake_mode():
+            return op(*args, **kwargs)
         for kind in types:
             if (
                 kind not in USUAL_FAKES
                 and not issubclass(kind, Fake)
                 and _holds_traced_wrapper((args, kwargs))
             ):
+                if any(map(_torch.is_dtensor, _torch.tree_leaves(args))):
+                    self.has_dtensors = True
+                    return NotImplemented  # torch then dispatches it, and we see the local calls
                 with self.operators, self, _torch.with_function_modes():
                     return kind.__torch_dispatch__(op, types, args, kwargs)
         if op in sparse_gradients.MAKERS or (

@@ -35,7 +35,7 @@ from fxsum.tracing.step import losses
 from fxsum.tracing.step.training import TrainingStep
 from fxsum.tracing.step.updates import Updates
 from fxsum.tracing.trace import Failure, Finding, Observation, Port, Step, Trace
-from fxsum.what_if.changes import apply_what_ifs
+from fxsum.what_if.changes import Changes, autocast_of
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,13 @@ class Run:
         converter = Converter(escaped_value, options["dtype"])
         self.conditions = conditions
         self.subject = Subject(model, converter)
-        self.recorder = Recorder(converter, conditions.macs_of, options["autocast"])
+        self.recorder = Recorder(converter, conditions.macs_of, autocast_of(options))
         self.recorder.checks_large_indices = conditions.checks_large_indices
         self.recorder.substitutes.is_unfused = conditions.is_unfused
         self.recorder.pretends_gpu = conditions.pretends_gpu
+        self.recorder.has_dtensors = bool(self.subject.dtensors)
         timeline = self.recorder.kernels.timeline
-        self._changes = apply_what_ifs(self.subject, converter, timeline, options)
+        self._changes = Changes(self.subject, converter, timeline, options)
         self.inventory = Inventory(self.subject, converter)
         self.updates = Updates(self.recorder)
         self._training: TrainingStep | None = None
@@ -99,7 +100,7 @@ class Run:
             return inputs.copied(arguments, floating, corrected, conditions.arrays_as_tensors)
 
         if conditions.is_training:
-            self._training = TrainingStep(recorder, self.updates, conditions.options)
+            self._training = TrainingStep(recorder, self.updates, self._changes, conditions.options)
         if conditions.warms_up and not conditions.is_under_way:
             self._warm_up(copied(Inputs(subject, recorder)))
         if conditions.is_under_way or (conditions.options["accumulation"] or 1) > 1:
@@ -201,6 +202,7 @@ class Run:
         def work() -> Any:
             result = call()
             outputs.extend(self._ports(result))
+            recorder.scopes.run_in_root(self._changes.end_forward)
             if isinstance(loss, str):
                 return losses.output_named(result, loss)
             return result if loss is None else recorder.scopes.run_in_root(partial(loss, result))
@@ -292,7 +294,6 @@ class Run:
             "addresses": state.gave_addresses,
             "arrays": self.inputs.has_arrays,
             "offloaded": subject.is_offloaded,
-            "sharded": subject.copier.is_sharded,
             "invented": self.recorder.kernels.values.gave_invented,
             "grew": self._grew,
             "no-loss": self._step is not None and not self._step.loss,
@@ -329,13 +330,15 @@ class Run:
             callers_blocks=self.inputs.blocks,
             read_by_python=frozenset(recorder.readings.operations),
             observations=tuple(dict.fromkeys(self._observations())),
+            buffer_kinds=self._changes.buffers.kinds,
+            settings=self._changes.settings,
             step=self._step,
             failure=self.failure,
         )
         # Break the cycles, as the garbage collector takes twice as long to free the rest.
         for module in subject.modules.values():
             Scopes.unwatch(module)
-        for holder in (recorder.kernels, recorder, self.updates, subject, self):
+        for holder in (recorder.kernels, recorder, self.updates, self._changes, subject, self):
             vars(holder).clear()
         return trace
 

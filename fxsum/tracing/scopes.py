@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -15,6 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fxsum import _torch
 from fxsum._utils import limits
+from fxsum._utils.frames import KnownPlaces, calling_place
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.objects import is_plain_object, own_dict
 from fxsum._utils.trees import ATOMS, SEQUENCES
@@ -51,6 +53,7 @@ class Scopes:
         self.module = ""
         self.is_muted = False
         self._depth = 0
+        self._places: KnownPlaces = {}
         self._kernels = kernels
         self._last_nodes: dict[str, int] | None = None  # by module, once the forward pass is over
 
@@ -92,6 +95,7 @@ class Scopes:
         number = self.current = len(self.calls)
         self.calls.append(None)  # type: ignore[arg-type]
         self._depth += 1
+        place = calling_place(sys._getframe(2), self._places)
         try:
             if self._depth > limits.NESTING + 1:
                 raise LimitReached(f"is nested past the limit of {limits.NESTING:,} module calls")
@@ -108,6 +112,7 @@ class Scopes:
             self.calls[number] = ModuleCall(
                 name, None if parent < 0 else parent, start, self._kernels.node, *given,  # type: ignore[arg-type]
                 _nested(result), False, type(result) is not Fake and isinstance(result, Mapping),
+                str(place or ""),
             )  # fmt: skip
 
     def run_in_root(self, work: Callable[[], Any]) -> Any:

@@ -28,7 +28,6 @@ Finding = Literal[
     "frozen",  # quantised weights are left out of a training step
     "lazy",
     "offloaded",
-    "sharded",
     "no-loss",
     "stepped",  # the traced function stepped an optimizer of its own, or left gradients behind
     "out-of-range",
@@ -102,6 +101,8 @@ class Trace:
     callers_blocks: Mapping[int, Literal["inputs", "cache"]]  # those that the call was given
     read_by_python: frozenset[int]  # the operations whose values Python asked for
     observations: Sequence[Observation]
+    buffer_kinds: Mapping[int, str]  # of the blocks that sharding holds, as `StepPeak` names them
+    settings: Mapping[str, object]  # options that follow from how the user has spread the model
     step: Step | None = None
     failure: Failure | None = None
 
@@ -143,10 +144,11 @@ class Trace:
 
     @cached_property
     def activity(self) -> Sequence[tuple[int, int]]:
-        """The timeline, with no bytes for gradients and the optimizer's state."""
+        """The timeline, with no bytes for gradients, their buffers and the optimizer's state."""
         if self.step is None:
             return self.timeline
-        others = self.step.gradient_blocks | self.step.state_blocks
+        buffers = {block for block, kind in self.buffer_kinds.items() if kind != "weights"}
+        others = self.step.gradient_blocks | self.step.state_blocks | buffers
         return [(block, 0 if block in others else nbytes) for block, nbytes in self.timeline]
 
     def saw(self, finding: Finding) -> bool:

@@ -57,7 +57,7 @@ FORMATS = {
     "md": Format(_SHEET_OPTIONS, exports.as_markdown),
     "tex": Format(_SHEET_OPTIONS, exports.as_latex),
     "txt": Format(TreeOptions.__annotations__, _as_text),
-    "html": Format([*_SHEET_OPTIONS, "direction", "heat"], _as_page),
+    "html": Format([*_SHEET_OPTIONS, "direction", "heat", "frames"], _as_page),
     **{
         suffix: Format(DiagramOptions.__annotations__, partial(_as_picture, suffix))
         for suffix in ("dot", "svg", "png", "pdf")

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from fxsum._utils.numbers import whole_number
 from fxsum.dag.measurements import SUMMED, Measurements
-from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either
+from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either, named
 
-COLUMNS = ("input", "output", "weight", "kernel", *SUMMED, "share")
+COLUMNS = ("input", "output", "weight", "kernel", *SUMMED, "bound", "share")
 DIRECTIONS = ("down", "right")
 MIN_WIDTH = 40
 _NEED_TRAINING = ("backward_macs", "backward_flops", "saved_bytes")
+_NEED_A_GPU = ("seconds", "bound")
 _NEED_INPUT = ("input", "output", "macs", "flops", "activation_bytes", *_NEED_TRAINING)
 
 
@@ -23,6 +25,7 @@ class OutlineOptions(TypedDict, total=False):
     depth: int | None
     fold: bool
     focus: str | None
+    expand: Sequence[str] | None
 
 
 class RecordOptions(OutlineOptions, total=False):
@@ -44,6 +47,8 @@ class DiagramOptions(OutlineOptions, total=False):
 
     direction: str
     heat: str | None
+    frames: bool
+    aspect: float | None
 
 
 class SaveOptions(TreeOptions, DiagramOptions, total=False):
@@ -63,15 +68,20 @@ class View:
     width: int | None = None
     direction: str = "down"
     heat: str | None = None
+    expand: Sequence[str] | None = None
+    frames: bool = True
+    aspect: float | None = None
 
     @property
     def fitted(self) -> bool:
         """Whether it is left to the view how much to open."""
-        return self.depth is None and self.fold
+        return self.depth is None and self.fold and self.expand is None
 
 
 def measured(measurements: Measurements, columns: Sequence[str]) -> list[str]:
     """Return those of the columns that a report has figures for."""
+    if measurements.estimate is None or not measurements.traced:
+        columns = [column for column in columns if column not in _NEED_A_GPU]
     if not measurements.traced:
         return [column for column in columns if column not in _NEED_INPUT]
     if measurements.training is None:
@@ -94,7 +104,7 @@ def checked(
     for name, number, least in ("depth", view.depth, 0), ("width", view.width, MIN_WIDTH):
         if number is not None:
             whole_number(name, number, least)
-    for name, flag in (("fold", view.fold), ("rounded", view.rounded)):
+    for name, flag in (("fold", view.fold), ("rounded", view.rounded), ("frames", view.frames)):
         if not isinstance(flag, bool):
             raise bad_option(name, flag, "is not a flag", "True or False")
     _check_choice("direction", view.direction, DIRECTIONS)
@@ -110,7 +120,37 @@ def checked(
             _check_column(measurements, "columns", column, COLUMNS)
     if view.focus is not None:
         _check_focus(measurements, view.focus)
+    is_ratio = type(view.aspect) in (int, float) and 0.01 <= (view.aspect or 0) <= 100
+    if view.aspect is not None and not is_ratio:
+        raise bad_option(
+            "aspect", view.aspect, "is no shape of a page", "its width over its height"
+        )
+    if view.expand is not None:
+        is_list = isinstance(view.expand, Sequence) and not isinstance(view.expand, str)
+        if not (is_list and all(isinstance(name, str) for name in view.expand)):
+            raise bad_option("expand", view.expand, "is not a list", "one such as ['encoder']")
+        modules_to_expand(measurements, view.expand)
     return view
+
+
+def modules_to_expand(measurements: Measurements, patterns: Sequence[str]) -> set[str]:
+    """Return the modules that names, patterns of names or types stand for, and all above them."""
+    modules, found = measurements.modules, set[str]()
+    for pattern in patterns:
+        # A star stands for a part of one name, and never for a dot.
+        glob = re.compile("[^.]*".join(map(re.escape, pattern.split("*"))))
+        names = [name for name in modules if glob.fullmatch(name) or modules[name].type == pattern]
+        if not names:
+            hint = did_you_mean(pattern, {*modules, *(module.type for module in modules.values())})
+            raise bad_option(
+                "expand", pattern, "names no module", "a qualified name or a type", hint
+            )
+        for name in names:
+            above: str | None = name
+            while above is not None and above not in found:
+                found.add(above)
+                above = modules[above].parent
+    return found
 
 
 def _check_choice(name: str, choice: object, choices: Sequence[str]) -> None:
@@ -128,6 +168,7 @@ def _check_column(measurements: Measurements, name: str, column: str, known: Seq
     _check_choice(name, column, known)
     if not measured(measurements, [column]):
         remedy = "an input and " + TRAINING if column in _NEED_TRAINING else "an input"
+        remedy = "an input and " + named("gpu") if column in _NEED_A_GPU else remedy
         raise FxsumError(
             f"This report has no {column!r} for {name}. Make it with " + remedy + ".",
             option=name,

@@ -12,20 +12,21 @@ from torch import Tensor, nn
 from fxsum import _torch
 from fxsum.errors import FxsumError, named
 from fxsum.fake.conversion import Converter
-from fxsum.fake.history import Source
-from fxsum.fake.tensor import Fake, FakeParameter
+from fxsum.fake.tensor import Fake
 from fxsum.what_if.layers import expert_weights, features_of, is_router, output_heads
+from fxsum.what_if.weights import new_weight, resident_of
 
 _ALPHA = 8  # peft's default
 
 
-def _matrix(converter: Converter, inputs: int, outputs: int) -> nn.Linear:
+def _matrix(
+    converter: Converter, inputs: int, outputs: int, whole: tuple[int, int] | None = None
+) -> nn.Linear:
     """Make a trainable layer. peft keeps it in float32 whatever the model is in."""
     layer = nn.Linear.__new__(nn.Linear)
     nn.Module.__init__(layer)
-    layout = converter.layouts.dense((outputs, inputs), torch.float32)
-    weight = converter.given(Source(layout, None), None, FakeParameter)
-    weight.requires_grad = True
+    weight = new_weight(converter, (outputs, inputs), torch.float32)
+    resident_of(weight).shape = whole
     vars(layer).update(in_features=inputs, out_features=outputs)
     vars(layer)[_torch.PARAMETERS].update(weight=weight, bias=None)
     return layer
@@ -93,7 +94,14 @@ def add_adapters(root: nn.Module, rank: int, converter: Converter) -> None:
         if isinstance(parameter, Fake):
             parameter.requires_grad = False
     for module, (inputs, outputs) in layers:
-        down, up = _matrix(converter, inputs, rank), _matrix(converter, rank, outputs)
+        # Under tensor parallelism an adapter is split as its layer is.
+        base = module.weight
+        whole = resident_of(base).shape if isinstance(base, Fake) else None
+        rows, columns = whole or (outputs, inputs)
+        if whole and not isinstance(module, nn.Linear):
+            rows, columns = columns, rows
+        down = _matrix(converter, inputs, rank, (rank, columns))
+        up = _matrix(converter, rank, outputs, (rows, rank))
         vars(module)[_torch.CHILDREN].update(lora_A=down, lora_B=up)
         vars(module)["forward"] = partial(_adapted, module.forward, down, up)
     for module in modules:

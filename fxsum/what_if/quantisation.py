@@ -57,6 +57,7 @@ def _pack(weight: Fake, label: str, nbytes: int) -> None:
     resident = weight.fx_storage.resident
     assert resident is not None
     resident.nbytes, resident.stored_as = nbytes, label
+    resident.element_bytes = nbytes / max(weight.fx_layout.numel, 1)
     weight.requires_grad &= label.startswith(("float", "bfloat"))
 
 

@@ -148,7 +148,7 @@ def test_a_script_that_changes_folder_does_not_move_the_outputs(command, folder)
 
 
 def test_a_caution_is_one_line_on_stderr(command, folder):
-    config = {"model_type": "gpt2", "n_layer": 1, "quantization_config": {"quant_method": "awq"}}
+    config = {"model_type": "gpt2", "n_layer": 1, "architectures": ["Nope"]}
     (folder / "config.json").write_text(json.dumps(config))
     ran = command("diff . . --no-inputs --json")
     assert ran.totals["params"]["change"] == 0

@@ -44,12 +44,29 @@ def fsdp():
     return [local_bytes(each) for each in (weights, [w.grad for w in weights], state)]
 
 
+def alone():
+    """Only the first rank analyses. A collective that ran would wait for the other for ever."""
+    from torch.distributed.tensor import parallel
+
+    mesh = distributed.init_device_mesh("cpu", (distributed.get_world_size(),))
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+    styles = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, mesh, styles)
+
+    def step(x):
+        loss = model(x).sum()
+        distributed.all_reduce(total := loss.detach())
+        return loss * (total.item() != 0)
+
+    return distributed.get_rank() or fxsum.analyze(step, torch.ones(3, 4), mode="train").macs
+
+
 if __name__ == "__main__":
     job, folder, ranks, rank = sys.argv[1:]
     distributed.init_process_group(
         "gloo", f"file://{folder}/store", rank=int(rank), world_size=int(ranks)
     )
-    print(json.dumps({"ddp": ddp, "fsdp": fsdp}[job]()), flush=True)
+    print(json.dumps({"ddp": ddp, "fsdp": fsdp, "alone": alone}[job]()), flush=True)
     distributed.barrier()
     # Freeing the group can deadlock: it holds the GIL and joins a thread that wants the GIL.
     os._exit(0)

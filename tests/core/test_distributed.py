@@ -32,3 +32,7 @@ def test_shards_are_those_of_real_fsdp2(tmp_path):
     ours = fxsum.analyze(gloo_worker.make_model(), (3, 10), **options).training
     real = first_ranks_result("fsdp", tmp_path, ranks=2)
     assert [ours.param_bytes, ours.grad_bytes, ours.optimizer_bytes] == real
+
+
+def test_no_collective_of_a_real_group_runs(tmp_path):
+    assert first_ranks_result("alone", tmp_path, ranks=2) == 2 * 3 * 4 * 4

@@ -1,7 +1,5 @@
 """`generate=`, against real runs of transformers' `generate`."""
 
-from fractions import Fraction
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxsum
 from fxsum._utils.trees import tensors_by_path
-from fxsum.assembly.generation import summed
+from fxsum.assembly.generation import shares
 from tests.reference import LiveStorage, Products, small_llama
 
 transformers = pytest.importorskip("transformers")
@@ -90,5 +88,5 @@ def test_a_model_that_cannot_generate(options):
 @given(st.integers(0, 50), st.integers(0, 50), st.integers(1, 100))
 def test_sums_between_corners(first, length, window):
     corners = {first, min(max(window, first), first + length), first + length}
-    total = summed({at: Fraction(3 * min(at, window) + at) for at in corners})
+    total = sum(share * (3 * min(at, window) + at) for at, share in shares(sorted(corners)).items())
     assert total == sum(3 * min(at, window) + at for at in range(first, first + length + 1))

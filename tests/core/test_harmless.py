@@ -294,7 +294,7 @@ def test_a_model_under_fsdp_takes_its_next_step(mode):
         for _ in range(2):
             report = fxsum.analyze(model, (4, 64), mode=mode)
             model(torch.randn(4, 64)).sum().backward()
-    assert (report.macs, report.exact) == (2 * 4 * 64 * 64, False)
+    assert (report.macs, report.exact) == (2 * 4 * 64 * 64, True)
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 

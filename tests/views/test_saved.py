@@ -99,16 +99,21 @@ def test_any_damage_is_refused_or_harmless(tmp_path_factory, random, junk):
     assert str(report) and report.table() and report.diagram().source
 
 
+def without_new_fields(new, old):
+    if isinstance(old, dict):
+        return {name: without_new_fields(new[name], old[name]) for name in old}
+    if isinstance(old, list):
+        return [without_new_fields(*pair) for pair in zip(new, old, strict=True)]
+    return new
+
+
 def test_a_version_1_file_is_migrated_whole(tmp_path):
     old = json.loads((KEPT / "version1.json").read_text())
     fxsum.load(KEPT / "version1.json").save(tmp_path / "again.json")
     new = json.loads((tmp_path / "again.json").read_text())
     assert new["version"] == VERSION
     for key in old.keys() - {"version"}:
-        kept = (
-            {name: new[key][name] for name in old[key]} if isinstance(old[key], dict) else new[key]
-        )
-        assert kept == old[key], key
+        assert without_new_fields(new[key], old[key]) == old[key], key
 
 
 @pytest.mark.parametrize(

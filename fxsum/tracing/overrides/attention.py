@@ -10,21 +10,22 @@ from torch import Tensor
 from fxsum import _torch
 from fxsum._utils.units import format_shape
 from fxsum.fake.layout import Layout
+from fxsum.fake.operators import define
 from fxsum.shape_prop.shapes import Mismatch, New, broadcast, like, shape_rule
-from fxsum.tracing.overrides.fused import define, refuse_second_derivative
+from fxsum.tracing.overrides.fused import refuse_second_derivative
 
-define("attention(Tensor query, Tensor key, Tensor value, Tensor? mask) -> (Tensor, Tensor)")
-define(
-    "attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask)"
-    " -> Tensor[]"
-)
+_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask, *, bool is_causal=False"
+define(f"attention({_OPERANDS}) -> (Tensor, Tensor)")
+define(f"attention_backward(Tensor grad, {_OPERANDS}) -> Tensor[]")
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDEST_FLASH_HEAD = 256
 _ALIGNMENT = 16  # in bytes, of a head in the memory-efficient kernel
 
 
 @shape_rule("fxsum::attention")
-def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: Any) -> Any:
+def _attention_shape(
+    op: Any, query: Layout, key: Layout, value: Layout, mask: Any, **_: bool
+) -> Any:
     if (
         min(len(part.shape) for part in (query, key, value)) < 2
         or not query.dtype.is_floating_point
@@ -51,14 +52,15 @@ def _attention_shape(op: Any, query: Layout, key: Layout, value: Layout, mask: A
 
 
 @shape_rule("fxsum::attention_backward")
-def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None) -> Any:
+def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None, **_: bool) -> Any:
     return [like(operand) for operand in operands if operand is not None]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Any:
-        output, log_sums = torch.ops.fxsum.attention(*operands)
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *operands, ctx.is_causal = arguments
+        output, log_sums = torch.ops.fxsum.attention(*operands, is_causal=ctx.is_causal)
         ctx.save_for_backward(*operands, output, log_sums)
         ctx.mark_non_differentiable(log_sums)
         ctx.set_materialize_grads(False)
@@ -69,8 +71,10 @@ class _Attention(torch.autograd.Function):
         refuse_second_derivative()
         query, key, value, mask, _, _ = ctx.saved_tensors
         learnt_mask = mask if ctx.needs_input_grad[3] else None
-        found = torch.ops.fxsum.attention_backward(grads[0], query, key, value, learnt_mask)
-        return (*found, None)[:4]
+        found = torch.ops.fxsum.attention_backward(
+            grads[0], query, key, value, learnt_mask, is_causal=ctx.is_causal
+        )
+        return (*found, None, None)[:5]
 
 
 def allowed_kernels() -> tuple[bool, ...]:
@@ -129,7 +133,7 @@ def attention(
         # Every kernel takes an additive mask, so a real call makes a copy of this size too.
         attn_mask = attn_mask.to(query.dtype) if is_fused else _additive(attn_mask, query.dtype)
     if is_fused:
-        return _Attention.apply(query, key, value, attn_mask)[0]
+        return _Attention.apply(query, key, value, attn_mask, bool(is_causal))[0]
     operands = query, key, value, attn_mask
     if not _torch.under_functorch():
         _attention_shape(None, *(getattr(part, "fx_layout", None) for part in operands))
@@ -179,5 +183,5 @@ def jagged_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
 
 
 def flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
-    output, log_sums = _Attention.apply(query, key, value, None)
+    output, log_sums = _Attention.apply(query, key, value, None, False)
     return output, log_sums, log_sums.detach()

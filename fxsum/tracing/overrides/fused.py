@@ -14,16 +14,8 @@ from torch import Tensor
 
 from fxsum.errors import FxsumError
 from fxsum.fake.layout import Layout
+from fxsum.fake.operators import define, implement
 from fxsum.shape_prop.shapes import Mismatch, New, like, shape_rule
-
-_library = torch.library.Library("fxsum", "FRAGMENT")
-
-
-def define(schema: str) -> None:
-    """Declare an operator of fxsum's own."""
-    if not hasattr(torch.ops.fxsum, schema.partition("(")[0]):
-        _library.define(schema)
-
 
 define(
     "recurrent(Tensor input, Tensor[] states, Tensor[] weights, int width, int kept) -> Tensor[]"
@@ -72,7 +64,7 @@ def _rms_norm_values(data: Tensor, dims: int, weight: Tensor | None, eps: Any) -
     return torch.rms_norm(data, data.shape[-dims:], weight, eps), scales
 
 
-_library.impl("rms_norm", _rms_norm_values, "CPU", allow_override=True)  # for a replay
+implement("rms_norm", _rms_norm_values)
 
 
 class _RmsNorm(torch.autograd.Function):

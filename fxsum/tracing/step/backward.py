@@ -77,6 +77,8 @@ class BackwardLog:
     def _save(self, tensor: Tensor, is_inside_a_call: bool) -> Tensor:
         """Note a tensor that autograd saves, and return what it is to keep."""
         if not isinstance(tensor, Fake):
+            if _torch.is_dtensor(tensor):
+                self._saved.append((self._kernels.node, weakref.ref(_torch.local_part(tensor))))
             return tensor
         with _torch.no_function_modes():
             alias = alias_of(tensor)  # the tensor itself would close a cycle through its grad_fn

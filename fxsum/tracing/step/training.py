@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from math import ceil
 from typing import Any
 
 import torch
@@ -11,15 +10,18 @@ from torch import Tensor
 
 from fxsum._utils.undo import run_with
 from fxsum.errors import FxsumError, named
-from fxsum.fake.history import Source
 from fxsum.fake.storage import Resident, Storage
-from fxsum.fake.tensor import Fake, FakeParameter
+from fxsum.fake.tensor import Fake
 from fxsum.options import OptimizerFactory
 from fxsum.tracing.recorder import Recorder
 from fxsum.tracing.step import optimizers
 from fxsum.tracing.step.backward import BackwardLog
 from fxsum.tracing.step.updates import Updates
 from fxsum.tracing.trace import Gradient, Step
+from fxsum.what_if.changes import Changes
+from fxsum.what_if.weights import first_rows, new_weight
+
+_ZERO = ("zero1", "zero2")
 
 
 def _storages(tensor: Fake) -> list[Storage]:
@@ -36,13 +38,16 @@ def _summed(losses: Sequence[Tensor]) -> list[Tensor]:
 class TrainingStep:
     """One run's backward passes and optimizers."""
 
-    def __init__(self, recorder: Recorder, updates: Updates, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, recorder: Recorder, updates: Updates, changes: Changes, options: Mapping[str, Any]
+    ) -> None:
         self.log = recorder.backward = BackwardLog(recorder.kernels, recorder.scopes)
         self.loss = ""  # in words
         self.own_backward_ended: int | None = None  # before this operation, if there was one
         self.parameters: Sequence[Fake] = ()  # the model's
         self.gradients: dict[Resident | None, Gradient] = {}
         self._recorder, self._updates, self._options = recorder, updates, options
+        self._changes = changes
         self._gradient_blocks: set[int] = set()
         self._fused_bytes = self._updated_bytes = 0
         recorder.on_backward = self._own_backward
@@ -56,10 +61,14 @@ class TrainingStep:
         self.log.begin(outputs)
         try:
             run_with([self._recorder.autocast.turn_off], work)
+            if fsdp := self._changes.fsdp:
+                self._recorder.with_modes(fsdp.end_backward)
+                for resident, nbytes in fsdp.gradient_bytes.items():
+                    self.gradients[resident] = Gradient((), nbytes, -1)
         finally:
             self.log.end()
         for parameter in self._trainable():
-            if isinstance(gradient := parameter.grad, Fake):
+            if (gradient := self._changes.buffers.gradient_of(parameter)) is not None:
                 storages = _storages(gradient)
                 nbytes = sum(storage.nbytes for storage in storages)
                 if gradient.fx_storage.parts:  # the indices may be a view of a larger input
@@ -70,7 +79,13 @@ class TrainingStep:
 
     def _trainable(self) -> list[Fake]:
         """List the weights that need a gradient, whether or not a module lists them."""
-        weights = (*self.parameters, *self._recorder.converter.residents())
+        listed = {weight.fx_storage.resident for weight in self.parameters}
+        others = self._recorder.converter.residents()
+        weights = [*self.parameters, *(w for w in others if w.fx_storage.resident not in listed)]
+        if (
+            self._options["tensor_parallel"] > 1
+        ):  # the whole weights that it replaced are still there
+            weights = list(self.parameters)
         found = {
             id(weight): weight for weight in weights if weight.requires_grad and weight.is_leaf
         }
@@ -96,9 +111,7 @@ class TrainingStep:
                 option="optimizer",
             )
         with self._recorder.scopes.muted():
-            weights = self._trainable()
-            if self._options["devices"] > 1 and self._options["sharding"] != "ddp":
-                weights = list(map(self._shard_of, weights))
+            weights = list(map(self._as_stepped, self._trainable()))
         factory, traced, name, fused = optimizers.planned(optimizer, weights, table_shapes)
         fused = [weight for weight in fused if weight.grad is not None]
         self._fused_bytes = optimizers.fused_state_bytes(name, fused)
@@ -106,14 +119,16 @@ class TrainingStep:
         if factory is not None and traced:
             self._step_twice(factory, traced)
 
-    def _shard_of(self, weight: Fake) -> Fake:
-        """Make the first device's rows of a weight and of its gradient, off the timeline."""
-        converter, shape = self._recorder.converter, weight.fx_layout.shape
-        rows = [ceil(size / self._options["devices"]) for size in shape[:1]]
-        source = Source(converter.layouts.dense((*rows, *shape[1:]), weight.dtype), None)
-        shard = converter.given(source, None, FakeParameter).requires_grad_()
-        shard.grad = None if weight.grad is None else converter.given(source, None)
-        assert isinstance(shard, Fake)
+    def _as_stepped(self, weight: Fake) -> Fake:
+        """Return a weight as this device's optimizer sees it: whole, or its shard in its dtype."""
+        resident, converter = weight.fx_storage.resident, self._recorder.converter
+        shards = self._options["devices"] if self._options["sharding"] in _ZERO else 1
+        if resident is None or (shards == 1 and resident.dtype is None and resident.shape is None):
+            return weight
+        shape = first_rows(weight.fx_layout.shape, shards * resident.shards)
+        shard = new_weight(converter, shape, resident.dtype or weight.dtype)
+        if resident in self.gradients:  # which is on the timeline already
+            shard.grad = new_weight(converter, shape, shard.dtype, is_trainable=False)
         return shard
 
     def _step_twice(self, factory: OptimizerFactory, weights: list[Any]) -> None:

@@ -33,13 +33,14 @@ class Link(NamedTuple):
     # skip: bypasses a longer path. side: brings a mask or conditioning. loop: feeds a run's next
     # repeat. control: Python read the input's values, but no operation passed them on.
     role: Literal["main", "skip", "side", "loop", "control"] = "main"
+    is_joined: bool = False  # the tensor is added to another, or concatenated with it
 
 
 @dataclass(slots=True, eq=False)
 class Box:
     """One Graphviz node: one or more layers or functions, an input, an output or a fork."""
 
-    kind: Literal["input", "output", "layer", "function", "fork"]
+    kind: Literal["input", "output", "layer", "function", "fork", "connector"]
     rows: list[Row] = field(default_factory=list)
     end: End | None = None
     frame: Frame | None = None
@@ -51,6 +52,7 @@ class Box:
     is_single: bool = False  # a module that calls no other
     is_join: bool = False  # it takes a result from several repeats of a run
     stretch: int = 0  # shared by functions that ran with no layer between them
+    strip: int = 0  # its column or row in a diagram that wraps
     sources: dict[Box, Link] = field(default_factory=dict)
 
     @property

@@ -13,11 +13,12 @@ from fxsum._utils.undo import under
 from fxsum._utils.units import format_count, format_shape
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import printable
-from fxsum.views.diagram.boxes import ARITHMETIC, Box, Frame, Link, ranks_of, targets_of
+from fxsum.views.diagram.boxes import ARITHMETIC, PLUMBING, Box, Frame, Link, ranks_of, targets_of
 from fxsum.views.diagram.engine import Diagram
 from fxsum.views.diagram.flow import Flow
 from fxsum.views.diagram.palette import FAINT, INK, MUTED, SKIP, heat_fill, swatch_of
 from fxsum.views.diagram.wiring import signal_nodes
+from fxsum.views.diagram.wrapping import wrapped
 from fxsum.views.options import View
 from fxsum.views.outline import facts
 from fxsum.views.outline.cells import HEADINGS, counted_type, format_figure, format_shapes
@@ -27,7 +28,7 @@ from fxsum.views.outline.runs import is_parallel
 
 _FONT = "Helvetica,Arial,sans-serif"
 _SIZE, _SMALL = 12, 10
-_LONGEST_TEXT = 44
+_LONGEST_TEXT, _LONGEST_TITLE = 44, 20
 _TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
 _SPACE = "&#160;"
 _LOOSE_SPACE = re.compile(r"^ | $|(?<= ) ")  # spaces that SVG would drop
@@ -45,7 +46,7 @@ def diagram_of(measurements: Measurements, view: View) -> Diagram:
     """Build the Graphviz graph of a report, without laying it out."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
     boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
-    return Drawing(outline, boxes, view).diagram
+    return Drawing(outline, wrapped(boxes, view), view).diagram
 
 
 def _text(words: str, size: int = _SIZE, colour: str = INK, *, bold: bool = False) -> str:
@@ -70,8 +71,10 @@ def _label(lines: Sequence[str], align: str = "center") -> str:
 class Drawing:
     """Builds `diagram` from boxes. `parts` maps each node's and cluster's id to its part."""
 
-    def __init__(self, outline: Outline, boxes: Sequence[Box], view: View) -> None:
-        self._outline = outline
+    def __init__(
+        self, outline: Outline, boxes: Sequence[Box], view: View, is_shared: bool = False
+    ) -> None:
+        self._outline, self._is_shared = outline, is_shared  # by alike modules, so it names none
         self._view = view
         self._is_down = view.direction == "down"
         self._names = {box: f"n{at}" for at, box in enumerate(boxes)}
@@ -85,6 +88,7 @@ class Drawing:
         self._set_defaults(boxes)
         self._add_boxes(boxes)
         self._add_arrows(boxes)
+        self._hold_strips(boxes)
         self.diagram.arrows = sum(map(len, self._targets.values()))
         self.diagram.arrow_levels = _arrow_levels(self._targets)
 
@@ -97,6 +101,7 @@ class Drawing:
             fontname=_FONT,
             fontsize=str(_SIZE),
             labelloc="b",
+            notranslate="true",  # for the second pass, which moves labels
             label=self._caption(boxes),
         )
         self.diagram.node_attr.update(
@@ -117,8 +122,12 @@ class Drawing:
         return sum(row.in_all[AT[heat]] for row in box.rows) if heat else 0
 
     def _costs(self, figures: Figures) -> list[str]:
-        words = {PARAMS: "params", MACS: "MACs"}
-        costs = [f"{format_count(figures[at])} {word}" for at, word in words.items() if figures[at]]
+        words = {PARAMS: "param", MACS: "MAC"}
+        costs = [
+            f"{format_count(figures[at])} {word}{'s' * (figures[at] > 1)}"
+            for at, word in words.items()
+            if figures[at]
+        ]
         heat = self._view.heat
         if heat and AT[heat] not in words and figures[AT[heat]]:
             costs.append(f"{format_figure(heat, figures[AT[heat]])} {_lower(HEADINGS[heat])}")
@@ -141,13 +150,16 @@ class Drawing:
         measurements, root = self._outline.measurements, self._outline.root
         name = f"{root.module}  {root.type}" if root.module else measurements.name
         costs = " · ".join(self._costs(root.figures))
-        lines = [_SPACE, _text(name, bold=True), _text(costs, _SMALL, MUTED)]
+        lines = [_SPACE, _text(root.type if self._is_shared else name, bold=True)]
+        lines.append(_text(costs, _SMALL, MUTED))
         if any(frame.part.kind == "run" for box in boxes for frame in box.frames):
             lines.append(_text("Figures inside a ×n frame are for one repeat.", _SMALL, MUTED))
         if any(link.role == "control" for box in boxes for link in box.sources.values()):
             lines.append(
                 _text("Dotted: the model checks the input, and passes nothing on.", _SMALL, MUTED)
             )
+        if any(box.kind == "connector" for box in boxes):
+            lines.append(_text("An arrow goes on from the circle with its letter.", _SMALL, MUTED))
         if not measurements.traced:
             lines.append(_text("No input was given, so no data flow is shown.", _SMALL, MUTED))
         if warning := facts.warning(measurements):
@@ -196,7 +208,8 @@ class Drawing:
         # Short lines stay in the corner, clear of the arrows that enter.
         lines = [_text(f"×{part.count}", _SIZE + 4, bold=True) if is_run else ""]
         lines += [_text(words, _SMALL) for words in self._remarks(part)] if is_run else []
-        lines += [_text(_named(frame.label, frame.parent), _SMALL + 1, bold=True)]
+        pieces = _broken(_named(frame.label, frame.parent))
+        lines += [_text(piece, _SMALL + 1, bold=True) for piece in pieces]
         lines += [_text(part.type, _SMALL, MUTED) if part.type != "Sequential" else ""]
         if is_run:
             lines += [_text(f"{cost} in all", _SMALL, MUTED) for cost in self._costs(part.figures)]
@@ -219,8 +232,24 @@ class Drawing:
             is_side = all(link.role == "side" for link in box.sources.values())
             colour = FAINT if is_side else MUTED
             self.diagram.node(
-                name, "", shape="point", width="0.06", height="0.06", color=colour, fillcolor=colour
+                name,
+                "",
+                shape="point",
+                width="0.06",
+                height="0.06",
+                color=colour,
+                fillcolor=colour,
+                id=name,
             )
+            return
+        if box.kind == "connector":
+            looks = {
+                "shape": "circle",
+                "fixedsize": "true",
+                "width": "0.3",
+                "fontsize": str(_SMALL),
+            }
+            self.diagram.node(name, box.prefix, color=MUTED, fillcolor="#fefefe", id=name, **looks)
             return
         if box.end is not None:
             self.diagram.node(
@@ -245,7 +274,10 @@ class Drawing:
             label = ARITHMETIC[box.part.label]
             looks |= {"shape": "circle", "fixedsize": "true", "width": "0.28", "fontsize": "14"}
         else:
-            words = listed(row.part.label for row in box.rows)
+            words = (
+                self._outline.function_of([row.part for row in box.rows]) if box.rows[1:] else ""
+            )
+            words = words or listed(row.part.label for row in box.rows)
             count = f" ×{box.part.count}" if box.part.count > 1 and not box.rows[1:] else ""
             label = _label([_text(words + count, _SMALL + 1)])
         self.diagram.node(name, label, **looks)
@@ -260,7 +292,11 @@ class Drawing:
             detail = (
                 f"{len(tensors)} tensors, {size}" if len(tensors) > 2 else format_shapes(tensors)
             )
-        lines = [_text(box.end.label, bold=True), _text(detail, _SMALL, MUTED)]
+        is_entry = self._is_shared and box.kind == "input"
+        lines = [
+            _text("input" if is_entry else box.end.label, bold=True),
+            _text(detail, _SMALL, MUTED),
+        ]
         if box.kind == "input" and not self._targets[box]:
             is_partial = facts.is_partial(self._outline.measurements)
             words = "unused before the failure" if is_partial else "no operation uses it"
@@ -278,6 +314,8 @@ class Drawing:
             )
         name = _text(_named(box.prefix + part.label, box.frame), bold=True)
         kind = " + ".join(types) if part.kind != "operation" or part.type != "(function)" else ""
+        if part.kind == "operation" and box.family in PLUMBING and kind.startswith("(with "):
+            name, kind = _text(kind[len("(with ") : -1], bold=True), "(parameter)"
         costs = " · ".join(self._costs(box.figures))
         if costs and part.kind == "run":
             costs += " in all"
@@ -308,7 +346,28 @@ class Drawing:
                         said[source].add(shape)
                 label = f" {words} " if words else None
                 looks = self._arrow_looks(source, box, link)
-                self.diagram.edge(names[source], names[box], label, **looks)
+                ends = names[source], names[box]
+                self.diagram.edge(*ends, label, id="-".join(ends), **looks)
+
+    def _hold_strips(self, boxes: Sequence[Box]) -> None:
+        """Start the strips of a wrapped diagram side by side, in their order."""
+        starts: dict[int, list[str]] = defaultdict(list)
+        for box in boxes:
+            if not any(link.role != "loop" for link in box.sources.values()):
+                starts[box.strip].append(self._names[box])
+        if len(starts) < 2:
+            return
+        anchors = [f"strip{strip}" for strip in starts]
+        with self.diagram.subgraph(graph_attr={"rank": "same"}) as level:
+            for anchor in anchors:
+                level.node(anchor, "", shape="point", width="0", height="0", style="invis")
+            for pair in pairwise(anchors):
+                level.edge(*pair, style="invis")
+        for anchor, names in zip(anchors, starts.values(), strict=True):
+            for name in names:
+                self.diagram.edge(
+                    anchor, name, style="invis", weight="0" if name != names[0] else "1"
+                )
 
     def _arrow_looks(self, source: Box, target: Box, link: Link) -> dict[str, str]:
         looks = dict(_ARROWS[link.role])
@@ -356,6 +415,16 @@ def _named(label: str, frame: Frame | None) -> str:
     """Prefix an index with its container's name, so that "0" reads "layers.0"."""
     is_bare = label[:1].isdigit() and frame is not None and frame.part.kind == "module"
     return f"{frame.label.rpartition('.')[2]}.{label}" if frame and is_bare else label
+
+
+def _broken(name: str) -> list[str]:
+    """Break a long qualified name into lines, after its dots."""
+    lines = [""]
+    for piece in re.split(r"(?<=\.)", name):
+        if lines[-1] and len(lines[-1] + piece) > _LONGEST_TITLE:
+            lines.append("")
+        lines[-1] += piece
+    return lines
 
 
 def _lower(heading: str) -> str:

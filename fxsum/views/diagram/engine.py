@@ -11,7 +11,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
@@ -21,7 +21,9 @@ import graphviz
 
 from fxsum._utils import limits
 from fxsum.errors import FxsumError
+from fxsum.views.diagram.labels import untangled, with_text_lengths
 
+_PICTURES = ("svg", "png", "pdf", "jpg", "jpeg", "gif", "eps", "ps")
 _SMALLER = "Pass a smaller depth, a module to focus on, or fold=True; or save a .dot file."
 _PYGRAPHVIZ_PROGRAM = """
 import sys
@@ -51,29 +53,28 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
         raise FxsumError(f"This diagram has {size}. {_SMALLER}")
 
     def pipe(self, format: str | None = None, *args: Any, **options: Any) -> Any:
-        self.check_size()
-        try:
-            return super().pipe(format, *args, **options)
-        except graphviz.ExecutableNotFound:
-            [picture] = _by_pygraphviz([self], format or self.format, options.get("engine"))
-        return picture.decode(options["encoding"]) if options.get("encoding") else picture
+        given = signature(super().pipe).bind(format, *args, **options).arguments
+        picture = self._picture(format or self.format, given)
+        return picture.decode(given["encoding"]) if given.get("encoding") else picture
 
     def render(self, *args: Any, **options: Any) -> str:
-        self.check_size()
-        try:
-            return str(super().render(*args, **options))
-        except graphviz.ExecutableNotFound:
-            given = signature(super().render).bind(*args, **options).arguments
+        given = signature(super().render).bind(*args, **options).arguments
         outfile = given.get("outfile")
         format = given.get("format") or (Path(outfile).suffix[1:] if outfile else self.format)
-        # The source is saved by now, and `filepath` names it.
+        picture = self._picture(format.lower(), given)
+        beside = outfile and Path(outfile).with_suffix(".gv")
+        self.save(given.get("filename") or beside, directory=given.get("directory"))
         target = os.fspath(outfile or f"{self.filepath}.{format}")
-        Path(target).write_bytes(_by_pygraphviz([self], format.lower(), given.get("engine"))[0])
+        Path(target).write_bytes(picture)
         if given.get("cleanup"):
             os.remove(self.filepath)
         if given.get("view") or given.get("quiet_view"):
             graphviz.view(target, quiet=bool(given.get("quiet_view")))
         return str(target)
+
+    def _picture(self, format: str, given: Mapping[str, Any]) -> bytes:
+        full = ":".join(filter(None, (format, given.get("renderer"), given.get("formatter"))))
+        return pictures([self], full, given.get("engine"))[0]
 
 
 def _output_of(command: list[str], given: str, format: str) -> bytes:
@@ -93,23 +94,34 @@ def _output_of(command: list[str], given: str, format: str) -> bytes:
     return done.stdout
 
 
-def _by_pygraphviz(diagrams: Sequence[Diagram], format: str, engine: str | None) -> list[bytes]:
+def _drawn(sources: Sequence[str], format: str, engine: str) -> list[bytes]:
+    """Run Graphviz on each source. The engine "nop2" keeps the positions that a source has."""
+    if dot := shutil.which("dot"):
+        options = ["-Kneato", "-n2"] if engine == "nop2" else [f"-K{engine}"]
+        return [_output_of([dot, *options, f"-T{format}"], source, format) for source in sources]
     if find_spec("pygraphviz") is None:
         raise FxsumError(
             "Drawing needs Graphviz, and neither its `dot` program nor pygraphviz was found. "
-            "Run `pip install pygraphviz`, or save a .dot file, which needs neither."
+            "Install Graphviz or run `pip install pygraphviz`; or save a .dot file, which needs "
+            "neither."
         )
-    command = [sys.executable, "-c", _PYGRAPHVIZ_PROGRAM, format, engine or diagrams[0].engine]
-    sources = json.dumps([diagram.source for diagram in diagrams])
-    lines = _output_of([*command, *filter(None, sys.path)], sources, format).splitlines()
-    return [base64.b64decode(line) for line in lines]
+    command = [sys.executable, "-c", _PYGRAPHVIZ_PROGRAM, format, engine, *filter(None, sys.path)]
+    return list(
+        map(base64.b64decode, _output_of(command, json.dumps(sources), format).splitlines())
+    )
 
 
-def pictures(diagrams: Sequence[Diagram], format: str) -> list[bytes]:
-    """Draw each diagram, and return the files' bytes."""
+def pictures(diagrams: Sequence[Diagram], format: str, engine: str | None = None) -> list[bytes]:
+    """Lay each diagram out, move its labels clear, and return the files' bytes."""
     for diagram in diagrams:
         diagram.check_size()
-    dot = shutil.which("dot")
-    if dot is None:
-        return _by_pygraphviz(diagrams, format, None)
-    return [_output_of([dot, f"-T{format}"], diagram.source, format) for diagram in diagrams]
+    sources, engine = [diagram.source for diagram in diagrams], engine or diagrams[0].engine
+    if format.partition(":")[0] not in _PICTURES:
+        return _drawn(sources, format, engine)
+    laid_out = [source.decode() for source in _drawn(sources, "dot", engine)]
+    layouts = list(map(json.loads, _drawn(laid_out, "json", "nop2")))
+    drawn = _drawn(list(map(untangled, laid_out, layouts)), format, "nop2")
+    if format != "svg":
+        return drawn
+    pairs = zip(drawn, layouts, strict=True)
+    return [with_text_lengths(svg.decode(), layout).encode() for svg, layout in pairs]

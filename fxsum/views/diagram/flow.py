@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from fxsum.dag.records import Node
 from fxsum.views.diagram import simplify
-from fxsum.views.diagram.boxes import PLUMBING, Box, Frame, Link, ranks_of, targets_of
+from fxsum.views.diagram.boxes import PLUMBING, Box, Frame, Link
+from fxsum.views.diagram.sizes import detours, extent
 from fxsum.views.diagram.wiring import Wiring
 from fxsum.views.options import View
 from fxsum.views.outline.hierarchy import Outline
@@ -17,24 +18,16 @@ from fxsum.views.outline.rows import (
     Row,
     is_worth_opening,
     open_costliest,
-    opened_to_depth,
+    opened_as_asked,
     rows_under,
     squeezed,
 )
 
-# The length of a rank in dot's layout, in points, as measured on the boxes that drawing.py makes.
-_RANK_DOWN = {"input": 64, "output": 48, "layer": 67, "function": 42, "fork": 25}
-_RANK_RIGHT = {"input": 190, "output": 110, "layer": 230, "function": 80, "fork": 40}
-_FRAME = {"down": 50, "right": 24}
-_RUN_TITLE = {"down": 42, "right": 0}
 _LONGEST = 1780
 _WIDEST = 1600
-_LETTER = 7
-_DETOUR = 30
 _MOST_BOXES = 48
 _MOST_CHILDREN = 40
 _MOST_DETOURS = 20
-_MOST_REFUSALS = 12
 _FEW_BOXES = 16
 _LEAST_IMPORTANCE = 0.04
 _PRODUCTS = ("matmul", "mm", "bmm", "baddbmm", "einsum")
@@ -67,11 +60,13 @@ class Flow:
         self._nodes = outline.measurements.nodes
         self._wiring = Wiring(outline)
         self._families: dict[Part, str] = {}
+        self._has_frames = True
 
     def for_view(self, view: View) -> list[Box]:
+        self._has_frames = view.frames
         if view.fitted:
-            return self._fitted(view.direction)
-        return self._boxes(opened_to_depth(self.outline, view.depth, self._inside))
+            return self._fitted(view)
+        return self._boxes(opened_as_asked(self.outline, view, self._inside))
 
     def _inside(self, part: Part) -> Sequence[Part]:
         """Return the parts to draw inside a part, or none if it should stay one box."""
@@ -85,32 +80,34 @@ class Flow:
         is_open = is_worth_opening(outline, part) if outline.fold else len(part.span) > 1
         return outline.steps(part) if is_open or outline.has_submodules(part) else ()
 
-    def _fitted(self, direction: str) -> list[Box]:
+    def _fitted(self, view: View) -> list[Box]:
         """Open the costliest parts first, for as long as the diagram fits a page."""
         opened: Opened = {}
         best = self._boxes(opened)
-        refusals = 0
 
-        def attempt(part: Part, level: int, importance: float) -> Sequence[Part]:
-            nonlocal best, refusals
-            is_slight = importance < _LEAST_IMPORTANCE and len(best) > _FEW_BOXES
-            if is_slight or refusals > _MOST_REFUSALS or level > _MOST_BOXES:
-                return ()
-            steps = self._inside(part)
+        def attempt(parts: Sequence[Part], level: int, importance: float) -> Opened:
+            nonlocal best
+            if (importance < _LEAST_IMPORTANCE and len(best) > _FEW_BOXES) or level > _MOST_BOXES:
+                return {}
+            inside = {part: steps for part in parts if (steps := self._inside(part))}
+            longest = max(map(len, inside.values()), default=0)
             # A part that is most of the model must open, even if its children have to share boxes.
             must_open = level == 0 or (importance > 0.5 and len(best) <= _FEW_BOXES)
-            rooms = [len(steps)] if sum(not s.is_minor for s in steps) <= _MOST_CHILDREN else []
-            rooms += [room for room in (24, 16, 10, 6, 3) if must_open and room < len(steps)]
-            for room in rooms if steps else ():
-                opened[part] = _with_tails_apart(steps, squeezed(self.outline, steps, room))
-                boxes = self._boxes(opened)
-                is_clear = must_open or max(_detours(best), _detours(boxes)) <= _MOST_DETOURS
-                if (is_clear and _fits(boxes, direction)) or (level == 0 and room == rooms[-1]):
+            shown = sum(not step.is_minor for steps in inside.values() for step in steps)
+            rooms = [longest] if shown <= _MOST_CHILDREN else []
+            rooms += [room for room in (24, 16, 10, 6, 3) if must_open and room < longest]
+            for room in rooms if inside else ():
+                more: Opened = {
+                    part: _with_tails_apart(steps, squeezed(self.outline, steps, room))
+                    for part, steps in inside.items()
+                }
+                boxes = self._boxes(opened | more)
+                is_clear = must_open or max(detours(best), detours(boxes)) <= _MOST_DETOURS
+                if (is_clear and _fits(boxes, view)) or (level == 0 and room == rooms[-1]):
                     best = boxes
-                    return opened[part]
-                del opened[part]
-            refusals += 1
-            return ()
+                    opened.update(more)
+                    return more
+            return {}
 
         open_costliest(self.outline, attempt)
         return best
@@ -152,7 +149,8 @@ class Flow:
                 boxes.append(box)
                 continue
             children = opened[part]
-            if len(children) == 1 and part.kind == "module" and not children[0].is_functional:
+            is_lone = len(children) == 1 and not children[0].is_functional
+            if part.kind == "module" and (is_lone or not self._has_frames):
                 prefix += "" if part is root else f"{part.label}."
             elif part is not root:
                 frame, prefix = Frame(part, prefix + part.label, frame), ""
@@ -194,7 +192,8 @@ class Flow:
             if wire.is_carried:
                 carried.append((source, target, Link(wire.tensor, "loop")))
             else:  # overwrite: of several tensors, the newest is usually the main one
-                target.sources[source] = Link(wire.tensor)
+                was_joined = source in target.sources and target.sources[source].is_joined
+                target.sources[source] = Link(wire.tensor, is_joined=was_joined or wire.is_joined)
         return carried
 
 
@@ -214,46 +213,10 @@ def _with_tails_apart(steps: Sequence[Part], parts: Sequence[Part]) -> list[Part
     return apart
 
 
-def _detours(boxes: Sequence[Box]) -> int:
-    """Count the arrows beside the main path. Too many make it hard to follow."""
-    links = [link for box in boxes if box.kind != "fork" for link in box.sources.values()]
-    return sum(link.role != "main" for link in links)
-
-
-def _by_rank(sources: Mapping[Box, Iterable[Box]]) -> list[list[Box]]:
-    """Group boxes by the length of the longest path that leads to them."""
-    groups: dict[int, list[Box]] = defaultdict(list)
-    for box, rank in ranks_of(sources).items():
-        groups[rank].append(box)
-    return list(groups.values())
-
-
-def _fits(boxes: Sequence[Box], direction: str) -> bool:
-    """Estimate whether the boxes fit one page. Running dot to find out would take too long."""
+def _fits(boxes: Sequence[Box], view: View) -> bool:
+    """Whether the boxes fit one page, which with an aspect may take several strips."""
     if sum(box.kind != "fork" for box in boxes) > _MOST_BOXES:
         return False
-    if any(box.sources or box.end for box in boxes):
-        # dot may put a box anywhere between its earliest rank and its latest.
-        early = _by_rank({box: box.sources for box in boxes})
-        late = _by_rank(dict(reversed(targets_of(boxes).items())))
-        late = [[box for box in rank if box.kind != "output"] for rank in late]
-    else:
-        early = late = [[box] for box in boxes]
-    sizes = _RANK_DOWN if direction == "down" else _RANK_RIGHT
-    length = sum(max(sizes[box.kind] for box in rank) for rank in early)
-    for frame in {frame for box in boxes for frame in box.frames}:
-        length += _FRAME[direction] + _RUN_TITLE[direction] * (frame.part.count > 1)
-    if direction == "down":
-        breadth = max((sum(map(_width, rank)) for rank in early + late), default=0)
-    else:
-        breadth = max(map(len, early + late), default=0) * _RANK_DOWN["layer"]
-    return length <= _LONGEST and breadth + _DETOUR * _detours(boxes) <= _WIDEST
-
-
-def _width(box: Box) -> int:
-    """Estimate a box's width in points, with the gap beside it."""
-    if box.kind == "fork":
-        return _DETOUR
-    words = [box.end.label] if box.end else [box.prefix, box.part.label]
-    words += [f"{row.part.type} 3×3 + " for row in box.rows if box.kind == "layer"]
-    return max(_LETTER * len("".join(words)), 150 * (box.kind == "layer")) + _DETOUR
+    length, breadth = extent(boxes, view.direction)
+    strips = max(_WIDEST // max(breadth, 1), 1) if view.aspect else 1
+    return length <= _LONGEST * strips and breadth <= _WIDEST

@@ -150,7 +150,7 @@ def with_chains_merged(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Bo
 
 
 def mark_roles(boxes: Sequence[Box]) -> None:
-    """Mark arrows that bypass a longer path as "skip", and masks and conditioning as "side"."""
+    """Mark arrows that bypass a longer path and rejoin it as "skip", and conditioning as "side"."""
     # nx.transitive_reduction would find the skips too, but in quadratic time.
     position = {box: at for at, box in enumerate(boxes)}
     window = (1 << _SKIP_WINDOW) - 1
@@ -179,15 +179,33 @@ def mark_roles(boxes: Sequence[Box]) -> None:
         is_broadcast = len(bypassed) >= _LEAST_BROADCAST and source not in trunk
         for box in bypassed:
             link = box.sources[source]
-            if is_broadcast or _size(link) * _SLIGHT <= largest[box]:
-                box.sources[source] = link._replace(role="side")
-            elif link.role == "main":
+            is_slight = _size(link) * _SLIGHT <= largest[box]
+            if link.is_joined and link.role == "main" and not (is_slight and is_broadcast):
                 box.sources[source] = link._replace(role="skip")
+            elif is_broadcast or is_slight:
+                box.sources[source] = link._replace(role="side")
+    _mark_shortcuts(boxes)
     for source, targets in targets_of(boxes).items():
         if sum(box.sources[source].role == "side" and not box.end for box in targets) > 1:
             for box in targets:
                 if _size(box.sources[source]) * _SLIGHT <= largest[box]:
                     box.sources[source] = box.sources[source]._replace(role="side")
+
+
+def _mark_shortcuts(boxes: Sequence[Box]) -> None:
+    """Mark a skip through one projection, as a ResNet has where the shape changes."""
+    ranks = ranks_of({box: box.sources for box in boxes})
+    for box in boxes:
+        if box.kind == "function" and box.part.label.rstrip("_") == "add" and len(box.sources) == 2:
+            short, long = sorted(box.sources, key=ranks.__getitem__)
+            is_projection = short.family in ("convolution", "linear") and len(short.sources) == 1
+            if is_projection and ranks[short] < ranks[long] and box.sources[short].role == "main":
+                (start,) = short.sources
+                while ranks[long] > ranks[start] and long.sources:
+                    long = max(long.sources, key=ranks.__getitem__)
+                if long is start:
+                    for target, source in (box, short), (short, start):
+                        target.sources[source] = target.sources[source]._replace(role="skip")
 
 
 def _trunk(boxes: Sequence[Box], skips: Mapping[Box, Sequence[Box]]) -> set[Box]:
@@ -227,7 +245,18 @@ def add_control(boxes: Sequence[Box], first_uses: Mapping[Box, Box]) -> None:
 
 
 def drop_lone_frames(boxes: Sequence[Box]) -> None:
-    """Replace each module frame that holds one box with a prefix on that box's name."""
+    """Replace each module frame that holds one box, or one frame, with a prefix on its name."""
+    held: dict[Frame, set[Box | Frame]] = defaultdict(set)
+    for box in boxes:
+        chain: list[Box | Frame] = [*box.frames, box]
+        for frame, child in zip(box.frames, chain[1:], strict=True):
+            held[frame].update([] if child is box and box.kind == "function" else [child])
+    for frame, children in held.items():  # the outer ones first
+        only = next(iter(children), None)
+        if len(children) == 1 and isinstance(only, Frame) and frame.part.kind == "module":
+            only.label, only.parent = f"{frame.label}.{only.label}", frame.parent
+            for box in boxes:
+                box.frame = frame.parent if box.frame is frame else box.frame
     sizes = Counter(frame for box in boxes for frame in box.frames)
     for box in boxes:
         while box.frame and sizes[box.frame] == 1 and box.frame.part.kind == "module":

@@ -15,6 +15,7 @@ from fxsum.views.outline.repeats import range_label, stem
 
 _ENDS_APART = 4
 _MOST_ENDS = 8
+_JOINING, _STEPS_TO_A_JOIN = ("add", "sub", "cat", "stack", "addcmul", "lerp"), 4
 
 
 class Wire(NamedTuple):
@@ -22,6 +23,7 @@ class Wire(NamedTuple):
     target: int
     tensor: TensorInfo
     is_carried: bool  # from one repeat of a run to a later one
+    is_joined: bool = False  # see `Link`
 
 
 class End(NamedTuple):
@@ -103,6 +105,21 @@ class Wiring:
         sources = self._outline.measurements.graph.pred[node]
         return len({self._first.get(source, source) for source in sources}) < len(sources)
 
+    def _joins(self, node: int, steps: int = _STEPS_TO_A_JOIN) -> bool:
+        """Whether a node adds or concatenates tensors, or only reshapes or scales one for that."""
+        graph, about = self._outline.measurements.graph, self._nodes[node]
+        if about["kind"] != "operation" or about["macs"] or about["params"]:
+            return False
+        name = about["name"].rstrip("_")
+        if len(graph.pred[node]) > 1:
+            return name in _JOINING
+        is_passed_on = about["family"] in ("view", "movement") or name in ("mul", "div", "dropout")
+        return (
+            is_passed_on
+            and steps > 0
+            and any(self._joins(later, steps - 1) for later in graph[node])
+        )
+
     def _wires(self, inside: set[int]) -> list[Wire]:
         graph, first = self._outline.measurements.graph, self._first
         if self._outline.root.module:
@@ -114,7 +131,9 @@ class Wiring:
             edges = list(graph.edges(data="tensor"))
         return sorted(
             {
-                Wire(first.get(a, a), first.get(b, b), tensor, self._is_carried(a, b))
+                Wire(
+                    first.get(a, a), first.get(b, b), tensor, self._is_carried(a, b), self._joins(b)
+                )
                 for a, b, tensor in edges
             }
         )

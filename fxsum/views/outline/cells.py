@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from fxsum._utils.units import format_bytes, format_count, format_shape
+from fxsum._utils.units import format_bytes, format_count, format_seconds, format_shape
 from fxsum.dag.records import TensorInfo
 from fxsum.errors import printable
 from fxsum.views.options import View, measured
 from fxsum.views.outline.hierarchy import Outline
-from fxsum.views.outline.parts import AT, PARAMS, Part
+from fxsum.views.outline.parts import AT, PARAMS, Part, whole
 from fxsum.views.outline.rows import Row
 
 HEADINGS = {
@@ -27,12 +27,17 @@ HEADINGS = {
     "backward_macs": "Backward MACs",
     "backward_flops": "Backward FLOPs",
     "saved_bytes": "Saved",
+    "seconds": "Est. time",
+    "bound": "Bound by",
 }
 ZERO = "·"
 
 
 @lru_cache(maxsize=1024)  # a tree repeats a few figures many times
 def format_figure(column: str, figure: int, rounded: bool = True) -> str:
+    figure = whole(figure)
+    if column == "seconds":
+        return format_seconds(figure) if rounded else f"{figure:.9f}"
     if not rounded:
         return f"{figure:,}"
     return format_bytes(figure) if column.endswith("_bytes") else format_count(figure)
@@ -75,13 +80,14 @@ class Cells:
 
     def _usual(self, view: View) -> list[str]:
         """Return the default columns for this report."""
-        measurements, whole = self.outline.measurements, self.outline.root.figures
+        measurements, total = self.outline.measurements, self.outline.root.figures
         wanted = ["output" if measurements.traced else "weight", "params"]
-        if 0 < whole[AT["trainable_params"]] < whole[PARAMS]:
+        if 0 < total[AT["trainable_params"]] < total[PARAMS]:
             wanted.append("trainable_params")
         if measurements.traced:
-            wanted.append("flops" if self.outline.main_cost == "flops" else "macs")
+            wanted.append("flops" if total[AT["flops"]] and not total[AT["macs"]] else "macs")
             wanted.append("saved_bytes" if measurements.training else "activation_bytes")
+            wanted += ["seconds", "bound"]
         else:
             wanted.append("param_bytes")
         return measured(measurements, [*dict.fromkeys([*wanted, self.cost]), "share"])
@@ -89,7 +95,11 @@ class Cells:
     def dispensable(self) -> list[str]:
         """Return the columns that a narrow page may drop, the first to go at the end."""
         order = ["type", "output", "weight", "trainable_params", "param_bytes"]
-        order += ["activation_bytes", "saved_bytes", "share"]
+        order += (
+            ["bound", "share", "activation_bytes", "saved_bytes"]
+            if "bound" in self.columns
+            else ["activation_bytes", "saved_bytes", "share"]
+        )
         return [name for name in order if name == "type" or name in self.columns]
 
     @property
@@ -116,7 +126,7 @@ class Cells:
     def heading(self, column: str) -> str:
         if column != "share":
             return HEADINGS[column]
-        cost = HEADINGS[self.cost]
+        cost = "Time" if self.cost == "seconds" else HEADINGS[self.cost]
         return f"Share of {cost if cost[1].isupper() else cost.lower()}"
 
     def label(self, row: Row) -> str:
@@ -153,7 +163,9 @@ class Cells:
         return any(weight.numel for weight in owned)
 
     def description(self, part: Part, column: str) -> str:
-        """Return the text of an input, output, weight or kernel cell."""
+        """Return the text of an input, output, weight, kernel or bound cell."""
+        if column == "bound":
+            return self.outline.bound(part)
         if column == "input":
             return format_shapes(self.outline.inputs(part))
         if column == "output" or (column == "weight" and part.kind == "parameter"):

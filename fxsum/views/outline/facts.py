@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fxsum._utils.units import format_rate, format_seconds
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import STEP_KINDS, Generation, Note, Training
+from fxsum.dag.records import STEP_KINDS, Estimate, Generation, Note, Training
 from fxsum.errors import printable
 from fxsum.options import FUSED_OPTIMIZERS
-from fxsum.views.outline.cells import format_figure
+from fxsum.views.outline.cells import format_figure, format_share
 
 _INPUTS_LISTED = 6
 PHASES = {
@@ -60,6 +61,12 @@ def setting_phrases(measurements: Measurements) -> list[str]:
         phrases.append("checkpointing")
     if settings["accumulation"] > 1:
         phrases.append(f"accumulation over {settings['accumulation']:,} micro-batches")
+    if settings["tensor_parallel"] > 1:
+        phrases.append(f"one device of {settings['tensor_parallel']} in tensor parallel")
+    if settings["devices"] > 1:
+        phrases.append(f"one of {settings['devices']:,} with {settings['sharding']}")
+    if settings["gpu"]:
+        phrases.append(f"on {printable(settings['gpu'])}")
     if settings["context"]:
         phrases.append(f"after {settings['context']:,} cached tokens")
     return phrases
@@ -151,6 +158,45 @@ def _generation_facts(
     yield Fact("Peak", [f"{figures.size(generation.peak_bytes)} {when}"])
 
 
+def _times(label: str, measurements: Measurements, seconds: float, first: float | None) -> Fact:
+    """Say how long it takes, and how many samples or tokens a second that is."""
+    phrases, settings = [f"about {format_seconds(seconds)}"], measurements.settings
+    batch = measurements.batch or 0
+    if first is not None:
+        phrases.append(f"{format_seconds(first)} to the first token")
+        if further := settings["generate"] - 1:
+            phrases.append(f"{format_seconds((seconds - first) / further)} for each further one")
+        phrases.append(f"{format_rate(batch * settings['generate'] / seconds)} tokens/s")
+    elif batch:
+        count = (measurements.tokens or batch) * settings["accumulation"]
+        unit = "tokens/s" if measurements.tokens else "samples/s"
+        phrases.append(
+            f"{format_rate(count / seconds)} {unit}" + " a device" * (settings["devices"] > 1)
+        )
+    return Fact(label, phrases)
+
+
+def _estimate_facts(
+    measurements: Measurements, estimate: Estimate, figures: _Figures
+) -> Iterator[Fact]:
+    verdict = "fits" if estimate.fits else "does not fit"
+    what = "" if measurements.traced else "for the weights alone, "
+    needed, usable = figures.size(estimate.memory_bytes), figures.size(estimate.usable_bytes)
+    yield Fact(
+        "Estimate",
+        [
+            f"{what}{verdict} on {printable(estimate.gpu)}: needs {needed} of {usable}",
+            "with an allowance for CUDA",
+        ],
+    )
+    if estimate.seconds and estimate.compiled_seconds:
+        eager = _times("Eager", measurements, estimate.seconds, estimate.first_token_seconds)
+        share = format_share(estimate.utilisation or 0)
+        yield eager._replace(phrases=[*eager.phrases, f"{share} of the GPU's peak rate"])
+        first = estimate.compiled_first_token_seconds
+        yield _times("Compiled", measurements, estimate.compiled_seconds, first)
+
+
 def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
     """The totals that apply to a report, and no others."""
     figures = _Figures(rounded)
@@ -192,4 +238,8 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
 
     if training is not None:
         facts += _step_facts(measurements, training, figures)
+    if moved := sum(node["moved_bytes"] for node in measurements.nodes):
+        facts.append(Fact("Collectives", [f"each device sends {size(moved)}"]))
+    if measurements.estimate is not None:
+        facts += _estimate_facts(measurements, measurements.estimate, figures)
     return [fact for fact in facts if fact.phrases]

@@ -9,24 +9,39 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, groupby
 from operator import itemgetter
 
 from fxsum.dag.measurements import SUMMED, Measurements
 from fxsum.dag.records import Node, TensorInfo, Weight, tensors_in
-from fxsum.views.outline.parts import AT, MACS, PARAMS, Figures, Part, added, bundle_of, listed
+from fxsum.views.outline.parts import (
+    AT,
+    AVERAGED,
+    MACS,
+    PARAMS,
+    Figures,
+    Part,
+    added,
+    averaged,
+    bundle_of,
+    listed,
+)
 from fxsum.views.outline.repeats import range_label, repeats, stem
 from fxsum.views.outline.runs import runs_by_flow, runs_by_lap
 
 _figures_of = itemgetter(*SUMMED)
 # Parameters are left out: a module's second call counts none, yet repeats its first.
 _likeness_of = itemgetter(
-    "name", "inputs", "outputs", *(name for name in SUMMED if "param" not in name)
+    "name",
+    "inputs",
+    "outputs",
+    *(name for name in SUMMED if "param" not in name and name not in AVERAGED),
 )
 _CONTAINERS = ("ModuleList", "ModuleDict")
 _LEAST_BUNDLED = 3
-_IMPORTANCE = {MACS: 70, PARAMS: 29, AT["activation_bytes"]: 1}
+_IMPORTANCE = {MACS: 94, PARAMS: 5, AT["activation_bytes"]: 1}
 
 
 class Outline:
@@ -50,6 +65,7 @@ class Outline:
         self._figures: list[Figures] = list(map(_figures_of, self._nodes))
         columns = zip(*self._figures, strict=True) if self._figures else [()] * len(SUMMED)
         self._running = [list(accumulate(column, initial=0)) for column in columns]
+        self._is_averaged = bytearray(len(self._nodes))  # for each node
         self._steps: dict[Part, Sequence[Part]] = {}
         self._children: dict[Part, Sequence[Part]] = {}
         self._numbers: dict[Hashable, int] = {}
@@ -150,7 +166,10 @@ class Outline:
 
     def _module(self, name: str, under: str, span: range, call: int | None) -> Part:
         held = self._held.get(name if call is None else call, ())
-        figures = tuple([column[span.stop] - column[span.start] for column in self._running])
+        if span and self._is_averaged[span.start]:
+            figures = added(self._figures[span.start : span.stop])
+        else:
+            figures = tuple([column[span.stop] - column[span.start] for column in self._running])
         if held:
             figures = added([figures, *(self._figures[number] for number in held)])
         module = self.measurements.modules[name]
@@ -198,8 +217,10 @@ class Outline:
                 yield Part("operation", node["name"], kind, node["module"], figures, span)
 
     def _function_type(self, node: Node) -> str:
-        """Return a function's type cell, naming its parameters if their sizes identify them."""
-        used = self.weights.get(node["module"], [])
+        """Return a function's type cell, which names its parameters."""
+        if node["weights"]:
+            return f"(with {listed(name.rpartition('.')[2] for name in node['weights'])})"
+        used = self.weights.get(node["module"], [])  # a report that fxsum 0.1 saved has no names
         if sum(weight.numel for weight in used) != node["params"]:
             used = [weight for weight in used if weight.numel == node["params"]]
             if len(used) != 1:
@@ -269,6 +290,44 @@ class Outline:
             folded += self._runs(members, period) if count > 1 else members
         return folded
 
+    def _mean_repeat(self, run: Part) -> Sequence[Part]:
+        """Return a run's first repeat, after giving its nodes the mean figures of all repeats."""
+        period = run.period
+        if self.measurements.training is None and self.measurements.estimate is None:
+            return period
+        parts = []
+        for position, first in enumerate(period):
+            alike = run.members[position :: len(period)]
+            for nodes in zip(*(member.span for member in alike), strict=True):
+                self._figures[nodes[0]] = averaged([self._figures[node] for node in nodes])
+                self._is_averaged[nodes[0]] = True
+            parts.append(replace(first, figures=averaged([member.figures for member in alike])))
+        return parts
+
+    def function_of(self, parts: Sequence[Part]) -> str:
+        """Name the user's function that ran most of some operations; "" if `forward` itself did."""
+        nodes = [node for part in parts for piece in part.pieces() for node in piece.span]
+        names = Counter(self._nodes[node]["function"] for node in nodes)
+        return next((name for name, uses in names.items() if 2 * uses > len(nodes)), "")
+
+    def _tidied(self, steps: Sequence[Part]) -> list[Part]:
+        """Drop identities and operations that cost nothing, and bundle minor functions."""
+        shown = [step for step in steps if any(step.figures) or not _does_nothing(step)] or steps
+        parts: list[Part] = []
+        for is_minor, group in groupby(shown, lambda step: step.is_minor):
+            stretch = list(group)
+            if not is_minor or len(stretch) < _LEAST_BUNDLED:
+                parts += stretch
+                continue
+            rest: list[Part] = []
+            for function, alike in groupby(stretch, lambda step: self.function_of([step])):
+                own = list(alike)
+                if function and len(own) >= _LEAST_BUNDLED:
+                    parts += [*_bundled(rest), bundle_of(own, function)]
+                rest = [] if function and len(own) >= _LEAST_BUNDLED else rest + own
+            parts += _bundled(rest)
+        return parts
+
     def has_submodules(self, part: Part) -> bool:
         if part.members:
             return len(part.period) > 1 or self.has_submodules(part.members[0])
@@ -283,7 +342,7 @@ class Outline:
                 found = self._folded(self._contents(part))
             elif part.kind != "run":
                 found = part.members
-            elif len(period := part.period) == 1:
+            elif len(period := self._mean_repeat(part)) == 1:
                 found = self.steps(period[0])
             else:
                 found = self._folded(period)
@@ -298,7 +357,7 @@ class Outline:
         if part not in self._children:
             found = self.steps(part)
             if self.fold and part.kind != "bundle":
-                found = _tidied(found)
+                found = self._tidied(found)
             if part is not self.root and len(found) == 1 and found[0].is_functional:
                 found = () if self.fold or found[0].kind == "operation" else found
             self._children[part] = found
@@ -307,7 +366,7 @@ class Outline:
     @property
     def main_cost(self) -> str:
         """The column that shares are computed from, unless the user sorts by another."""
-        costs = ("macs", "flops", "params", "activation_bytes")
+        costs = ("seconds", "macs", "flops", "params", "activation_bytes")
         return next((name for name in costs if self.root.figures[AT[name]]), "params")
 
     def importance(self, figures: Figures) -> float:
@@ -337,6 +396,14 @@ class Outline:
             return ()
         return self._nodes[(part.span or part.held)[0]]["outputs"]
 
+    def bound(self, part: Part) -> str:
+        """Name what most of a part's estimated time goes to."""
+        seconds: dict[str, float] = defaultdict(float)
+        for piece in part.pieces():
+            for node in self._nodes[piece.span.start : piece.span.stop]:
+                seconds[node["bound"]] += node["seconds"]
+        return max(seconds, key=seconds.__getitem__, default="")
+
     def is_uncalled(self, part: Part) -> bool:
         first = next(part.pieces())
         idle = first.kind == "module" and first.call is None and part.kind != "bundle"
@@ -347,11 +414,10 @@ def _relative(name: str, under: str) -> str:
     return name.removeprefix(f"{under}.") if under else name
 
 
-def _tidied(steps: Sequence[Part]) -> list[Part]:
-    """Drop the operations that cost nothing, and bundle consecutive minor functions."""
-    shown = [step for step in steps if any(step.figures) or not step.is_functional] or steps
-    parts: list[Part] = []
-    for is_minor, group in groupby(shown, lambda step: step.is_minor):
-        stretch = list(group)
-        parts += [bundle_of(stretch)] if is_minor and len(stretch) >= _LEAST_BUNDLED else stretch
-    return parts
+def _does_nothing(part: Part) -> bool:
+    is_identity = all(piece.type == "Identity" and not piece.span for piece in part.pieces())
+    return part.is_functional or is_identity
+
+
+def _bundled(parts: list[Part]) -> list[Part]:
+    return [bundle_of(parts)] if len(parts) >= _LEAST_BUNDLED else parts

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import groupby
 from operator import itemgetter
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from fxsum.dag.measurements import SUMMED
 from fxsum.views.outline.repeats import range_label
@@ -16,8 +17,28 @@ Figures: TypeAlias = tuple[int, ...]
 AT = {name: position for position, name in enumerate(SUMMED)}
 PARAMS, MACS = AT["params"], AT["macs"]  # all figures before MACS measure parameters
 NOTHING: Figures = (0,) * len(SUMMED)
+# Repeats may differ in these, as where the first saves a tensor that all use. A run shows the mean.
+AVERAGED = ("backward_macs", "backward_flops", "saved_bytes", "seconds")
 _NAMES_LISTED = 4
 _LONGEST_LIST = 20
+
+
+def whole(figure: Any) -> Any:
+    """Round a mean of counts. Any other figure stays as it is."""
+    return round(figure) if type(figure) is Fraction else figure
+
+
+def averaged(repeats: Sequence[Figures]) -> Figures:
+    """Return the first repeat's figures, with the mean of all in place of those that vary."""
+    figures: list[Any] = list(repeats[0])
+    for at in map(AT.__getitem__, AVERAGED):
+        column = [repeat[at] for repeat in repeats]
+        if len(set(column)) > 1:
+            total = sum(column)
+            figures[at] = (
+                total / len(column) if type(total) is float else Fraction(total, len(column))
+            )
+    return tuple(figures)
 
 
 def added(figures: Iterable[Figures]) -> Figures:
@@ -50,13 +71,18 @@ class Part:
 
     @property
     def each(self) -> Figures:
-        """The figures of a run's first repeat."""
-        return added(member.figures for member in self.period)
+        """The figures of one repeat of a run."""
+        length = len(self.members) // self.count
+        starts = range(0, len(self.members), length)
+        return averaged([added(m.figures for m in self.members[at : at + length]) for at in starts])
 
     @property
     def shares_weights(self) -> bool:
         """Whether this is a run whose repeats all reuse the parameters of the first."""
-        return self.count > 1 and 0 < self.each[PARAMS] == self.figures[PARAMS]
+        return (
+            self.count > 1
+            and 0 < sum(m.figures[PARAMS] for m in self.period) == self.figures[PARAMS]
+        )
 
     @property
     def is_functional(self) -> bool:
@@ -115,8 +141,8 @@ def _run_of(members: Sequence[Part], count: int) -> Part:
     return Part("run", label, types, first.module, figures, members=members, count=count)
 
 
-def bundle_of(members: Sequence[Part]) -> Part:
-    """Combine adjacent parts into one that takes a single row or box."""
+def bundle_of(members: Sequence[Part], function: str = "") -> Part:
+    """Combine adjacent parts into one row or box, named after the `function` that ran them."""
     if len(members) == 1:
         return members[0]
     pieces = [piece for member in members for piece in member.pieces()]
@@ -124,6 +150,9 @@ def bundle_of(members: Sequence[Part]) -> Part:
     if labels:
         label, size = range_label(labels), f"({len(labels)} layer{'s' * (len(labels) > 1)})"
     else:
-        label, size = listed(piece.label for piece in pieces), f"({len(pieces)} functions)"
+        label, size = (
+            function or listed(piece.label for piece in pieces),
+            f"({len(pieces)} functions)",
+        )
     figures = added(member.figures for member in members)
     return Part("bundle", label, size, pieces[0].module, figures, members=members)

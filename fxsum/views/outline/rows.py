@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
 
-from fxsum.views.options import View
+from fxsum.views.options import View, modules_to_expand
 from fxsum.views.outline.hierarchy import Outline
-from fxsum.views.outline.parts import AT, MACS, Figures, Part, bundle_of
+from fxsum.views.outline.parts import AT, MACS, Figures, Part, bundle_of, whole
+from fxsum.views.outline.repeats import stem
 
 Opened: TypeAlias = dict[Part, Sequence[Part]]  # each open part, and the children shown under it
 
 _DEEPEST_FITTED = 8
 _LEAST_SQUEEZED = 8
 _FIRST_SHOWN = 40
-_FAMILIAR = 6
-_LEAST_FAMILIAR = 0.1
+_LEAST_OF_A_REFUSED = 0.5
 
 
 class Row(NamedTuple):
@@ -39,7 +40,7 @@ class Row(NamedTuple):
             return figures
         return (
             *(figure * self.copies for figure in figures[:MACS]),
-            *(figure * self.times for figure in figures[MACS:]),
+            *(whole(figure * self.times) for figure in figures[MACS:]),
         )
 
 
@@ -58,39 +59,60 @@ def squeezed(outline: Outline, parts: Sequence[Part], room: int) -> Sequence[Par
     return [bundle_of([parts[at] for at in stretch]) for _, stretch in stretches]
 
 
-def open_costliest(
-    outline: Outline,
-    attempt: Callable[[Part, int, float], Sequence[Part]],
-    everything: bool = False,
-) -> None:
-    """Call `attempt(part, level, importance)` on parts, the most important first.
+def _alike(outline: Outline, parts: Sequence[Part]) -> Iterator[tuple[list[Part], bool]]:
+    """Group siblings that open together: those of one type, and a pair of towers, marked True."""
+    groups: dict[object, list[Part]] = defaultdict(list)
+    for part in parts:
+        # Containers are alike only by what they hold.
+        is_container = part.type == "Sequential"
+        held = frozenset(step.type for step in outline.steps(part)) if is_container else None
+        groups[part.type, held].append(part)
+    single = [group[0] for group in groups.values() if not group[1:] and group[0].kind == "module"]
+    pair = sorted(single, key=lambda part: -outline.importance(part.figures))[:2]
+    names = [
+        {step.label for step in outline.steps(part) if not step.is_functional} for part in pair
+    ]
+    is_pair = len(pair) == 2 and 3 * len(names[0] & names[1]) >= len(names[0] | names[1]) > 1
+    if is_pair:
+        yield pair, True
+    yield from ((group, False) for group in groups.values() if not (is_pair and group[0] in pair))
 
-    `attempt` returns the children that it opened, which are then visited too: all of them with
-    `everything`, and otherwise those worth opening.
+
+def open_costliest(
+    outline: Outline, attempt: Callable[[Sequence[Part], int, float], Opened]
+) -> None:
+    """Call `attempt(parts, level, importance)` on groups of alike parts, the costliest first.
+
+    `attempt` returns the children of those that it opened, which are then visited too. Once it has
+    refused a group, no much cheaper one is tried.
     """
     order = count()
-    waiting: list[tuple[float, int, Part, int, int, float, bool]] = []
-
-    def offer(part: Part, level: int, times: int, importance: float, has_waited: bool) -> None:
-        rank = -importance / (level + 1)  # show all stages before the inside of any one
-        heappush(waiting, (rank, next(order), part, level, times, importance, has_waited))
-
-    offer(outline.root, 0, 1, 1.0, False)
-    seen: set[tuple[str, int]] = set()
-    is_small = len(outline.measurements.modules) <= _FIRST_SHOWN
+    waiting: list[tuple[float, int, list[Part], int, bool]] = [
+        (-1.0, next(order), [outline.root], 0, False)
+    ]
+    times, least = {outline.root: 1}, 0.0
     while waiting:
-        _, _, part, level, times, importance, has_waited = heappop(waiting)
-        # A second block of a kind that is already open tells the reader less.
-        kind = (part.type, len(next(part.pieces()).span))
-        if kind in seen and not (has_waited or is_small or part.type == "Sequential"):
-            if everything or importance > _LEAST_FAMILIAR:
-                offer(part, level, times, importance / _FAMILIAR, True)
-            continue
-        times *= part.count
-        for child in attempt(part, level, importance):
-            seen.add(kind)
-            if everything or is_worth_opening(outline, child):
-                offer(child, level + 1, times, outline.importance(child.figures) * times, False)
+        rank, _, parts, level, are_towers = heappop(waiting)
+        if -rank < least:
+            return
+        opened = attempt(parts, level, -rank)
+        least = least if opened else max(least, -rank * _LEAST_OF_A_REFUSED)
+        inside = []
+        for part, children in opened.items():
+            inside.append([child for child in children if is_worth_opening(outline, child)])
+            times |= dict.fromkeys(inside[-1], times[part] * part.count)
+        groups = [found for children in inside for found in _alike(outline, children)]
+        for group, is_pair in _across_towers(groups) if are_towers else groups:
+            importance = max(outline.importance(part.figures) * times[part] for part in group)
+            heappush(waiting, (-importance, next(order), group, level + 1, is_pair))
+
+
+def _across_towers(groups: list[tuple[list[Part], bool]]) -> list[tuple[list[Part], bool]]:
+    """Join the groups that have one name in both towers."""
+    joined: dict[str, list[Part]] = defaultdict(list)
+    for group, _ in groups:
+        joined[stem(group[0].label)] += group
+    return [(group, True) for group in joined.values()]
 
 
 def is_worth_opening(outline: Outline, part: Part) -> bool:
@@ -108,58 +130,78 @@ def opened_to_fit(outline: Outline, room: int) -> Opened:
     """Open the costliest parts first, as long as the rows fit."""
     opened: Opened = {}
 
-    def attempt(part: Part, level: int, importance: float) -> Sequence[Part]:
+    def attempt(parts: Sequence[Part], level: int, importance: float) -> Opened:
         nonlocal room
-        left = room - (part.kind == "run")
-        if level > _DEEPEST_FITTED or left < 1:
-            return ()
-        children = outline.children(part)
-        if level == 0 or (importance > 0.5 and left >= _LEAST_SQUEEZED):
-            children = squeezed(outline, children, left)
-        if not children or len(children) > left:
-            return ()
-        opened[part], room = children, left - len(children)
-        return children
+        left = room - sum(part.kind == "run" for part in parts)
+        more: Opened = {part: outline.children(part) for part in parts if outline.children(part)}
+        if more and (level == 0 or (importance > 0.5 and left >= _LEAST_SQUEEZED * len(more))):
+            more = {part: squeezed(outline, more[part], left // len(more)) for part in more}
+        rows = sum(map(len, more.values()))
+        if level > _DEEPEST_FITTED or rows > left:
+            return {}
+        opened.update(more)
+        room = left - rows
+        return more
 
     open_costliest(outline, attempt)
     return opened
 
 
-def opened_to_depth(
-    outline: Outline, depth: int | None, inside: Callable[[Part], Sequence[Part]]
+def opened_as_asked(
+    outline: Outline, view: View, inside: Callable[[Part], Sequence[Part]]
 ) -> Opened:
-    """Open every part down to `depth`. `inside` gives a part's children."""
+    """Open the parts down to the view's depth, and those that it names. `inside` gives children."""
+    depth = 1 if view.expand is not None and view.depth is None else view.depth
+    named = modules_to_expand(outline.measurements, view.expand or ())
     opened: Opened = {}
     pending = [(outline.root, 0)]
     while pending:
         part, level = pending.pop()
-        if (depth is None or level < depth) and (children := inside(part)):
+        is_named = bool(named) and any(
+            piece.kind == "module" and piece.module in named for piece in part.pieces()
+        )
+        if (depth is None or level < depth or is_named) and (children := inside(part)):
             opened[part] = children
             pending += [(child, level + 1) for child in children]
+            if is_named and part.kind == "run":  # its first repeat stands for the one that is named
+                named |= _in_first_repeat(part, named)
     return opened
+
+
+def _in_first_repeat(run: Part, names: set[str]) -> set[str]:
+    firsts = [member.module for member in run.period]
+    return {
+        firsts[at % len(firsts)] + name.removeprefix(member.module)
+        for at, member in enumerate(run.members)
+        if member.kind == "module" and member.module in names
+        for name in names
+        if f"{name}.".startswith(f"{member.module}.")
+    }
 
 
 def opened_for(outline: Outline, view: View, room: int) -> Opened:
     """Choose the parts that a tree opens: by the view's options, or else to fit `room` rows."""
     if view.fitted:
         return opened_to_fit(outline, room)
-    return opened_to_depth(outline, view.depth, outline.children)
+    return opened_as_asked(outline, view, outline.children)
 
 
 def opened_with_more(outline: Outline, view: View, most: int) -> tuple[Opened, Opened]:
     """Return the parts that start open, and all that a reader can open, in about `most` rows."""
     shown = opened_for(outline, view, _FIRST_SHOWN)
-    opened = dict(shown)
+    opened, order = dict(shown), count()
     room = most - sum(map(len, shown.values()))
-
-    def attempt(part: Part, level: int, importance: float) -> Sequence[Part]:
-        nonlocal room
+    waiting = [(0.0, next(order), outline.root, 1)]
+    while waiting:
+        _, _, part, times = heappop(waiting)
         if part not in opened and room >= _LEAST_SQUEEZED and outline.children(part):
             opened[part] = squeezed(outline, outline.children(part), room)
             room -= len(opened[part])
-        return opened.get(part, ())
-
-    open_costliest(outline, attempt, everything=True)
+        times *= part.count
+        for child in opened.get(part, ()):
+            heappush(
+                waiting, (-outline.importance(child.figures) * times, next(order), child, times)
+            )
     return shown, opened
 
 
@@ -197,7 +239,7 @@ def tree_rows(outline: Outline, opened: Opened, sort: str | None = None) -> list
 
 def table_rows(outline: Outline, view: View) -> list[Row]:
     """Return a row for each operation, or each part at `view.depth`, summed over its repeats."""
-    opened = opened_to_depth(outline, view.depth, outline.steps)
+    opened = opened_as_asked(outline, view, outline.steps)
     rows: list[Row] = []
     pending = [Row(outline.root, outline.root.figures)]
     while pending:

@@ -174,7 +174,7 @@ def _heading(page: Page, measurements: Measurements) -> list[Line]:
 
 
 def _indent(measurements: Measurements) -> int:
-    return len("Training step" if measurements.training else "Parameters") + len(GAP)
+    return max(len(fact.label) for fact in facts.totals(measurements)) + len(GAP)
 
 
 def _totals(page: Page, measurements: Measurements, view: View) -> list[Line]:

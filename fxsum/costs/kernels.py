@@ -1,0 +1,216 @@
+"""Describes operators as the kernels of a GPU: their work, their traffic and their shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+from fxsum import _torch
+from fxsum._utils.trees import replaced
+from fxsum.costs.collectives import collective_kernel
+from fxsum.costs.registry import Price, Prices
+from fxsum.dag.records import Kernel, KernelLayout
+from fxsum.fake.history import Call
+from fxsum.fake.layout import Layout
+from fxsum.fake.operators import traits_of
+
+# A quantised operand's format, and the bytes that each of its elements takes.
+Packing = tuple[str, float] | None
+_GATHERING = frozenset("embedding index index_select gather take _unsafe_index".split())
+_SCATTERING = ("index_", "_index_put", "scatter", "put")
+_UNPACKED_FIRST, _MOST_ROWS_PACKED = ("nf4", "fp4"), 4  # as bitsandbytes does
+
+
+def _bytes(tensor: Layout) -> int:
+    """Count a tensor's distinct elements, which for an expanded one are fewer than it shows."""
+    if tensor.stored is not None:
+        return tensor.stored * tensor.dtype.itemsize
+    return min(tensor.info.nbytes, tensor.span - tensor.offset * tensor.dtype.itemsize)
+
+
+def _layout(tensors: list[Layout]) -> KernelLayout:
+    """Tell whether they can be walked as one flat array, or at least along the same dimension."""
+    walks, fastest = set(), set()
+    large = [tensor for tensor in tensors if tensor.numel > 1]
+    for tensor in large:
+        steps = [(step, dim) for dim, step in enumerate(tensor.strides) if tensor.shape[dim] > 1]
+        has_gaps = tensor.span - tensor.offset * tensor.dtype.itemsize != tensor.info.nbytes
+        walks.add((tensor.shape, tuple(steps), has_gaps))
+        if tensor.shape == large[-1].shape and min(steps)[0]:
+            fastest.add(min(steps)[1])
+    if len(fastest) > 1:
+        return "transposed"
+    return "strided" if len(walks) > 1 or any(walk[2] for walk in walks) else "flat"
+
+
+def _normalised_rows(name: str, call: Call, data: Layout) -> tuple[int, ...]:
+    """Return how many groups a norm or a softmax works on, and the size of each."""
+    if "layer_norm" in name:
+        size = prod(call.argument("normalized_shape"))
+    elif "softmax" in name and data.shape:
+        size = data.shape[call.argument("dim")]
+    elif "rms_norm" in name:
+        size = data.shape[-1]
+    else:
+        return ()
+    return data.numel // max(size, 1), size
+
+
+def _plain(call: Call, price: Price, operands: list[Layout]) -> Kernel:
+    name = call.name.rpartition("::")[2]
+    traits = traits_of(call.op) if isinstance(call.op, _torch.OpOverload) else None
+    skipped = bool(traits and (traits.ignores_first or traits.overwrites_first))
+    read, written = sum(map(_bytes, operands[skipped:])), sum(map(_bytes, call.outputs))
+    if name in _GATHERING and operands:
+        read += min(written - _bytes(operands[0]), 0)
+    elif name.startswith(_SCATTERING) and name.endswith("_") and operands:
+        read = written = read - _bytes(operands[0])
+    elif name.startswith("_foreach") and not call.outputs:
+        written = sum(map(_bytes, call.args[0]))
+    first = (*operands, *call.outputs, None)[0]
+    window = prod(call.args[1]) if "pool" in name and isinstance(call.args[1], list) else 1
+    layout = _layout([*operands, *call.outputs[:1]])
+    shape: tuple[int, ...] = ()
+    if first and price.family in ("normalization", "pooling"):
+        is_channels_last = len(first.shape) > 2 and first.strides[1] == 1 < first.shape[1]
+        layout = "flat" if is_channels_last else "channels first"
+        if call.name.startswith(("aten::", "fxsum::")) and (
+            shape := _normalised_rows(name, call, first)
+        ):
+            layout = "flat" if first.strides[-1] == 1 else "transposed"
+    return Kernel(
+        name,
+        price.family,
+        first.info.dtype if first else "",
+        price.macs,
+        price.flops - 2 * price.macs,
+        read,
+        written,
+        shape,
+        window=1 if "adaptive" in name else window,
+        layout=layout,
+    )
+
+
+def _product(
+    kernel: Kernel, call: Call, operands: list[Layout], packing: Packing
+) -> Iterator[Kernel]:
+    output, right = call.output, operands[-1]
+    if "grouped_mm" in kernel.name:
+        right = operands[1]
+    columns = output.shape[-1] if output.shape else 1
+    count, inner = prod(output.shape[:-2]), kernel.macs // max(output.numel, 1)
+    weight_bytes = round(right.numel * packing[1]) if packing else _bytes(right)
+    if "grouped_mm" in kernel.name and len(output.shape) == 2 and len(right.shape) == 3:
+        # Only the experts that some token visits are read, if tokens pick them evenly.
+        experts = right.shape[0]
+        count = max(round(experts * (1 - (1 - 1 / experts) ** output.shape[0])), 1)
+        weight_bytes = weight_bytes * count // experts
+    rows = -(-output.numel // max(count * columns, 1))
+    if packing and packing[0] in _UNPACKED_FIRST and rows > _MOST_ROWS_PACKED:
+        yield Kernel("unpack", "movement", kernel.dtype, 0, 0, weight_bytes, _bytes(right))
+        packing, weight_bytes = None, _bytes(right)
+    yield kernel._replace(
+        read_bytes=kernel.read_bytes - _bytes(right) + weight_bytes,
+        shape=(count, rows, columns, inner),
+        weight_format=packing[0] if packing else "",
+    )
+
+
+def _convolution(kernel: Kernel, call: Call) -> Iterator[Kernel]:
+    is_backward = kernel.name == "convolution_backward"
+    output, image, weight = call.args[:3] if is_backward else (call.output, *call.args[:2])
+    groups, window = call.argument("groups"), prod(weight.shape[2:])
+    rows = (image if call.argument("transposed") else output).numel // weight.shape[0]
+    sizes = _bytes(image), _bytes(weight), _bytes(output)
+    is_channels_last = any(tensor.strides[1] == 1 < tensor.shape[1] for tensor in (image, output))
+    forward = kernel._replace(
+        macs=rows * weight.numel,
+        flops=0,
+        read_bytes=sizes[0] + sizes[1],
+        written_bytes=sizes[2],
+        shape=(groups, rows, weight.shape[0] // groups, weight.shape[1] * window),
+        window=window,
+        layout="flat" if is_channels_last else "channels first",
+    )
+    if not is_backward:
+        yield forward
+        if call.args[2] is not None:  # cuDNN leaves the bias to a kernel of its own
+            yield Kernel(
+                "add_",
+                "elementwise",
+                kernel.dtype,
+                0,
+                output.numel,
+                sizes[2],
+                sizes[2],
+                layout="strided",
+            )
+        return
+    for index, name in enumerate(("convolution_backward_input", "convolution_backward_weight")):
+        if call.args[-1][index]:
+            read = sum(sizes) - sizes[index]
+            yield forward._replace(name=name, read_bytes=read, written_bytes=sizes[index])
+    if call.args[-1][2]:
+        yield Kernel("sum", "reduction", kernel.dtype, 0, output.numel, sizes[2], 0)
+
+
+def _attention(kernel: Kernel, call: Call) -> Kernel:
+    is_backward = kernel.name.endswith("backward")
+    query, key = call.args[is_backward : is_backward + 2]
+    queries, keys, share = query.shape[-2], key.shape[-2], 1.0
+    if call.argument("is_causal") and queries and keys:
+        seen = min(queries, keys)
+        share = 1 - (keys - (seen + 1) / 2) * seen / (queries * keys)
+    return kernel._replace(
+        macs=round(kernel.macs * share * (1.25 if is_backward else 1)),  # it recomputes the scores
+        flops=round(kernel.flops * share),
+        shape=(prod(query.shape[:-2]), queries, keys, query.shape[-1]),
+    )
+
+
+def _recurrent(kernel: Kernel, call: Call) -> Kernel:
+    state, weight = call.args[1][0], call.args[2][0]
+    layers, batch = state.shape[0], prod(state.shape[1:-1])
+    steps = layers * -(-prod(call.args[0].shape[:-1]) // max(batch, 1))
+    return kernel._replace(shape=(1, batch, weight.shape[0], state.shape[-1]), window=steps)
+
+
+def _described(call: Call, price: Price, packing: Packing) -> Iterator[Kernel]:
+    if price.family == "view" or "empty" in call.name or "lift_fresh" in call.name:
+        return
+    if price.family == "collective":
+        yield collective_kernel(call)
+        return
+    operands: list[Any] = []
+    replaced((call.args, call.kwargs), Layout, operands.append)
+    kernel = _plain(call, price, operands)
+    if call.name in ("aten::convolution", "aten::convolution_backward") and kernel.macs:
+        yield from _convolution(kernel, call)
+    elif call.name.startswith("fxsum::attention"):
+        yield _attention(kernel, call)
+    elif call.name.startswith("fxsum::recurrent"):
+        yield _recurrent(kernel, call)
+    elif price.family == "linear" and kernel.macs and operands and call.outputs:
+        yield from _product(kernel, call, operands, packing)
+    elif kernel.read_bytes or kernel.written_bytes:
+        yield kernel
+
+
+class Descriptions:
+    """Describes calls, each distinct one once. It lives as long as one analysis."""
+
+    def __init__(self, prices: Prices) -> None:
+        self._prices = prices
+        self._known: dict[tuple[Any, Packing], tuple[Kernel, ...]] = {}
+
+    def of_all(self, calls: tuple[Call, ...], packing: Packing = None) -> tuple[Kernel, ...]:
+        found = self._known.get((calls, packing))
+        if found is None:
+            if len(calls) == 1:
+                found = tuple(_described(calls[0], self._prices.of_operator(calls[0]), packing))
+            else:
+                found = tuple(kernel for call in calls for kernel in self.of_all((call,), packing))
+            self._known[calls, packing] = found
+        return found
