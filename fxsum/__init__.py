@@ -1,4 +1,4 @@
-"""What is in this PyTorch model, what does it cost, and will it fit?"""
+"""What is in this PyTorch model, what does it cost, will it fit, and how long will it take?"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -15,6 +15,7 @@ if _TYPE_CHECKING:
     from fxsum.studies.diffs import Diff, diff
     from fxsum.studies.fitting import fit
     from fxsum.studies.growth import Scaling, scaling
+    from fxsum.studies.model_table import ModelTable, compare
     from fxsum.studies.remedies import Fit
 
 __version__ = "0.1.0"
@@ -26,12 +27,14 @@ __all__ = [
     "Fit",
     "FxsumError",
     "Gpu",
+    "ModelTable",
     "Report",
     "Scaling",
     "Spec",
     "TraceError",
     "analyze",
     "build",
+    "compare",
     "diff",
     "empty_weights",
     "fit",
@@ -50,15 +53,17 @@ _HOMES = {
     "FxsumError": "errors",
     "Fit": "studies.remedies",
     "Gpu": "hardware.gpus",
-    "fit": "studies.fitting",
+    "ModelTable": "studies.model_table",
     "Report": "report",
     "Scaling": "studies.growth",
     "Spec": "spec",
     "TraceError": "errors",
     "analyze": "api",
     "build": "loaders",
+    "compare": "studies.model_table",
     "diff": "studies.diffs",
     "empty_weights": "fake.weightless",
+    "fit": "studies.fitting",
     "load": "report",
     "register_cost": "costs",
     "scaling": "studies.growth",

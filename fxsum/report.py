@@ -16,6 +16,7 @@ from fxsum.hardware.gpus import Gpu, as_gpu
 from fxsum.spec import Spec, spec_of
 from fxsum.views.options import (
     DiagramOptions,
+    PlotOptions,
     RecordOptions,
     SaveOptions,
     TreeOptions,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
     import graphviz
     import networkx as nx
+    from matplotlib.figure import Figure
     from typing_extensions import Unpack
 
     from fxsum.views.text.exports import Record
@@ -206,6 +208,16 @@ class Report:
 
         view = checked(self._measurements, options, DiagramOptions.__annotations__, "diagram()")
         return diagram_of(self._measurements, view)
+
+    def plot(self, chart: str, /, **options: Unpack[PlotOptions]) -> Figure:
+        """A matplotlib figure, as wide as a paper's column.
+
+        `chart` is "memory", "roofline", or a cost such as "macs" or "seconds" for a bar for each
+        layer. The bars take `depth`, `expand`, `fold` and `focus`, as in `tree`.
+        """
+        from fxsum.views.charts.plots import figure_of
+
+        return figure_of(self._measurements, chart, options)
 
     def save(self, path: str | os.PathLike[str], **options: Unpack[SaveOptions]) -> None:
         """Write a json, csv, md, tex, txt, html, dot, svg, png or pdf file, by the path's suffix.

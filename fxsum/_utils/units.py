@@ -73,3 +73,12 @@ def format_seconds(seconds: float) -> str:
 def format_rate(number: float) -> str:
     """At least three significant digits, with no unit: "0.512", "47.4", "12,345"."""
     return f"{number:,.0f}" if number >= 99.95 else f"{number:#.3g}" if number >= 1e-3 else "0"
+
+
+def unit_for(column: str, figure: float) -> tuple[float, str]:
+    """Return the size and the name of the largest unit that a column's figure reaches."""
+    if column.endswith("seconds"):
+        return (1, "s") if figure >= 1 else (1e-3, "ms") if figure >= 1e-3 else (1e-6, "µs")
+    base, units = (1024, _BYTE_UNITS) if column.endswith("_bytes") else (1000, _COUNT_UNITS)
+    power = max(power for power in range(len(units)) if base**power <= max(figure, 1))
+    return base**power, units[power]

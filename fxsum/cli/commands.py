@@ -1,10 +1,11 @@
-"""The command's two jobs: a report of one model, and a diff of two."""
+"""The command's jobs: a report of one model, a diff of two, and a table of several."""
 
 from __future__ import annotations
 
 import codecs
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,10 +23,11 @@ from fxsum.dag.measurements import Measurements
 from fxsum.dag.saved import as_path, to_data
 from fxsum.errors import FxsumError, flag_of, printable
 from fxsum.report import Report, measurements_of, memory_of
-from fxsum.studies import comparison_views, remedies
+from fxsum.studies import comparison_views, model_table, remedies
 from fxsum.studies.comparison import Comparison, Side
 from fxsum.studies.remedies import Fit
 from fxsum.views import files
+from fxsum.views.charts import plots
 from fxsum.views.options import View, checked
 from fxsum.views.outline import facts
 from fxsum.views.text import tables, terminal
@@ -46,7 +48,8 @@ class Outcome(NamedTuple):
 def run(given: Namespace, stage: Backstage) -> Outcome:
     """Do all the work, and write the files, before anything is printed."""
     sources = Sources(given, stage.announce)
-    show, verdict = (_compare if given.is_diff else _summarise)(given, sources, stage)
+    job = {"": _summarise, "diff": _diff, "compare": _tabulate}[given.job]
+    show, verdict = job(given, sources, stage)
     remarks = [*(f"note: {caution}" for caution in sources.cautions), *verdict.remarks]
     return Outcome(show, remarks, 0 if verdict.passes else 1)
 
@@ -61,11 +64,16 @@ def _view_options(
     """Find what is wrong with the outputs before the slow work, not after it."""
     formats = [_printed_format(given), *map(suffix_of, given.outputs or ())]
     options = flags.chosen(given, flags.VIEW_OPTIONS)
+    plotted = [option for chart, _ in given.plot or () for option in plots.options_of(chart)]
     for option in options:
-        if not any(option in taken[format] for format in formats):
+        if not (option in plotted or any(option in taken[format] for format in formats)):
             others = ", ".join(f".{format}" for format in taken if option in taken[format])
-            remedy = f"It applies to -o with {others}" if others else "Leave it out of a diff"
+            job = "a diff" if given.job == "diff" else "a table of models"
+            remedy = f"It applies to -o with {others}" if others else f"Leave it out of {job}"
             raise FxsumError(f"{flag_of(option)} changes none of the outputs. {remedy}.")
+    for _, path in given.plot or ():
+        plots.format_of(path)
+        _check_destination(path, given.names)
     for path in given.outputs or ():
         _check_destination(path, given.names)
     return options
@@ -96,7 +104,7 @@ def _print_document(document: str) -> None:
     print(document, end="")
 
 
-def _compare(
+def _diff(
     given: Namespace, sources: Sources, stage: Backstage
 ) -> tuple[Callable[[], None], Verdict]:
     view = View(**_view_options(given, comparison_views.suffix_of, _DIFF_OPTIONS))
@@ -118,6 +126,30 @@ def _compare(
             _print_document(comparison_views.FORMATS[format](comparison, view))
 
     return show, verdict
+
+
+def _row_names(names: Sequence[str]) -> Sequence[str]:
+    """Shorten "timm:resnet50" and "runs/a.json" to their last words, unless two would be alike."""
+    short = [re.split(r"[:/\\]", name.rstrip("/\\"))[-1].removesuffix(".json") for name in names]
+    return short if all(short) and len(set(short)) == len(short) else names
+
+
+def _tabulate(
+    given: Namespace, sources: Sources, stage: Backstage
+) -> tuple[Callable[[], None], Verdict]:
+    _view_options(given, model_table.suffix_of, dict.fromkeys(model_table.FORMATS, ()))
+    rows = list(zip(_row_names(given.names), map(sources.report, given.names), strict=True))
+    verdicts = [(name, _judged(report, given)) for name, report in rows]
+    remarks = [f"{name}: {remark}" for name, verdict in verdicts for remark in verdict.remarks]
+    table = model_table.ModelTable(rows)
+    for path in given.outputs or ():
+        stage.announce_writing(path)
+        table.save(path)
+
+    def show() -> None:
+        _print_document(model_table.FORMATS[_printed_format(given)](table))
+
+    return show, Verdict(all(verdict.passes for _, verdict in verdicts), remarks)
 
 
 def _summarise(
@@ -142,6 +174,9 @@ def _summarise(
         remark = f"over budget: the smallest batch needs {needed}, more than {typed}."
         verdict = Verdict(False, [*verdict.remarks, remark])
     view = checked(measurements, options, flags.VIEW_OPTIONS, "fxsum")
+    for chart, path in given.plot or ():
+        stage.announce_writing(path)
+        plots.save(report.plot(chart, **flags.chosen(given, plots.options_of(chart))), path)
     for path in given.outputs or ():
         stage.announce_writing(path)
         known = taken[files.suffix_of(path)]

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from fxsum import __version__
 from fxsum.cli.budgets import BUDGETS
-from fxsum.cli.values import input_from, ratio_from, setting_from, whole_number_from
+from fxsum.cli.values import chart_from, input_from, ratio_from, setting_from, whole_number_from
 from fxsum.dag.measurements import SUMMED
 from fxsum.errors import FxsumError, did_you_mean, flag_of
 from fxsum.options import OPTIONS
@@ -35,10 +35,12 @@ VIEW_OPTIONS = (
     "aspect",
 )
 
-_USAGE = "fxsum MODEL [options]\n       fxsum diff BEFORE AFTER [options]"
+_USAGE = """fxsum MODEL [options]
+       fxsum diff BEFORE AFTER [options]
+       fxsum compare MODEL MODEL... [options]"""
 _DESCRIPTION = """\
-What is in a PyTorch model, what does it cost, and will it fit?
-The model is built without its weights.
+What is in a PyTorch model, what does it cost, will it fit, and how long will
+it take? The model is built without its weights.
 
 MODEL, BEFORE and AFTER are each one of:
   torchvision:resnet50      timm:convnext_tiny
@@ -49,7 +51,9 @@ MODEL, BEFORE and AFTER are each one of:
   a folder or config.json, a .pt2 or .safetensors file, or a saved report.json
 
 diff shows the totals' changes, then the modules added, removed and changed.
-Its options apply to both models, and its budgets to AFTER."""
+Its options apply to both models, and its budgets to AFTER.
+
+compare shows a row for each model. Its options and budgets apply to all."""
 _EPILOG = """\
 examples:
   fxsum timm:convnext_tiny --batch 32 --train --optimizer adamw
@@ -57,6 +61,7 @@ examples:
   fxsum models.py:Net -i 1x3x224x224 -o net.svg -o net.html
   fxsum models.py:Net -i 8,128:long --max-params 30M --max-memory 24GiB --strict
   fxsum diff torchvision:resnet18 torchvision:resnet34 --markdown
+  fxsum compare torchvision:resnet50 timm:convnext_tiny --gpu a100 -o table.tex
 
 exit status: 0; 1 over a budget, or inexact under --strict; 2 for bad input"""
 
@@ -169,8 +174,17 @@ def _parser() -> _Parser:
         "-o --output",
         "PATH",
         "also save as json, csv, md, tex, txt, html, dot, svg, png or pdf (a diff: txt, md or "
-        "json); repeat it for more",
+        "json; compare: those, csv or tex); repeat it for more",
         dest="outputs",
+        action="append",
+    )
+    takes(
+        "--plot",
+        "CHART=PATH",
+        "save a chart of memory, the roofline or a column such as macs, as in memory=step.pdf; "
+        "repeat it for more",
+        chart_from,
+        dest="plot",
         action="append",
     )
     sets("json", True, "print only json")
@@ -230,26 +244,27 @@ def parsed(argv: Sequence[str]) -> argparse.Namespace | str:
         longer = [name for name in known if name.startswith(flag)]
         hint = did_you_mean(longer[0] if longer else flag, set(longer or known))
         raise FxsumError(f"There is no flag {flag}.{hint or ' fxsum --help lists them.'}")
-    given.is_diff = given.names[:1] == ["diff"]
-    given.names = given.names[given.is_diff :]
+    first, *rest = given.names or [""]
+    is_job = first == "diff" or (first == "compare" and (rest or not os.path.exists(first)))
+    given.job, given.names = (first, rest) if is_job else ("", given.names)
     _check_names(given)
     _check_combinations(given)
     return given
 
 
 def _check_names(given: argparse.Namespace) -> None:
-    names, wanted = given.names, 2 if given.is_diff else 1
+    names, wanted = given.names, 2 if given.job == "diff" else 1
     if len(names) < wanted:
-        example = "diff torchvision:resnet18 " * given.is_diff + "torchvision:resnet50"
+        example = f"{given.job} torchvision:resnet18 " * bool(given.job) + "torchvision:resnet50"
         raise FxsumError(
-            f"Name {'two models or saved reports' if given.is_diff else 'a model'}, as in: "
+            f"Name {'two models or saved reports' if given.job else 'a model'}, as in: "
             f"fxsum {example}. For more, run: fxsum --help"
         )
-    if extra := names[wanted:]:
+    if given.job != "compare" and (extra := names[wanted:]):
         raise FxsumError(
             f"{extra[0]!r} is one argument too many. Quote a path or a shape that has spaces, and "
             "repeat -i, -o or --set for each value."
-            + ("" if given.is_diff else " To compare two models, run: fxsum diff BEFORE AFTER")
+            + ("" if given.job else " To compare two models, run: fxsum diff BEFORE AFTER")
         )
 
 
@@ -261,9 +276,9 @@ def _check_combinations(given: argparse.Namespace) -> None:
     ):
         if len(found := chosen(given, rivals)) > 1:
             raise FxsumError(f"{' and '.join(map(flag_of, found))} clash. Pass only one of them.")
-    if given.is_diff:
-        for option in chosen(given, ("table", "largest_batch", "fit")):
-            raise FxsumError(f"{flag_of(option)} is for one model. Pass it without diff.")
+    if given.job:
+        for option in chosen(given, ("table", "largest_batch", "fit", "plot")):
+            raise FxsumError(f"{flag_of(option)} is for one model. Pass it without {given.job}.")
     if given.fit and not given.gpu:
         raise FxsumError("--fit needs a GPU. Pass one such as --gpu h100.")
     names = [typed.name for typed in given.inputs or () if typed.name]

@@ -69,6 +69,14 @@ def setting_from(text: str) -> tuple[str, Any]:
     return key, value
 
 
+def chart_from(text: str) -> tuple[str, str]:
+    """Read "memory=step.pdf"."""
+    chart, _, path = text.partition("=")
+    if not (chart.strip() and path.strip()):
+        raise FxsumError(f"{text!r} is not CHART=PATH. Write it like memory=step.pdf.")
+    return chart.strip().lower(), path.strip()
+
+
 def whole_number_from(text: str, least: int) -> int:
     if not re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}([,_][0-9]{3}){1,5}", text.strip()):
         raise FxsumError(f"{text!r} is not a whole number. Pass one of {least} or more.")

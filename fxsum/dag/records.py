@@ -282,3 +282,5 @@ class Estimate:
     utilisation: float | None = None  # the share of the GPU's peak rate in eager PyTorch
     first_token_seconds: float | None = None
     compiled_first_token_seconds: float | None = None
+    peak_tflops: float | None = None  # the GPU's highest rate for the dtypes that are used
+    bandwidth_gb_s: float | None = None

@@ -139,6 +139,11 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
         seconds=seconds,
         compiled_seconds=min(compiled, seconds),
         utilisation=at_the_peak / seconds if seconds else 0.0,
+        peak_tflops=max(
+            (peak_tflops(gpu, kernel) for kernel in clock.total if kernel.macs),
+            default=gpu.float32_tflops,
+        ),
+        bandwidth_gb_s=gpu.bandwidth_gb_s,
     )
     nodes, trained = measurements.nodes, measurements.totals.trainable_params or 1
     changes = [

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import groupby
 from math import ceil
+from operator import attrgetter
 from typing import NamedTuple
 
 from fxsum.dag.records import STEP_KINDS, Phase, StepPeak, Training
@@ -33,6 +35,8 @@ def _stretches(trace: Trace, step: Step) -> list[_Stretch]:
             _Stretch(part.start, part.stop, "backward", operation.module)
             for part in operation.backward
         ]
+    if step.state_bytes and not step.updates:  # a fused optimizer allocates nothing
+        found.append(_Stretch(len(trace.timeline), len(trace.timeline), "optimizer", ""))
     first_backward = min((start for start, *_ in found), default=len(trace.timeline))
     for operation in trace.operations:
         # A step function's own work between its backward pass and its optimizer, such as clipping.
@@ -78,11 +82,11 @@ def _highs(trace: Trace, step: Step, weights: int, shed: dict[int, int]) -> Iter
         yield StepPeak(phase, module, weights + gathered, gradients, step.state_bytes, *passing)
 
 
-def _thinned(highs: list[StepPeak], totals: list[int]) -> tuple[StepPeak, ...]:
-    """Keep the highest of every few, so that a chart of them still has the peak."""
+def _thinned(highs: list[StepPeak]) -> Iterator[StepPeak]:
+    """Keep the highest of every few in a phase, so that a chart of them still has the peak."""
     width = ceil(len(highs) / _PROFILE_POINTS)
-    groups = (range(at, min(at + width, len(highs))) for at in range(0, len(highs), width))
-    return tuple(highs[max(group, key=totals.__getitem__)] for group in groups)
+    for _, group in groupby(enumerate(highs), lambda item: (item[0] // width, item[1].phase)):
+        yield max((high for _, high in group), key=attrgetter("total"))
 
 
 def step_memory(
@@ -99,9 +103,9 @@ def step_memory(
         if share < gradient.nbytes
     }
     highs = list(_highs(trace, step, param_bytes + buffer_bytes, shed))
-    totals = [high.total for high in highs]
-    peak = highs[totals.index(max(totals))]
+    profile = tuple(_thinned(highs))
+    peak = max(profile, key=attrgetter("total"))
     training = Training(
         0, 0, 0, param_bytes, sum(kept), step.state_bytes, peak.total, peak, step.loss
     )
-    return training, _thinned(highs, totals)
+    return training, profile

@@ -125,6 +125,7 @@ class Inputs:
     def add_to_graph(self, arguments: Arguments) -> None:
         """Give each tensor among the arguments its node."""
         guesses = {id(reference()): number for number, reference in enumerate(self._guessed)}
+        first_ports: dict[int, int] = {}
         names = positional_names(self._subject.entry, len(arguments.args))
         for name, value in (*zip(names, arguments.args, strict=True), *arguments.kwargs.items()):
             for path, tensor in tensors_by_path(value, name):
@@ -133,7 +134,8 @@ class Inputs:
                 if storage.resident is None:
                     self.blocks[storage.block] = "cache" if is_cache_path(name) else "inputs"
                     storage.born = storage.writer = number
-                fake.fx_source = number
+                # A tensor that is passed twice, as ids that are labels too, flows from the first.
+                fake.fx_source = first_ports.setdefault(id(fake), number)
                 self._recorder.propagator.add_input(path, fake, number)
                 self.ports.append(Port(path, operand_of(fake), guess=guesses.get(id(fake))))
         self._recorder.kernels.node = len(self.ports)

@@ -51,6 +51,10 @@ class DiagramOptions(OutlineOptions, total=False):
     aspect: float | None
 
 
+class PlotOptions(OutlineOptions, total=False):
+    """The options of `Report.plot`, for a cost by layer."""
+
+
 class SaveOptions(TreeOptions, DiagramOptions, total=False):
     """The options of `Report.save`. Each format takes those of the view that it holds."""
 
@@ -110,14 +114,14 @@ def checked(
     _check_choice("direction", view.direction, DIRECTIONS)
     for name, cost in (("sort", view.sort), ("heat", view.heat)):
         if cost is not None:
-            _check_column(measurements, name, cost, SUMMED)
+            check_column(measurements, name, cost, SUMMED)
     if view.columns is not None:
         if isinstance(view.columns, str) or not isinstance(view.columns, Sequence):
             raise bad_option(
                 "columns", view.columns, "is not a list", "one such as ['output', 'params']"
             )
         for column in view.columns:
-            _check_column(measurements, "columns", column, COLUMNS)
+            check_column(measurements, "columns", column, COLUMNS)
     if view.focus is not None:
         _check_focus(measurements, view.focus)
     is_ratio = type(view.aspect) in (int, float) and 0.01 <= (view.aspect or 0) <= 100
@@ -164,7 +168,7 @@ def _check_choice(name: str, choice: object, choices: Sequence[str]) -> None:
         )
 
 
-def _check_column(measurements: Measurements, name: str, column: str, known: Sequence[str]) -> None:
+def check_column(measurements: Measurements, name: str, column: str, known: Sequence[str]) -> None:
     _check_choice(name, column, known)
     if not measured(measurements, [column]):
         remedy = "an input and " + TRAINING if column in _NEED_TRAINING else "an input"

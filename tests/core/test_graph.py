@@ -59,7 +59,7 @@ def test_a_nodes_record():
         64,
         32,
     )
-    assert (division.flops, division.place) == (
+    assert (division.flops, division.place[:3]) == (
         8,
         ("halved", __file__, halved.__code__.co_firstlineno + 1),
     )

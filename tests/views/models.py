@@ -81,9 +81,11 @@ def laid_out(diagram):
     for element in layout.get("objects", ()):
         if element["name"].startswith("cluster"):
             graph.graph["frames"].append(words(element))
-        else:
+        elif "fillcolor" in element:
             graph.add_node(element["_gvid"], words=words(element), fill=element["fillcolor"])
     for edge in layout.get("edges", ()):
+        if edge["tail"] not in graph:  # an anchor of a wrapped diagram
+            continue
         graph.add_edge(edge["tail"], edge["head"], words=words(edge), color=edge["color"])
     graph.graph["size"] = [float(each) for each in layout["bb"].split(",")[2:]]
     return graph

@@ -2,36 +2,41 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
-from html import escape
 from itertools import pairwise
+from math import log
+from operator import itemgetter
 
 from fxsum._utils.process import collector_paused
 from fxsum._utils.undo import under
 from fxsum._utils.units import format_count, format_shape
 from fxsum.dag.measurements import Measurements
-from fxsum.errors import printable
 from fxsum.views.diagram.boxes import ARITHMETIC, PLUMBING, Box, Frame, Link, ranks_of, targets_of
-from fxsum.views.diagram.engine import Diagram
+from fxsum.views.diagram.engine import Diagram, aspect_of
 from fxsum.views.diagram.flow import Flow
+from fxsum.views.diagram.lettering import (
+    FONT,
+    SIZE,
+    SMALL,
+    SPACE,
+    TABLE,
+    broken_at_dots,
+    stacked,
+    styled,
+    uncapitalised,
+)
 from fxsum.views.diagram.palette import FAINT, INK, MUTED, SKIP, heat_fill, swatch_of
 from fxsum.views.diagram.wiring import signal_nodes
-from fxsum.views.diagram.wrapping import wrapped
+from fxsum.views.diagram.wrapping import most_strips, wrapped
 from fxsum.views.options import View
 from fxsum.views.outline import facts
 from fxsum.views.outline.cells import HEADINGS, counted_type, format_figure, format_shapes
 from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import AT, MACS, PARAMS, Figures, Part, listed
 from fxsum.views.outline.runs import is_parallel
+from fxsum.views.outline.tidying import function_of
 
-_FONT = "Helvetica,Arial,sans-serif"
-_SIZE, _SMALL = 12, 10
-_LONGEST_TEXT, _LONGEST_TITLE = 44, 20
-_TABLE = '<table border="0" cellborder="0" cellspacing="0" cellpadding="{}">{}</table>'
-_SPACE = "&#160;"
-_LOOSE_SPACE = re.compile(r"^ | $|(?<= ) ")  # spaces that SVG would drop
 _ARROWS = {
     "main": {"weight": "100"},
     "skip": {"color": SKIP, "fontcolor": SKIP, "weight": "1", "penwidth": "1.3"},
@@ -43,33 +48,23 @@ _ARROWS = {
 
 @under(collector_paused)
 def diagram_of(measurements: Measurements, view: View) -> Diagram:
-    """Build the Graphviz graph of a report, without laying it out."""
+    """Build the Graphviz graph of a report. Only a search for an aspect lays it out."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
     boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
-    return Drawing(outline, wrapped(boxes, view), view).diagram
-
-
-def _text(words: str, size: int = _SIZE, colour: str = INK, *, bold: bool = False) -> str:
-    """Escape and style text for a Graphviz HTML-like label, shortening it if it is long."""
-    words = printable(words)
-    if len(words) > _LONGEST_TEXT and size == _SIZE:
-        words = f"{words[: _LONGEST_TEXT // 2]}…{words[1 - _LONGEST_TEXT // 2 :]}"
-    # Graphviz expands escapes such as \N here too, and decodes entities twice. A zero-width space
-    # after the ampersand stops the second pass.
-    words = escape(words.replace("&", "&\u200b") if ";" in words else words).replace("\\", "\\\\")
-    words = _LOOSE_SPACE.sub(_SPACE, words) or _SPACE
-    return (
-        f'<font point-size="{size}" color="{colour}">{f"<b>{words}</b>" if bold else words}</font>'
-    )
-
-
-def _label(lines: Sequence[str], align: str = "center") -> str:
-    rows = "".join(f'<tr><td align="{align}">{line}</td></tr>' for line in lines if line)
-    return f"<{_TABLE.format(1, rows)}>"
+    if view.aspect is None:
+        return Drawing(outline, boxes, view).diagram
+    tried: list[tuple[float, Diagram]] = []
+    for count in range(1, most_strips(boxes) + 1):
+        diagram = Drawing(outline, wrapped(boxes, count, view.direction), view).diagram
+        excess = log(aspect_of(diagram) / view.aspect) * (1 if view.direction == "down" else -1)
+        tried.append((abs(excess), diagram))
+        if excess >= 0:
+            break
+    return min(tried, key=itemgetter(0))[1]
 
 
 class Drawing:
-    """Builds `diagram` from boxes. `parts` maps each node's and cluster's id to its part."""
+    """Builds `diagram` from boxes. `parts` maps each node's and cluster's id to its parts."""
 
     def __init__(
         self, outline: Outline, boxes: Sequence[Box], view: View, is_shared: bool = False
@@ -83,7 +78,7 @@ class Drawing:
             box: sum(link.role == "main" for link in box.sources.values()) for box in boxes
         }
         self._hottest = max((self._heat(box) for box in boxes), default=0)
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, list[Part]] = {}
         self.diagram = Diagram("fxsum")
         self._set_defaults(boxes)
         self._add_boxes(boxes)
@@ -98,8 +93,8 @@ class Drawing:
             ranksep="0.34" if self._is_down else "0.2",
             nodesep="0.3",
             pad="0.2",
-            fontname=_FONT,
-            fontsize=str(_SIZE),
+            fontname=FONT,
+            fontsize=str(SIZE),
             labelloc="b",
             notranslate="true",  # for the second pass, which moves labels
             label=self._caption(boxes),
@@ -107,14 +102,14 @@ class Drawing:
         self.diagram.node_attr.update(
             shape="box",
             style="rounded,filled",
-            fontname=_FONT,
-            fontsize=str(_SIZE),
+            fontname=FONT,
+            fontsize=str(SIZE),
             margin="0.1,0.05",
             width="0.3",
             height="0.28",
         )
         self.diagram.edge_attr.update(
-            color=MUTED, fontcolor=MUTED, fontname=_FONT, fontsize=str(_SMALL), arrowsize="0.6"
+            color=MUTED, fontcolor=MUTED, fontname=FONT, fontsize=str(SMALL), arrowsize="0.6"
         )
 
     def _heat(self, box: Box) -> int:
@@ -130,7 +125,9 @@ class Drawing:
         ]
         heat = self._view.heat
         if heat and AT[heat] not in words and figures[AT[heat]]:
-            costs.append(f"{format_figure(heat, figures[AT[heat]])} {_lower(HEADINGS[heat])}")
+            costs.append(
+                f"{format_figure(heat, figures[AT[heat]])} {uncapitalised(HEADINGS[heat])}"
+            )
         return costs
 
     def _remarks(self, part: Part) -> list[str]:
@@ -150,35 +147,37 @@ class Drawing:
         measurements, root = self._outline.measurements, self._outline.root
         name = f"{root.module}  {root.type}" if root.module else measurements.name
         costs = " · ".join(self._costs(root.figures))
-        lines = [_SPACE, _text(root.type if self._is_shared else name, bold=True)]
-        lines.append(_text(costs, _SMALL, MUTED))
+        lines = [SPACE, styled(root.type if self._is_shared else name, bold=True)]
+        lines.append(styled(costs, SMALL, MUTED))
         if any(frame.part.kind == "run" for box in boxes for frame in box.frames):
-            lines.append(_text("Figures inside a ×n frame are for one repeat.", _SMALL, MUTED))
+            lines.append(styled("Figures inside a ×n frame are for one repeat.", SMALL, MUTED))
         if any(link.role == "control" for box in boxes for link in box.sources.values()):
             lines.append(
-                _text("Dotted: the model checks the input, and passes nothing on.", _SMALL, MUTED)
+                styled("Dotted: the model checks the input, and passes nothing on.", SMALL, MUTED)
             )
         if any(box.kind == "connector" for box in boxes):
-            lines.append(_text("An arrow goes on from the circle with its letter.", _SMALL, MUTED))
+            lines.append(styled("An arrow goes on from the circle with its letter.", SMALL, MUTED))
         if not measurements.traced:
-            lines.append(_text("No input was given, so no data flow is shown.", _SMALL, MUTED))
+            lines.append(styled("No input was given, so no data flow is shown.", SMALL, MUTED))
         if warning := facts.warning(measurements):
-            lines.append(_text(warning, _SMALL, SKIP))
-        return _label([*lines, self._key(boxes)])
+            lines.append(styled(warning, SMALL, SKIP))
+        return stacked([*lines, self._key(boxes)])
 
     def _key(self, boxes: Sequence[Box]) -> str:
         """Return the legend of the colours, as a Graphviz table."""
         if heat := self._view.heat:
-            hottest = f"{format_figure(heat, self._hottest)} {_lower(HEADINGS[heat])}, all repeats"
+            hottest = (
+                f"{format_figure(heat, self._hottest)} {uncapitalised(HEADINGS[heat])}, all repeats"
+            )
             entries = {heat_fill(0): "0", heat_fill(1): hottest}
         else:
             swatches = [swatch_of(box.family) for box in boxes if box.kind == "layer"]
             entries = {swatch.fill: swatch.name for swatch in swatches if swatch.name != "other"}
         cells = "".join(
-            f'<td bgcolor="{fill}">{_text(f" {name} ", _SMALL)}</td>'
+            f'<td bgcolor="{fill}">{styled(f" {name} ", SMALL)}</td>'
             for fill, name in entries.items()
         )
-        return _TABLE.format(2, f"<tr>{cells}</tr>") if cells else ""
+        return TABLE.format(2, f"<tr>{cells}</tr>") if cells else ""
 
     def _add_boxes(self, boxes: Sequence[Box]) -> None:
         inside: dict[Frame | None, list[Frame | Box]] = defaultdict(list)
@@ -203,20 +202,20 @@ class Drawing:
 
     def _open_frame(self, frame: Frame) -> None:
         part, name = frame.part, f"cluster_{len(self.parts)}"
-        self.parts[name] = part
+        self.parts[name] = [part]
         is_run = part.kind == "run"
         # Short lines stay in the corner, clear of the arrows that enter.
-        lines = [_text(f"×{part.count}", _SIZE + 4, bold=True) if is_run else ""]
-        lines += [_text(words, _SMALL) for words in self._remarks(part)] if is_run else []
-        pieces = _broken(_named(frame.label, frame.parent))
-        lines += [_text(piece, _SMALL + 1, bold=True) for piece in pieces]
-        lines += [_text(part.type, _SMALL, MUTED) if part.type != "Sequential" else ""]
+        lines = [styled(f"×{part.count}", SIZE + 4, bold=True) if is_run else ""]
+        lines += [styled(words, SMALL) for words in self._remarks(part)] if is_run else []
+        pieces = broken_at_dots(_named(frame.label, frame.parent))
+        lines += [styled(piece, SMALL + 1, bold=True) for piece in pieces]
+        lines += [styled(part.type, SMALL, MUTED) if part.type != "Sequential" else ""]
         if is_run:
-            lines += [_text(f"{cost} in all", _SMALL, MUTED) for cost in self._costs(part.figures)]
+            lines += [styled(f"{cost} in all", SMALL, MUTED) for cost in self._costs(part.figures)]
         self.diagram.body.append(f"\tsubgraph {name} {{\n")
         self.diagram.attr(
             id=name,
-            label=_label(lines, "left"),
+            label=stacked(lines, "left"),
             labelloc="t",
             labeljust="l",
             style="rounded,filled",
@@ -247,16 +246,16 @@ class Drawing:
                 "shape": "circle",
                 "fixedsize": "true",
                 "width": "0.3",
-                "fontsize": str(_SMALL),
+                "fontsize": str(SMALL),
             }
             self.diagram.node(name, box.prefix, color=MUTED, fillcolor="#fefefe", id=name, **looks)
             return
         if box.end is not None:
             self.diagram.node(
-                name, _label(self._end_lines(box)), color=INK, fillcolor="white", id=name
+                name, stacked(self._end_lines(box)), color=INK, fillcolor="white", id=name
             )
             return
-        self.parts[name] = box.part
+        self.parts[name] = [row.part for row in box.rows]
         swatch = swatch_of(box.family)
         looks = {"fillcolor": swatch.fill, "color": swatch.line, "id": name}
         if self._view.heat:
@@ -265,7 +264,7 @@ class Drawing:
                 "color": FAINT,
             }
         if box.kind == "layer":
-            label = _label(self._layer_lines(box))
+            label = stacked(self._layer_lines(box))
             if box.part.kind == "run":
                 looks["peripheries"] = "2"
             if self._outline.is_uncalled(box.part):
@@ -274,12 +273,11 @@ class Drawing:
             label = ARITHMETIC[box.part.label]
             looks |= {"shape": "circle", "fixedsize": "true", "width": "0.28", "fontsize": "14"}
         else:
-            words = (
-                self._outline.function_of([row.part for row in box.rows]) if box.rows[1:] else ""
-            )
+            nodes = self._outline.measurements.nodes
+            words = function_of(nodes, self.parts[name]) if box.rows[1:] else ""
             words = words or listed(row.part.label for row in box.rows)
             count = f" ×{box.part.count}" if box.part.count > 1 and not box.rows[1:] else ""
-            label = _label([_text(words + count, _SMALL + 1)])
+            label = stacked([styled(words + count, SMALL + 1)])
         self.diagram.node(name, label, **looks)
 
     def _end_lines(self, box: Box) -> list[str]:
@@ -294,13 +292,13 @@ class Drawing:
             )
         is_entry = self._is_shared and box.kind == "input"
         lines = [
-            _text("input" if is_entry else box.end.label, bold=True),
-            _text(detail, _SMALL, MUTED),
+            styled("input" if is_entry else box.end.label, bold=True),
+            styled(detail, SMALL, MUTED),
         ]
         if box.kind == "input" and not self._targets[box]:
             is_partial = facts.is_partial(self._outline.measurements)
             words = "unused before the failure" if is_partial else "no operation uses it"
-            lines.append(_text(words, _SMALL, MUTED))
+            lines.append(styled(words, SMALL, MUTED))
         return lines
 
     def _layer_lines(self, box: Box) -> list[str]:
@@ -312,22 +310,22 @@ class Drawing:
                 counted_type(row.part)
                 + (f" {format_shape(kernel)}" if kernel and kernel[1:] else "")
             )
-        name = _text(_named(box.prefix + part.label, box.frame), bold=True)
+        name = styled(_named(box.prefix + part.label, box.frame), bold=True)
         kind = " + ".join(types) if part.kind != "operation" or part.type != "(function)" else ""
         if part.kind == "operation" and box.family in PLUMBING and kind.startswith("(with "):
-            name, kind = _text(kind[len("(with ") : -1], bold=True), "(parameter)"
+            name, kind = styled(kind[len("(with ") : -1], bold=True), "(parameter)"
         costs = " · ".join(self._costs(box.figures))
         if costs and part.kind == "run":
             costs += " in all"
         if self._outline.is_uncalled(part):
             costs += " · weights used elsewhere" if self._targets[box] else " · not called"
         costs = " · ".join(filter(None, [costs, *self._remarks(part)]))
-        detail = _text(costs, _SMALL, MUTED) if costs else ""
+        detail = styled(costs, SMALL, MUTED) if costs else ""
         if not kind:
             return [name, detail]
         if self._is_down:
-            return [name + _text(f"  {kind}"), detail]
-        return [name, _text(kind, _SMALL), detail]
+            return [name + styled(f"  {kind}"), detail]
+        return [name, styled(kind, SMALL), detail]
 
     def _add_arrows(self, boxes: Sequence[Box]) -> None:
         names = self._names
@@ -415,18 +413,3 @@ def _named(label: str, frame: Frame | None) -> str:
     """Prefix an index with its container's name, so that "0" reads "layers.0"."""
     is_bare = label[:1].isdigit() and frame is not None and frame.part.kind == "module"
     return f"{frame.label.rpartition('.')[2]}.{label}" if frame and is_bare else label
-
-
-def _broken(name: str) -> list[str]:
-    """Break a long qualified name into lines, after its dots."""
-    lines = [""]
-    for piece in re.split(r"(?<=\.)", name):
-        if lines[-1] and len(lines[-1] + piece) > _LONGEST_TITLE:
-            lines.append("")
-        lines[-1] += piece
-    return lines
-
-
-def _lower(heading: str) -> str:
-    """Lower a heading's first letter, unless it starts an acronym such as "MACs"."""
-    return heading if heading[1].isupper() else heading[0].lower() + heading[1:]

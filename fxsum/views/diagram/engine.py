@@ -111,6 +111,13 @@ def _drawn(sources: Sequence[str], format: str, engine: str) -> list[bytes]:
     )
 
 
+def aspect_of(diagram: Diagram) -> float:
+    """Lay a diagram out, and return its width over its height."""
+    diagram.check_size()
+    _, _, width, height = _drawn([diagram.source], "plain", diagram.engine)[0].split()[:4]
+    return float(width) / float(height)
+
+
 def pictures(diagrams: Sequence[Diagram], format: str, engine: str | None = None) -> list[bytes]:
     """Lay each diagram out, move its labels clear, and return the files' bytes."""
     for diagram in diagrams:

@@ -51,6 +51,12 @@ def family_of(nodes: Iterable[Node]) -> str:
     return "attention" if costs["attention"] else max(costs, key=costs.__getitem__, default="view")
 
 
+def family_of_part(nodes: Sequence[Node], part: Part) -> str:
+    """Return the family of a part's operations, or of a run's first repeat."""
+    pieces = [piece for member in part.period or [part] for piece in member.pieces()]
+    return family_of(nodes[number] for piece in pieces for number in piece.span or piece.held)
+
+
 class Flow:
     """Builds the boxes of an outline, ordered so that sources come before their targets."""
 

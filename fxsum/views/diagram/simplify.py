@@ -197,13 +197,16 @@ def _mark_shortcuts(boxes: Sequence[Box]) -> None:
     ranks = ranks_of({box: box.sources for box in boxes})
     for box in boxes:
         if box.kind == "function" and box.part.label.rstrip("_") == "add" and len(box.sources) == 2:
-            short, long = sorted(box.sources, key=ranks.__getitem__)
+            short, long = sorted(box.sources, key=lambda each: (ranks[each], not each.is_single))
             is_projection = short.family in ("convolution", "linear") and len(short.sources) == 1
-            if is_projection and ranks[short] < ranks[long] and box.sources[short].role == "main":
-                (start,) = short.sources
+            is_shorter = ranks[short] < ranks[long] or short.is_single > long.is_single
+            if is_projection and is_shorter and box.sources[short].role == "main":
+                (start,), bypassed = short.sources, 0
                 while ranks[long] > ranks[start] and long.sources:
+                    bypassed += long.figures[MACS]
                     long = max(long.sources, key=ranks.__getitem__)
-                if long is start:
+                # A costlier projection is the main path, as a layer is beside its adapter.
+                if long is start and short.figures[MACS] < bypassed:
                     for target, source in (box, short), (short, start):
                         target.sources[source] = target.sources[source]._replace(role="skip")
 
@@ -285,7 +288,8 @@ def with_forks(boxes: Sequence[Box]) -> list[Box]:
             levels = zip(*(target.frames for target in group), strict=False)
             shared = [frames[0] for frames in levels if len(set(frames)) == 1]
             links = [target.sources.pop(source) for target in group]
-            fork = Box("fork", frame=shared[-1], sources={source: links[0]})
+            trunk = next((link for link in links if link.role == "main"), links[0])
+            fork = Box("fork", frame=shared[-1], sources={source: trunk})
             for target, link in zip(group, links, strict=True):
                 target.sources[fork] = link
             before[group[0]].append(fork)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from math import log
 from string import ascii_uppercase
 
 from fxsum.views.diagram.boxes import Box, Frame, targets_of
 from fxsum.views.diagram.sizes import extent
-from fxsum.views.options import View
 
 _MOST_STRIPS = 16
 _LEAST_BOXES = 3
+_UNEVEN_COST = 24  # in arrows, for missing the even cut by a whole strip
 _FRAME_COST = 2  # cutting through a frame is as bad as cutting so many arrows
 
 
@@ -34,7 +34,7 @@ def _cuts(boxes: Sequence[Box], count: int, direction: str) -> list[int]:
         return (
             crossing[at]
             + _FRAME_COST * frames
-            + 12 * abs(lengths[at] - wanted) * count / lengths[-1]
+            + _UNEVEN_COST * abs(lengths[at] - wanted) * count / lengths[-1]
         )
 
     allowed = [
@@ -44,14 +44,6 @@ def _cuts(boxes: Sequence[Box], count: int, direction: str) -> list[int]:
     ]
     wanted = (lengths[-1] * strip / count for strip in range(1, count if allowed else 1))
     return sorted({min(allowed, key=partial(cost, length)) for length in wanted})
-
-
-def _misfit(boxes: Sequence[Box], cuts: list[int], view: View) -> float:
-    assert view.aspect is not None
-    spans = zip([0, *cuts], [*cuts, len(boxes)], strict=True)
-    lengths, breadths = zip(*(extent(boxes[a:b], view.direction) for a, b in spans), strict=True)
-    ratio = sum(breadths) / max(lengths)
-    return abs(log((ratio if view.direction == "down" else 1 / ratio) / view.aspect))
 
 
 def _letter(number: int) -> str:
@@ -66,13 +58,19 @@ def _reframed(frame: Frame | None, copies: dict[Frame, Frame]) -> Frame | None:
     return frame and copies[frame]
 
 
-def wrapped(boxes: list[Box], view: View) -> list[Box]:
-    """Return the boxes in as many strips as come nearest to the view's aspect, if it has one."""
-    if view.aspect is None or not any(box.sources for box in boxes):
-        return boxes
-    counts = range(1, max(min(_MOST_STRIPS, len(boxes) // _LEAST_BOXES), 1) + 1)
-    choices = (_cuts(boxes, count, view.direction) for count in counts)
-    cuts = set(min(choices, key=lambda cuts: _misfit(boxes, cuts, view)))
+def most_strips(boxes: Sequence[Box]) -> int:
+    """Return how many strips the boxes can be cut into."""
+    has_flow = any(box.sources for box in boxes)
+    return max(min(_MOST_STRIPS, len(boxes) // _LEAST_BOXES) * has_flow, 1)
+
+
+def wrapped(originals: Sequence[Box], count: int, direction: str) -> list[Box]:
+    """Return copies of the boxes in `count` strips, with connectors where an arrow is cut."""
+    copies = {box: replace(box) for box in originals}
+    boxes = list(copies.values())
+    for box in boxes:
+        box.sources = {copies[source]: link for source, link in box.sources.items()}
+    cuts = set(_cuts(boxes, count, direction))
     frames: dict[int, dict[Frame, Frame]] = defaultdict(dict)
     for box, strip in zip(boxes, accumulate(at in cuts for at in range(len(boxes))), strict=True):
         box.strip, box.frame = int(strip), _reframed(box.frame, frames[strip])

@@ -46,7 +46,13 @@ def setting_phrases(measurements: Measurements) -> list[str]:
     ]
     if len(inputs) > _INPUTS_LISTED:
         phrases.append(f"{len(inputs) - _INPUTS_LISTED} more inputs")
-    phrases.append(f"{settings['mode']} mode")
+    return phrases + option_phrases(measurements)
+
+
+def option_phrases(measurements: Measurements) -> list[str]:
+    """The mode, and each other option that was used."""
+    settings = measurements.settings
+    phrases = [f"{settings['mode']} mode"]
     if settings["dtype"]:
         phrases.append(f"as {settings['dtype']}")
     if settings["autocast"]:

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import accumulate, groupby
+from itertools import accumulate
 from operator import itemgetter
 
 from fxsum.dag.measurements import SUMMED, Measurements
@@ -25,11 +25,11 @@ from fxsum.views.outline.parts import (
     Part,
     added,
     averaged,
-    bundle_of,
     listed,
 )
 from fxsum.views.outline.repeats import range_label, repeats, stem
 from fxsum.views.outline.runs import runs_by_flow, runs_by_lap
+from fxsum.views.outline.tidying import tidied
 
 _figures_of = itemgetter(*SUMMED)
 # Parameters are left out: a module's second call counts none, yet repeats its first.
@@ -40,7 +40,6 @@ _likeness_of = itemgetter(
     *(name for name in SUMMED if "param" not in name and name not in AVERAGED),
 )
 _CONTAINERS = ("ModuleList", "ModuleDict")
-_LEAST_BUNDLED = 3
 _IMPORTANCE = {MACS: 94, PARAMS: 5, AT["activation_bytes"]: 1}
 
 
@@ -48,6 +47,7 @@ class Outline:
     """The tree of a report's parts. `root` is the whole model, or the focused module.
 
     `by_flow` is for diagrams: repeats then fold only if their operations are also connected alike.
+    `cost` names the one figure that makes a part important.
     """
 
     def __init__(
@@ -57,9 +57,11 @@ class Outline:
         fold: bool = True,
         focus: str | None = None,
         by_flow: bool = False,
+        cost: str | None = None,
     ) -> None:
         self.measurements = measurements
         self.fold = fold
+        self._importance = _IMPORTANCE if cost is None else {AT[cost]: 1}
         self._runs = partial(runs_by_flow, measurements) if by_flow else runs_by_lap
         self._nodes = measurements.nodes
         self._figures: list[Figures] = list(map(_figures_of, self._nodes))
@@ -163,6 +165,22 @@ class Outline:
             return self._number((name, part.figures, *self.outputs(part)))
         build = self._module_keys[part.module] if part.kind == "module" else None
         return self._number((name, build, *self._node_keys[part.span.start : part.span.stop]))
+
+    def likeness(self, part: Part) -> Hashable:
+        """Return a key that is equal for parts with the same weights, operations and edges."""
+        pieces = [piece for member in part.period or [part] for piece in member.pieces()]
+        start, sources = pieces[0].span.start, self.measurements.graph.pred
+        outside: dict[int, int] = {}
+        edges = tuple(
+            (
+                source - start if source >= start else ~outside.setdefault(source, len(outside)),
+                node - start,
+            )
+            for piece in pieces
+            for node in piece.span
+            for source in sources[node]
+        )
+        return *(self._key(piece, "") for piece in pieces), edges
 
     def _module(self, name: str, under: str, span: range, call: int | None) -> Part:
         held = self._held.get(name if call is None else call, ())
@@ -304,30 +322,6 @@ class Outline:
             parts.append(replace(first, figures=averaged([member.figures for member in alike])))
         return parts
 
-    def function_of(self, parts: Sequence[Part]) -> str:
-        """Name the user's function that ran most of some operations; "" if `forward` itself did."""
-        nodes = [node for part in parts for piece in part.pieces() for node in piece.span]
-        names = Counter(self._nodes[node]["function"] for node in nodes)
-        return next((name for name, uses in names.items() if 2 * uses > len(nodes)), "")
-
-    def _tidied(self, steps: Sequence[Part]) -> list[Part]:
-        """Drop identities and operations that cost nothing, and bundle minor functions."""
-        shown = [step for step in steps if any(step.figures) or not _does_nothing(step)] or steps
-        parts: list[Part] = []
-        for is_minor, group in groupby(shown, lambda step: step.is_minor):
-            stretch = list(group)
-            if not is_minor or len(stretch) < _LEAST_BUNDLED:
-                parts += stretch
-                continue
-            rest: list[Part] = []
-            for function, alike in groupby(stretch, lambda step: self.function_of([step])):
-                own = list(alike)
-                if function and len(own) >= _LEAST_BUNDLED:
-                    parts += [*_bundled(rest), bundle_of(own, function)]
-                rest = [] if function and len(own) >= _LEAST_BUNDLED else rest + own
-            parts += _bundled(rest)
-        return parts
-
     def has_submodules(self, part: Part) -> bool:
         if part.members:
             return len(part.period) > 1 or self.has_submodules(part.members[0])
@@ -357,7 +351,7 @@ class Outline:
         if part not in self._children:
             found = self.steps(part)
             if self.fold and part.kind != "bundle":
-                found = self._tidied(found)
+                found = tidied(self._nodes, found)
             if part is not self.root and len(found) == 1 and found[0].is_functional:
                 found = () if self.fold or found[0].kind == "operation" else found
             self._children[part] = found
@@ -372,7 +366,7 @@ class Outline:
     def importance(self, figures: Figures) -> float:
         """Score figures from 0 to 1 by their shares of MACs, parameters and activation memory."""
         whole = self.root.figures
-        weights = {at: weight for at, weight in _IMPORTANCE.items() if whole[at]}
+        weights = {at: weight for at, weight in self._importance.items() if whole[at]}
         blend = sum(weight * figures[at] / whole[at] for at, weight in weights.items())
         return blend / (sum(weights.values()) or 1)
 
@@ -412,12 +406,3 @@ class Outline:
 
 def _relative(name: str, under: str) -> str:
     return name.removeprefix(f"{under}.") if under else name
-
-
-def _does_nothing(part: Part) -> bool:
-    is_identity = all(piece.type == "Identity" and not piece.span for piece in part.pieces())
-    return part.is_functional or is_identity
-
-
-def _bundled(parts: list[Part]) -> list[Part]:
-    return [bundle_of(parts)] if len(parts) >= _LEAST_BUNDLED else parts

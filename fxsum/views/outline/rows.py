@@ -252,3 +252,18 @@ def table_rows(outline: Outline, view: View) -> list[Row]:
         position = AT[view.sort]
         rows.sort(key=lambda row: -row.figures[position])
     return rows
+
+
+def paths_of(rows: Sequence[Row]) -> list[str]:
+    """Return each row's qualified name, with ranges for runs, as in "layer3.1-5.conv2"."""
+    paths: list[str] = []
+    prefixes: dict[int, str] = {}  # by level
+    for row in rows:
+        part, above = row.part, prefixes.get(row.level - 1, "")
+        is_qualified = part.kind == "module" and part.label == part.module
+        paths.append(part.label if is_qualified else above + part.label)
+        is_one_module = len(part.period or [part]) == 1 and next(part.pieces()).kind == "module"
+        if not row.is_each:
+            has_name = is_one_module and part.kind != "bundle" and part.module
+            prefixes[row.level] = f"{paths[-1]}." if has_name else above
+    return paths

@@ -40,6 +40,7 @@ _LATEX = str.maketrans(
         "×": r"$\times$",
         "·": r"$\cdot$",
         "…": r"\dots{}",
+        "µ": r"$\mu$",
     }
 )
 
@@ -133,32 +134,39 @@ def as_markdown(measurements: Measurements, view: View) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _latex_text(text: str) -> str:
+def latex_text(text: str) -> str:
     return re.sub("-(?=-)", "-{}", text.translate(_LATEX))  # two hyphens would make a dash
+
+
+def latex_table(
+    blocks: Sequence[Sequence[Sequence[str]]], is_number: Sequence[bool], remarks: Sequence[str]
+) -> str:
+    """Join blocks of rows of escaped cells into a `tabular`, with rules between the blocks."""
+    rows = ["\n".join(" & ".join(cells) + r" \\" for cells in block) for block in blocks]
+    across = rf"\multicolumn{{{len(is_number)}}}{{l}}"
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        rf"\begin{{tabular}}{{{''.join('lr'[number] for number in is_number)}}}",
+        r"\toprule",
+        "\n\\midrule\n".join(rows),
+        r"\bottomrule",
+        *(rf"{across}{{\footnotesize {latex_text(text)}}} \\" for text in remarks if text),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def as_latex(measurements: Measurements, view: View) -> str:
     """Return the tree as a LaTeX `tabular`, which needs the booktabs package."""
     sheet = _Sheet(measurements, view)
 
-    def line(texts: Sequence[str], level: int = 0) -> str:
-        return r"\quad " * level + " & ".join(_latex_text(text) for text in texts) + r" \\"
+    def escaped(texts: Sequence[str], level: int = 0) -> list[str]:
+        first, *rest = map(latex_text, texts)
+        return [r"\quad " * level + first, *rest]
 
-    remarks = [legend(sheet.rows), facts.warning(measurements)]
     setting = ", ".join(facts.setting_phrases(measurements)).replace("×", "x")
-    across = rf"\multicolumn{{{len(sheet.total)}}}{{l}}"
-    lines = [
-        f"% {printable(measurements.name)}: {setting}",
-        r"% Needs \usepackage{booktabs}.",
-        rf"\begin{{tabular}}{{{''.join('lr'[number] for number in sheet.is_number)}}}",
-        r"\toprule",
-        line(sheet.headings),
-        r"\midrule",
-        *(line(texts, row.level) for row, texts in zip(sheet.rows, sheet.body, strict=True)),
-        r"\midrule",
-        line(sheet.total),
-        r"\bottomrule",
-        *(rf"{across}{{\footnotesize {_latex_text(text)}}} \\" for text in remarks if text),
-        r"\end{tabular}",
-    ]
-    return "\n".join(lines) + "\n"
+    body = [escaped(texts, row.level) for row, texts in zip(sheet.rows, sheet.body, strict=True)]
+    blocks = [[escaped(sheet.headings)], body, [escaped(sheet.total)]]
+    remarks = [legend(sheet.rows), facts.warning(measurements)]
+    table = latex_table(blocks, sheet.is_number, remarks)
+    return f"% {printable(measurements.name)}: {setting}\n{table}"

@@ -12,7 +12,18 @@ Span: TypeAlias = tuple[str, str]  # text, and a style in rich's notation
 Line: TypeAlias = list[Span]
 
 GAP = "  "
-_GLYPHS = {"×": "x", "·": ".", "…": "~", "│": "|", "├": "|", "└": "`", "─": "-", "█": "#", "µ": "u"}
+_GLYPHS = {
+    "×": "x",
+    "·": ".",
+    "…": "~",
+    "│": "|",
+    "├": "|",
+    "└": "`",
+    "─": "-",
+    "█": "#",
+    "µ": "u",
+    "–": "-",
+}
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _TO_ASCII = str.maketrans(_GLYPHS | dict.fromkeys(_EIGHTHS[1:4], " ") | dict.fromkeys("▌▋▊▉", "#"))
 _DRAWN = "".join(_GLYPHS) + _EIGHTHS

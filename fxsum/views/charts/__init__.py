@@ -1,0 +1,1 @@
+"""Charts for a paper or a notebook, drawn with matplotlib."""

@@ -1,0 +1,61 @@
+"""Choosing and saving a chart. This file loads without matplotlib."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from fxsum.dag.measurements import SUMMED, Measurements
+from fxsum.dag.saved import as_path
+from fxsum.errors import FxsumError, bad_option, did_you_mean
+from fxsum.views.files import write_whole
+from fxsum.views.options import PlotOptions, check_column, checked
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+CHARTS = ("memory", "roofline", *SUMMED)
+_FORMATS = ("pdf", "svg", "png")
+
+
+def options_of(chart: str) -> list[str]:
+    """Return the options that a chart takes, after checking that it can be drawn."""
+    if chart not in CHARTS:
+        hint = did_you_mean(str(chart), CHARTS)
+        raise bad_option("plot", chart, "is no chart", f"one of {', '.join(CHARTS)}", hint)
+    if find_spec("matplotlib") is None:
+        raise FxsumError("A plot needs matplotlib. Install it with: pip install matplotlib")
+    return list(PlotOptions.__annotations__) if chart in SUMMED else []
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    suffix = as_path(path).suffix[1:].lower()
+    if suffix not in _FORMATS:
+        raise FxsumError(
+            f"A plot cannot be saved as {os.fspath(path)!r}. End the path with .pdf, .svg or .png."
+        )
+    return suffix
+
+
+def figure_of(measurements: Measurements, chart: str, options: Mapping[str, object]) -> Figure:
+    view = checked(measurements, options, options_of(chart), f"plot({chart!r})")
+    from matplotlib import rc_context
+
+    from fxsum.views.charts import layers, memory, roofline, style
+
+    with rc_context(style.SETTINGS):
+        if chart == "memory":
+            return memory.draw(measurements)
+        if chart == "roofline":
+            return roofline.draw(measurements)
+        check_column(measurements, "plot", chart, SUMMED)
+        return layers.draw(measurements, chart, view)
+
+
+def save(figure: Figure, path: str) -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, format=format_of(path))
+    write_whole(path, picture.getvalue())
