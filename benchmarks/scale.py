@@ -9,6 +9,8 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
+from itertools import product
 
 import torch
 from torch import nn
@@ -49,21 +51,34 @@ def seconds(work, runs=3):
     return min(times)
 
 
-def layers(count):
+def layers(count, **options):
     with torch.device("meta"):
         model = nn.Sequential(*(Block() for _ in range(count)))
 
     def everything():
-        report = fxsum.analyze(model, (8, 64))
+        report = fxsum.analyze(model, (8, 64), **options)
         return str(report), report.table(), report.diagram().pipe("svg")
 
     before = resident_mib("VmRSS")
     # Each size is timed over as long a stretch, or the short one would find the quieter moments.
-    times = [seconds(everything, runs=1) for _ in range(50_000 // max(count, 1000))]
+    times = [seconds(everything, runs=1) for _ in range(20_000 // max(count, 1000))]
     return statistics.mean(times), resident_mib("VmHWM") - before
 
 
-def process_seconds(programs, runs=9):
+def long_loop():
+    cell = nn.GRUCell(8, 8)
+
+    def loop(x):
+        state = None
+        for _ in range(100_000):
+            state = cell(x, state)
+        return state
+
+    before = resident_mib("VmRSS")
+    return seconds(lambda: str(fxsum.analyze(loop, (1, 8))), 1), resident_mib("VmHWM") - before
+
+
+def process_seconds(programs, runs=5):
     """The least for each program. They take turns, and have bytecode as installed packages do."""
     times = {label: [] for label in programs}
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
@@ -89,9 +104,11 @@ def growth_over_calls():
 def main():
     torch.set_num_threads(1)
     layers(2)
-    for count in (1000, 10_000):
-        taken, mib = in_a_fork(lambda count=count: layers(count))
-        print(f"{count:,} blocks, with tree, table and diagram: {taken:.2f} s, {mib:.0f} MiB")
+    layers(2, mode="train")
+    for mode, count in product(("eval", "train"), (1000, 10_000)):
+        taken, mib = in_a_fork(partial(layers, count, mode=mode))
+        print(f"{count:,} blocks, {mode}, with all three views: {taken:.2f} s, {mib:.0f} MiB")
+    print("100,000 GRUCell steps: {:.1f} s, {:.0f} MiB".format(*in_a_fork(long_loop)))
     print(f"1,000 calls add {in_a_fork(growth_over_calls):.1f} MiB")
 
     model = zoo.build("llama3_70b")[0]
@@ -101,6 +118,10 @@ def main():
         ((1, 8192), {}),
         ((64, 8192), {}),
         ((1, 8192), training),
+        ((1, 8192), {"dtype": "bf16", "gpu": "h100"}),
+        ((1, 8192), {"generate": 512}),
+        ((1, 8192), {"generate": 512, "tensor_parallel": 4}),
+        ((1, 8192), training | {"checkpointing": True, "devices": 64, "sharding": "fsdp"}),
     ):
         taken = seconds(lambda s=shape, o=options: str(fxsum.analyze(model, s, s, **o)))
         print(f"llama3_70b at {shape} {options or ''}: {taken:.2f} s")

@@ -164,6 +164,9 @@ def print_ratios(results, tools):
                 f"| {tool} | {len(rows)} | {mean(first):.1f}× | {min(first):.1f}× "
                 f"| {mean(again):.1f}× | {mib:,.0f} |"
             )
+    rows = [row for name, row in results.items() if name != "nn_lstm" and row.get("torchinfo-meta")]
+    if ratios := [row["torchinfo-meta"]["first"] / row["fxsum"]["first"] for row in rows]:
+        print(f"\nWithout nn_lstm, torchinfo on meta: {statistics.geometric_mean(ratios):.2f}×")
 
 
 def main():

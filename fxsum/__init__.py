@@ -18,7 +18,7 @@ if _TYPE_CHECKING:
     from fxsum.studies.model_table import ModelTable, compare
     from fxsum.studies.remedies import Fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Call",

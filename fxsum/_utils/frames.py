@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import sysconfig
 import traceback
@@ -10,9 +11,9 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-_STANDARD = Path(sysconfig.get_path("stdlib"))
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
 _TORCH_LAYER = ("forward", "torch")
-_FXSUM = Path(__file__).parents[1]
+_FXSUM = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class Place(NamedTuple):
@@ -24,29 +25,26 @@ class Place(NamedTuple):
     helper: str = ""  # the function that `forward` called to get there, if any
 
     def __str__(self) -> str:
-        return _spelt(self.file, self.line)
+        return spelt(self)
 
 
 @lru_cache(maxsize=4096)
-def _spelt(file: str, line: int) -> str:
-    return f"{Path(file).name}:{line}"
-
-
-KnownPlaces = dict[tuple[int, int], tuple[Place | None, CodeType]]
+def spelt(place: Place | None) -> str:
+    """Return a place as "model.py:41", the same string each time."""
+    return f"{os.path.basename(place.file)}:{place.line}" if place else ""
 
 
 @lru_cache(maxsize=4096)
 def _owner(file: str) -> str:
     """Whose a file is: "python" (and fxsum), "torch", "library" or "user"."""
-    path = Path(file)
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
-    if torch_file and path.is_relative_to(Path(torch_file).parent):
+    if torch_file and file.startswith(os.path.dirname(torch_file) + os.sep):
         return "torch"
-    if path.is_relative_to(_FXSUM) or file.startswith("<frozen"):
+    if file.startswith((_FXSUM, "<frozen")):
         return "python"
-    if {"site-packages", "dist-packages"} & set(path.parts):
+    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
         return "library"
-    return "python" if path.is_relative_to(_STANDARD) else "user"
+    return "python" if file.startswith(_STANDARD) else "user"
 
 
 def failing_place(error: BaseException, *, in_libraries: bool) -> Place | None:
@@ -65,35 +63,58 @@ def failing_place(error: BaseException, *, in_libraries: bool) -> Place | None:
     return found[-1] if found else None
 
 
-def calling_place(frame: FrameType | None, known: KnownPlaces) -> Place | None:
-    """Return the innermost line on the stack that is a model's: the user's or a torch layer's."""
-    while frame is not None:
-        key = id(frame.f_code), frame.f_lasti
-        if key not in known:
-            code = frame.f_code
-            owner = _owner(code.co_filename)
-            is_models = owner != "python" and (owner != "torch" or code.co_name == "forward")
-            place = Place(code.co_name, code.co_filename, frame.f_lineno) if is_models else None
-            known[key] = place, code  # the code is kept, so that its id stays its own
-        if place := known[key][0]:
-            return place if place.function == "forward" else _with_helper(place, frame)
-        frame = None if frame.f_code.co_name == "with_modes" else frame.f_back  # the trace's edge
-    return None
+class _Line(NamedTuple):
+    """What one instruction of some code is to a model."""
+
+    place: Place | None  # if it is the user's, a library's or a torch layer's
+    name: str | None  # of its function, if the user or a library wrote it; "" if it tells nothing
+    code: CodeType  # kept, so that its id stays its own
 
 
-def _with_helper(place: Place, frame: FrameType | None) -> Place:
-    """Add the outermost function that `forward`, or the traced function, called on the way."""
-    names = []
-    while frame is not None and _owner(frame.f_code.co_filename) in ("user", "library"):
-        code = frame.f_code
-        if code.co_name == "forward":
-            names.append("")
-            break
-        # A decorator's wrapper and a comprehension have no name that tells anything.
-        if code.co_name[0] != "<" and code.co_freevars in ((), ("__class__",)):
-            names.append(code.co_name)
-        frame = frame.f_back
-    return Place(*place[:3], names[-2]) if names[1:] else place
+def _line_of(frame: FrameType) -> _Line:
+    code, name = frame.f_code, frame.f_code.co_name
+    owner = _owner(code.co_filename)
+    is_models = owner != "python" and (owner != "torch" or name == "forward")
+    place = Place(name, code.co_filename, frame.f_lineno) if is_models else None
+    # A decorator's wrapper and a comprehension have no name that tells anything.
+    is_telling = name == "forward" or (name[0] != "<" and code.co_freevars in ((), ("__class__",)))
+    return _Line(place, name * is_telling if owner in ("user", "library") else None, code)
+
+
+class Places:
+    """Finds the model's own line on the stack. It looks at each instruction once in a trace."""
+
+    def __init__(self) -> None:
+        self._lines: dict[tuple[int, int], _Line] = {}
+
+    def calling(self, frame: FrameType | None, with_helper: bool = True) -> Place | None:
+        """Return the innermost line that is a model's, from `frame` outwards."""
+        while frame is not None:
+            key = id(frame.f_code), frame.f_lasti
+            place, _, code = self._lines.get(key) or self._lines.setdefault(key, _line_of(frame))
+            if place:
+                is_helped = with_helper and place.function != "forward"
+                return _helped(place, self._helper(frame)) if is_helped else place
+            frame = None if code.co_name == "with_modes" else frame.f_back  # the trace's edge
+        return None
+
+    def _helper(self, frame: FrameType | None) -> str:
+        """Name the outermost function that `forward`, or the traced function, called on the way."""
+        inner = outer = ""
+        while frame is not None and outer != "forward":
+            key = id(frame.f_code), frame.f_lasti
+            name = (self._lines.get(key) or self._lines.setdefault(key, _line_of(frame))).name
+            if name is None:
+                break
+            if name:
+                inner, outer = outer, name
+            frame = frame.f_back
+        return inner
+
+
+@lru_cache(maxsize=4096)
+def _helped(place: Place, helper: str) -> Place:
+    return place._replace(helper=helper)
 
 
 def caller_outside_fxsum() -> FrameType | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,11 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.
 SEQUENCES = (tuple, list)  # `tuple | list` would make a new object at each test
 
 
+def is_mapping(value: Any) -> TypeGuard[Mapping[Any, Any]]:
+    """Test for a `Mapping`. For a new class, `isinstance` alone would ask every known mapping."""
+    return isinstance(value, dict) or (hasattr(type(value), "keys") and isinstance(value, Mapping))
+
+
 def rebuilt(sequence: Any, items: list[Any]) -> Any:
     """Return a sequence of the same type, named tuples included, with other items."""
     kind = type(sequence)
@@ -25,7 +30,11 @@ def rebuilt(sequence: Any, items: list[Any]) -> Any:
 def replaced(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
     """Replace each instance of `kind` in nested arguments, in the order of their operands."""
     own = type(value)
+    if own is kind:
+        return replace(value)
     if own is tuple or own is list:
+        if ATOMS.issuperset(map(type, value)):
+            return own(value)
         return own(
             [item if type(item) in ATOMS else replaced(item, kind, replace) for item in value]
         )
@@ -78,7 +87,7 @@ def tensors_by_path(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
             yield path, value
             continue
         items: Any
-        if isinstance(value, Mapping):
+        if is_mapping(value):
             items = value.items()
         elif isinstance(value, tuple | list | deque):
             items = zip(getattr(value, "_fields", range(len(value))), value, strict=False)

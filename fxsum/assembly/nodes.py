@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import prod
 
+from fxsum._utils.frames import spelt
 from fxsum.assembly.notes import notes_of
 from fxsum.costs.experts import inactive_params
 from fxsum.costs.kernels import Descriptions
 from fxsum.costs.registry import Prices
-from fxsum.dag.graph import Edge, graph_of
+from fxsum.dag.graph import Edge, as_attributes, graph_of
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Kernel, ModuleCall, Node, NodeKind, TensorInfo
 from fxsum.memory.cache import cache_outputs
@@ -42,7 +43,7 @@ def _node(
         "outputs": outputs,
         "weights": (),
         "function": record.place.helper if record.place else "",
-        "source": str(record.place or ""),
+        "source": spelt(record.place),
         "is_cache": is_cache,
         "params": record.params,
         "trainable_params": record.trainable_params,
@@ -171,7 +172,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         _node("input", path, _FREE, (operand.tensor,), (), is_cache_path(path.partition(".")[0]))
         for path, operand, _, _ in trace.inputs
     ]
-    nodes += _operation_nodes(trace, forward_highs)
+    nodes += map(as_attributes, _operation_nodes(trace, forward_highs))
     for (path, operand, _, _), flag in zip(trace.outputs, is_cache, strict=True):
         nodes.append(_node("output", path, _FREE, (operand.tensor,), (operand.tensor,), flag))
     edges = _edges(trace)

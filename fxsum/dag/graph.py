@@ -32,6 +32,11 @@ class Attributes(dict[str, Any]):
     update = _counted(dict.update)
 
 
+def as_attributes(node: Node) -> Node:
+    """Return a node as a graph holds it. Converting early spares a long trace a second copy."""
+    return node if type(node) is Attributes else Attributes(node)  # type: ignore[return-value]
+
+
 def graph_of(nodes: Sequence[Node], edges: Iterable[Edge]) -> Graph:
     """Make the graph. Several edges between two nodes become one with all their tensors."""
     import networkx as nx  # here, so that `fxsum --help` does not wait for it
@@ -51,7 +56,7 @@ def graph_of(nodes: Sequence[Node], edges: Iterable[Edge]) -> Graph:
         targets[source][target]["tensors"] += tuple(tensors)
     # These three tables are networkx's documented structure. Its methods take three times as long.
     graph: Any = nx.DiGraph(size=len(nodes))
-    graph._node.update(enumerate(map(Attributes, nodes)))
+    graph._node.update(enumerate(map(as_attributes, nodes)))
     graph._succ.update(targets)
     graph._pred.update(sources)
     return graph  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from contextlib import suppress
 from copy import deepcopy
 from enum import Enum
 from functools import partial
+from itertools import filterfalse
 from operator import itemgetter
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -275,8 +276,8 @@ class Copier:
         if own.keys() >= _torch.SIDE_TABLES and not any(_side_tables(own)):
             attributes.update(self._unused_tables)
             skipped = _torch.SIDE_TABLES
-        for name, value in own.items():
-            if name in skipped or type(value) in ATOMS:
+        for name in filterfalse(skipped.__contains__, own):
+            if type(value := own[name]) in ATOMS:
                 continue
             if name not in _torch.MODULE_INTERNALS:
                 attributes[name] = of(value, name)

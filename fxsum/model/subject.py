@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from itertools import filterfalse
+from functools import lru_cache, partial
 from types import MethodType
 from typing import Any
 
@@ -26,6 +25,7 @@ from fxsum.model.copying import Copier
 from fxsum.spec import Spec
 
 _LONGEST_SIZE, _LONGEST_WORD = 6, 24
+_INT, _PLAIN_SETTINGS = frozenset({int}), frozenset({int, float, bool, str})
 _MODE_NAMES = ("mode", "training", "train", "flag", "is_training", "is_train")
 
 
@@ -59,25 +59,30 @@ def _kernel_size(module: nn.Module) -> tuple[int, ...] | None:
 
 def _arguments(module: nn.Module) -> str:
     """List a module's public attributes that are numbers, short words or sizes."""
-    own = vars(module)
+    plain: list[Any] = [
+        (name, value, type(value))  # as 1, 1.0 and True are equal
+        for name, value in vars(module).items()
+        if type(value) in _PLAIN_SETTINGS
+        or (type(value) is tuple and _INT.issuperset(map(type, value)))
+    ]
+    return _listed_settings(tuple(plain))
+
+
+@lru_cache(maxsize=1024)  # most modules have a twin
+def _listed_settings(attributes: tuple[tuple[str, Any, type], ...]) -> str:
     return ", ".join(
-        [
-            f"{name}={own[name]!r}"
-            for name in filterfalse(_torch.MODULE_INTERNALS.__contains__, own)
-            if _is_setting(own[name]) and name[:1] != "_"
-        ]
+        f"{name}={value!r}"
+        for name, value, _ in attributes
+        if name[:1] != "_" and name != "training" and _is_short(value)
     )
 
 
-def _is_setting(value: Any) -> bool:
-    kind = type(value)
-    if kind is tuple:
-        return 0 < len(value) < _LONGEST_SIZE and all(type(side) is int for side in value)
-    return (
-        kind in (float, bool)
-        or (kind is int and abs(value) < 2**64)
-        or (kind is str and len(value) < _LONGEST_WORD)
-    )
+def _is_short(value: Any) -> bool:
+    if type(value) is tuple:
+        return 0 < len(value) < _LONGEST_SIZE and all(map(_is_short, value))
+    if type(value) is str:
+        return len(value) < _LONGEST_WORD
+    return type(value) is not int or abs(value) < 2**64
 
 
 def _type_name(module: nn.Module) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _SPARSE_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_sparse_sparse_matmul", "a
 _STARTS = (("cu_seqlens_q", "cu_seqlens_k"), ("cum_seq_q", "cum_seq_k"), ("cu_seq_q", "cu_seq_k"))
 
 
+@lru_cache(maxsize=4096)
 def may_follow_values(op: _torch.OpOverload) -> bool:
     """Whether `pairs_in` has anything to say of an operator."""
     schema = _torch.schema_of(op)

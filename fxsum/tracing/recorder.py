@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from fxsum import _torch
 from fxsum._utils import limits
-from fxsum._utils.frames import KnownPlaces, caller_outside_fxsum, calling_place
+from fxsum._utils.frames import Places, caller_outside_fxsum
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.process import is_told_of_a_gpu
 from fxsum._utils.trees import replaced
@@ -95,7 +95,7 @@ class Recorder(_torch.FunctionMode):
         self._has_sparse_gradients = False
         self.inside: Function | None = None  # the torch call that is under way
         self._other_calls = 0
-        self._places: KnownPlaces = {}
+        self._places = Places()
 
     def with_modes(self, work: Callable[[], Any]) -> Any:
         with self.operators, self:
@@ -312,10 +312,7 @@ class Recorder(_torch.FunctionMode):
 
     def _place(self, record: Record, tensors: list[Fake]) -> None:
         """Note where in the model a new operation is, and check it against the limits."""
-        record.call, record.place = (
-            self.scopes.current,
-            calling_place(sys._getframe(3), self._places),
-        )
+        record.call, record.place = self.scopes.current, self._places.calling(sys._getframe(3))
         if record.function == "embedding" and len(tensors) == 2:
             self._check_indices(*sorted(tensors, key=Tensor.is_floating_point))
         limit = limits.OPERATIONS

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fxsum import _torch
 from fxsum._utils import process
 from fxsum._utils.limits import LimitReached
-from fxsum._utils.trees import tensors_by_path
+from fxsum._utils.trees import is_mapping, tensors_by_path
 from fxsum._utils.undo import Change, run_with
 from fxsum.fake.conversion import Converter
 from fxsum.fake.history import Call
@@ -345,7 +345,7 @@ class Run:
 
 def _in_plain_containers(value: Any) -> Any:
     """Return a result in dicts, lists and tuples, as fx can write no other containers."""
-    if isinstance(value, Mapping):
+    if is_mapping(value):
         return {key: _in_plain_containers(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         items = map(_in_plain_containers, value)

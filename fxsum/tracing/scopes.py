@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import islice
@@ -16,10 +16,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fxsum import _torch
 from fxsum._utils import limits
-from fxsum._utils.frames import KnownPlaces, calling_place
+from fxsum._utils.frames import Places, spelt
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.objects import is_plain_object, own_dict
-from fxsum._utils.trees import ATOMS, SEQUENCES
+from fxsum._utils.trees import ATOMS, SEQUENCES, is_mapping
 from fxsum.dag.records import ModuleCall, Nested, TensorInfo
 from fxsum.fake.tensor import Fake
 from fxsum.shape_prop.kernels import Kernels
@@ -37,7 +37,7 @@ def _nested(value: Any, depth: int = 16) -> Nested:
     if not isinstance(value, SEQUENCES):
         if isinstance(value, numpy.ndarray):
             return TensorInfo(value.shape, value.dtype.name, value.nbytes)
-        if isinstance(value, Mapping):
+        if is_mapping(value):
             value = value.values()
         elif is_plain_object(value) and "tensors" in own_dict(value):  # as DETR's and ImageList
             value = [value.tensors]
@@ -53,7 +53,7 @@ class Scopes:
         self.module = ""
         self.is_muted = False
         self._depth = 0
-        self._places: KnownPlaces = {}
+        self._places = Places()
         self._kernels = kernels
         self._last_nodes: dict[str, int] | None = None  # by module, once the forward pass is over
 
@@ -95,7 +95,7 @@ class Scopes:
         number = self.current = len(self.calls)
         self.calls.append(None)  # type: ignore[arg-type]
         self._depth += 1
-        place = calling_place(sys._getframe(2), self._places)
+        place = self._places.calling(sys._getframe(2), with_helper=False)
         try:
             if self._depth > limits.NESTING + 1:
                 raise LimitReached(f"is nested past the limit of {limits.NESTING:,} module calls")
@@ -111,8 +111,8 @@ class Scopes:
             self._depth -= 1
             self.calls[number] = ModuleCall(
                 name, None if parent < 0 else parent, start, self._kernels.node, *given,  # type: ignore[arg-type]
-                _nested(result), False, type(result) is not Fake and isinstance(result, Mapping),
-                str(place or ""),
+                _nested(result), False, type(result) is not Fake and is_mapping(result),
+                spelt(place),
             )  # fmt: skip
 
     def run_in_root(self, work: Callable[[], Any]) -> Any:
