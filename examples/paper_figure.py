@@ -1,10 +1,17 @@
-"""A LaTeX table and a PDF figure of ViT-B/16, for a paper. Needs torchvision."""
+"""A paper's table of models, a diagram and a chart. Needs torchvision and matplotlib."""
 
 import fxsum
 
-model, args, kwargs = fxsum.build("torchvision:vit_b_16")
-report = fxsum.analyze(model, args=args, kwargs=kwargs)
-report.save("vit.tex")
-report.save("vit.pdf")
-print(f"ViT-B/16: {report.params / 1e6:.1f} M parameters, {report.macs / 1e9:.2f} G MACs")
-print("Wrote vit.tex and vit.pdf")
+NAMES = {"ResNet-50": "resnet50", "ConvNeXt-T": "convnext_tiny", "ViT-B/16": "vit_b_16"}
+
+reports = {}
+for title, name in NAMES.items():
+    model, args, kwargs = fxsum.build(f"torchvision:{name}")
+    reports[title] = fxsum.analyze(model, args=args, kwargs=kwargs)
+
+table = fxsum.compare(reports)
+print(table)
+table.save("models.tex")
+reports["ViT-B/16"].save("vit.pdf", direction="right", aspect=2)
+reports["ResNet-50"].plot("macs").savefig("macs.pdf")
+print("Wrote models.tex, vit.pdf and macs.pdf")

@@ -2,14 +2,17 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from fxsum.cli import main
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -28,6 +31,15 @@ def test_code_prints_what_is_shown(page, capsys, tmp_path, monkeypatch):
         assert not shown or trimmed(printed) == trimmed(shown)
 
 
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/how-to/*.md")), ids=lambda page: page.name)
+def test_the_commands_of_a_how_to(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(r"^fxsum (.*)", page.read_text("utf-8").replace("\\\n", ""), re.MULTILINE)
+    assert lines
+    for line in lines:
+        assert main(shlex.split(line, comments=True)) == 0, capsys.readouterr().err
+
+
 @each_page
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
@@ -42,9 +54,11 @@ def test_links(page):
     ("name", "expected"),
     [
         ("demo", "70,553,706,496"),
-        ("paper_figure", "17.56 G MACs"),
+        ("paper_figure", "86.6     17.56"),
         ("huge_model", "12.9 G active"),
-        ("finetuning_plan", "float32 with autocast                largest batch: 0"),
+        ("finetuning_plan", "GiB, does not fit\nLoRA, checkpointed   15.3 GiB, fits"),
+        ("serving_plan", "int4: 58 requests"),
+        ("cluster_plan", "does not fit\n32 devices"),
         ("shape_bug", "head (Linear) expects 4096 features and got 8×3600"),
         ("own_pass", "stage 2: 3"),
         ("custom_operation", "1.05 M MACs"),

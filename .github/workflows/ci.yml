@@ -22,3 +22,15 @@ jobs:
       - run: bash .ci/run
         env:
           PIP_NO_CACHE_DIR: "1"
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - run: make test-oldest OLDEST_TORCH=2.9.1
+        env:
+          PIP_NO_CACHE_DIR: "1"

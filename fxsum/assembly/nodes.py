@@ -65,6 +65,7 @@ def _node(
 
 def _operation_nodes(trace: Trace, highs: Sequence[int]) -> Iterator[Node]:
     weights, resident = trace.weights, sum(resident_bytes(trace))
+    distinct: dict[tuple[str, ...], tuple[str, ...]] = {}  # a loop uses the same ones each time
     for operation, high in zip(trace.operations, highs, strict=True):
         given = [
             operand.tensor for operand in operation.operands if operand.resident not in weights
@@ -75,9 +76,8 @@ def _operation_nodes(trace: Trace, highs: Sequence[int]) -> Iterator[Node]:
             used = (
                 weights.get(operand.resident) for operand in operation.operands if operand.resident
             )
-            node["weights"] = tuple(
-                [weight.name for weight in used if weight and not weight.is_buffer]
-            )
+            names = tuple([weight.name for weight in used if weight and not weight.is_buffer])
+            node["weights"] = distinct.setdefault(names, names)
         if operation.backward_kernels or operation.family == "collective":
             kernels = operation.kernels + operation.backward_kernels
             node["moved_bytes"] = sum(k.moved_bytes for k in kernels if k.family == "collective")

@@ -35,7 +35,7 @@ def _stretches(trace: Trace, step: Step) -> list[_Stretch]:
             _Stretch(part.start, part.stop, "backward", operation.module)
             for part in operation.backward
         ]
-    if step.state_bytes and not step.updates:  # a fused optimizer allocates nothing
+    if step.fused_bytes[0] and not step.updates:  # a fused optimizer allocates nothing
         found.append(_Stretch(len(trace.timeline), len(trace.timeline), "optimizer", ""))
     first_backward = min((start for start, *_ in found), default=len(trace.timeline))
     for operation in trace.operations:

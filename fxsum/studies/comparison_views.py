@@ -11,9 +11,9 @@ from math import prod
 from typing import NamedTuple
 
 from fxsum._utils.units import format_shape
-from fxsum.dag.saved import as_path
-from fxsum.errors import FxsumError, printable
+from fxsum.errors import printable
 from fxsum.studies.comparison import STATUSES, Change, Comparison, Module, ModuleChange
+from fxsum.views.files import suffix_among
 from fxsum.views.options import View
 from fxsum.views.outline import facts
 from fxsum.views.outline.cells import HEADINGS, ZERO, format_figure
@@ -343,9 +343,4 @@ FORMATS: dict[str, Callable[[Comparison, View], str]] = {
 
 def suffix_of(path: str | os.PathLike[str]) -> str:
     """Return a path's suffix as a key of `FORMATS`, or raise if it names no format."""
-    suffix = as_path(path).suffix[1:].lower()
-    if suffix not in FORMATS:
-        raise FxsumError(
-            f"A diff cannot be saved as {os.fspath(path)!r}. End the path with .txt, .md or .json."
-        )
-    return suffix
+    return suffix_among(path, FORMATS, "A diff")

@@ -16,7 +16,7 @@ from fxsum.dag.saved import as_path
 from fxsum.errors import FxsumError, printable
 from fxsum.hardware.gpus import Gpu
 from fxsum.report import Report, load, measurements_of
-from fxsum.views.files import write_whole
+from fxsum.views.files import suffix_among, write_whole
 from fxsum.views.outline import facts
 from fxsum.views.text import exports
 from fxsum.views.text.grid import Column, Page, plain
@@ -40,6 +40,7 @@ _HEADINGS = {
     "fits": "Fits",
 }
 _WORDS = ("model", "input", "setting", "fits")
+_ONE_UNIT = (("macs", "flops"), ("seconds", "compiled_seconds"))
 _LARGEST_CELL = 100_000
 
 
@@ -67,9 +68,11 @@ def _record(name: str, report: Report) -> dict[str, Any]:
     }
 
 
-def _in_one_unit(column: str, figures: Sequence[float | None]) -> list[str]:
-    """Return a heading and cells that share a unit, with 2 or 3 digits in the smallest."""
-    sizes = [figure for figure in figures if figure] or [1]
+def _in_one_unit(
+    column: str, figures: Sequence[float | None], like: Sequence[float | None]
+) -> list[str]:
+    """Return a heading and cells, in a unit and with decimals that suit all of `like`."""
+    sizes = [figure for figure in like if figure] or [1]
     factor, unit = unit_for(column, min(sizes))
     if max(sizes) / factor >= _LARGEST_CELL:
         factor, unit = unit_for(column, max(sizes) / 1000)
@@ -100,7 +103,9 @@ class ModelTable:
         elif column == "model":
             values = [record["model"] + "*" * (not record["exact"]) for record in self._records]
         elif column not in _WORDS:
-            return _in_one_unit(column, values)
+            peers = next((group for group in _ONE_UNIT if column in group), (column,))
+            like = [record[peer] for record in self._records for peer in peers]
+            return _in_one_unit(column, values, like)
         return [_HEADINGS[column], *map(printable, values)]
 
     def _sheet(self, escape: Callable[[str], str]) -> tuple[list[list[str]], list[bool]]:
@@ -171,13 +176,7 @@ FORMATS: dict[str, Callable[[ModelTable], str]] = {
 
 def suffix_of(path: str | os.PathLike[str]) -> str:
     """Return a path's suffix as a key of `FORMATS`, or raise if it names no format."""
-    suffix = as_path(path).suffix[1:].lower()
-    if suffix not in FORMATS:
-        raise FxsumError(
-            f"A table of models cannot be saved as {os.fspath(path)!r}. End the path with "
-            f"{', '.join(f'.{known}' for known in FORMATS)}."
-        )
-    return suffix
+    return suffix_among(path, FORMATS, "A table of models")
 
 
 def _named(source: object) -> tuple[str, Report]:

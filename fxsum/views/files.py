@@ -76,6 +76,18 @@ def suffix_of(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
+def suffix_among(path: str | os.PathLike[str], known: Collection[str], subject: str) -> str:
+    """Return a path's suffix, or raise if `subject`, such as "A plot", has no such format."""
+    suffix = as_path(path).suffix[1:].lower()
+    if suffix not in known:
+        *others, last = (f".{name}" for name in known)
+        raise FxsumError(
+            f"{subject} cannot be saved as {os.fspath(path)!r}. End the path with "
+            f"{', '.join(others)} or {last}."
+        )
+    return suffix
+
+
 def save(
     measurements: Measurements, path: str | os.PathLike[str], options: Mapping[str, object]
 ) -> None:

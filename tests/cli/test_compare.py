@@ -17,8 +17,8 @@ def test_a_column_has_one_unit():
     table = fxsum.compare({"small": linear(500, 500), "large": linear(4000, 5000)})
     heading, small, large, remark = str(table).splitlines()
     assert heading.split()[2:6] == ["Params", "(K)", "MACs", "(M)"]
-    assert small.split()[:4] == ["small", "10×500", "250", "2.50"]
-    assert large.split()[:4] == ["large", "10×4000", "20,000", "200.00"]
+    assert small.split()[:4] == ["small", "10×500", "250", "2.5"]
+    assert large.split()[:4] == ["large", "10×4000", "20,000", "200.0"]
     assert remark == "All in eval mode."
 
 

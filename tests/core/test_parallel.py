@@ -215,3 +215,11 @@ def test_the_fewest_devices():
     half = fxsum.analyze(model, (1, 8192), **STEP, **options | {"devices": 2}, gpu="a100")
     assert options == {"devices": 4, "sharding": "fsdp"}
     assert report.estimate.fits and not half.estimate.fits
+
+
+def test_a_rate_says_how_many_devices_it_is_for():
+    plan = {"0": "colwise", "1": "rowwise"}
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    spread = {"tensor_parallel": 2, "tensor_parallel_plan": plan, "devices": 4}
+    text = str(fxsum.analyze(model, (2, 8), mode="train", gpu="h100", **spread))
+    assert "one of 8 devices" in text and "samples/s for each 2 devices" in text

@@ -14,7 +14,7 @@ from tests.views.models import Block, Stack, boxes, laid_out, stack, zoo_report
 STRANGERS = """() => [...document.querySelectorAll("text")].filter(text => {
     if (!text.textContent.trim()) return false;
     const own = text.closest("g"), area = text.getBoundingClientRect();
-    const shape = own.querySelector(".node > :is(path, ellipse)")?.getBoundingClientRect();
+    const shape = own.querySelector(":scope.node > :is(path, ellipse)")?.getBoundingClientRect();
     if (shape && (area.left < shape.left || area.right > shape.right)) return true;
     for (let x = area.left + 5; x < area.right - 5; x += 1.2)
         for (const y of [area.top + 0.4 * area.height, area.top + 0.6 * area.height])

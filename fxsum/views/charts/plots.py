@@ -9,9 +9,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from fxsum.dag.measurements import SUMMED, Measurements
-from fxsum.dag.saved import as_path
 from fxsum.errors import FxsumError, bad_option, did_you_mean
-from fxsum.views.files import write_whole
+from fxsum.views.files import suffix_among, write_whole
 from fxsum.views.options import PlotOptions, check_column, checked
 
 if TYPE_CHECKING:
@@ -32,12 +31,8 @@ def options_of(chart: str) -> list[str]:
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
-    suffix = as_path(path).suffix[1:].lower()
-    if suffix not in _FORMATS:
-        raise FxsumError(
-            f"A plot cannot be saved as {os.fspath(path)!r}. End the path with .pdf, .svg or .png."
-        )
-    return suffix
+    """Return the format that a path names, or raise if a chart has no such format."""
+    return suffix_among(path, _FORMATS, "A plot")
 
 
 def figure_of(measurements: Measurements, chart: str, options: Mapping[str, object]) -> Figure:

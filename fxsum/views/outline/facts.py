@@ -144,8 +144,9 @@ def _step_facts(measurements: Measurements, step: Training, figures: _Figures) -
         )
         parts = [f"{parts[0]} in {PHASES[peak.phase]}{place}: {first}", *rest]
     if settings["devices"] > 1:
+        devices = settings["devices"] * settings["tensor_parallel"]
         sharding = f" with {settings['sharding']}" if settings["sharding"] else ""
-        parts[0] = f"estimate for one of {settings['devices']} devices{sharding}: {parts[0]}"
+        parts[0] = f"estimate for one of {devices} devices{sharding}: {parts[0]}"
     yield Fact("Training step", parts)
 
 
@@ -176,9 +177,9 @@ def _times(label: str, measurements: Measurements, seconds: float, first: float 
     elif batch:
         count = (measurements.tokens or batch) * settings["accumulation"]
         unit = "tokens/s" if measurements.tokens else "samples/s"
-        phrases.append(
-            f"{format_rate(count / seconds)} {unit}" + " a device" * (settings["devices"] > 1)
-        )
+        split = settings["tensor_parallel"]
+        whose = f" for each {split} devices" if split > 1 else " a device"
+        phrases.append(f"{format_rate(count / seconds)} {unit}" + whose * (settings["devices"] > 1))
     return Fact(label, phrases)
 
 
@@ -245,7 +246,12 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
     if training is not None:
         facts += _step_facts(measurements, training, figures)
     if moved := sum(node["moved_bytes"] for node in measurements.nodes):
-        facts.append(Fact("Collectives", [f"each device sends {size(moved)}"]))
+        facts.append(
+            Fact(
+                "Collectives",
+                [f"each device sends {size(moved)}" + " in the prefill" * bool(generation)],
+            )
+        )
     if measurements.estimate is not None:
         facts += _estimate_facts(measurements, measurements.estimate, figures)
     return [fact for fact in facts if fact.phrases]
