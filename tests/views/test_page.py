@@ -153,6 +153,12 @@ def test_selecting_shows_the_box_its_neighbours_and_its_details(visit):
         assert expected in details
 
 
+def test_the_boxes_of_a_run_are_linked_in_training(visit):
+    page = visit(stack([16, 16], mode="train", gpu="h100"), "#blocks.1/")
+    box(page, "down").click()
+    assert page.text_content("#details h2") == "blocks.0-1.down"
+
+
 def test_neighbours_are_found_through_a_fork(visit):
     page = visit(zoo_report("llama3_70b"))
     box(page, "input_layernorm").click()

@@ -100,3 +100,15 @@ def ranks_of(sources: Mapping[Box, Iterable[Box]]) -> dict[Box, int]:
     return {
         box: rank for rank, boxes in enumerate(nx.topological_generations(graph)) for box in boxes
     }
+
+
+def evident_shapes(box: Box) -> set[tuple[int, ...]]:
+    """Return the shapes that need no label on a box's arrows.
+
+    An input or output shows its shape inside its box. A function's output needs a label only if its
+    shape differs from those of the inputs.
+    """
+    if box.end is not None:
+        return {tensor.shape for tensor in box.end.tensors}
+    links = box.sources.values() if box.kind != "layer" else ()
+    return {link.tensor.shape for link in links if link.tensor}

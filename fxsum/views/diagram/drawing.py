@@ -12,7 +12,15 @@ from fxsum._utils.process import collector_paused
 from fxsum._utils.undo import under
 from fxsum._utils.units import format_count, format_shape
 from fxsum.dag.measurements import Measurements
-from fxsum.views.diagram.boxes import ARITHMETIC, PLUMBING, Box, Frame, Link, ranks_of, targets_of
+from fxsum.views.diagram.boxes import (
+    ARITHMETIC,
+    PLUMBING,
+    Box,
+    Frame,
+    Link,
+    evident_shapes,
+    targets_of,
+)
 from fxsum.views.diagram.engine import Diagram, aspect_of
 from fxsum.views.diagram.flow import Flow
 from fxsum.views.diagram.lettering import (
@@ -27,6 +35,7 @@ from fxsum.views.diagram.lettering import (
     uncapitalised,
 )
 from fxsum.views.diagram.palette import FAINT, INK, MUTED, SKIP, heat_fill, swatch_of
+from fxsum.views.diagram.sizes import arrow_levels
 from fxsum.views.diagram.wiring import signal_nodes
 from fxsum.views.diagram.wrapping import most_strips, wrapped
 from fxsum.views.options import View
@@ -85,7 +94,7 @@ class Drawing:
         self._add_arrows(boxes)
         self._hold_strips(boxes)
         self.diagram.arrows = sum(map(len, self._targets.values()))
-        self.diagram.arrow_levels = _arrow_levels(self._targets)
+        self.diagram.arrow_levels = arrow_levels(self._targets)
 
     def _set_defaults(self, boxes: Sequence[Box]) -> None:
         self.diagram.graph_attr.update(
@@ -332,7 +341,7 @@ class Drawing:
         if not self._outline.measurements.traced:
             for above, below in pairwise(boxes):
                 self.diagram.edge(names[above], names[below], style="invis")
-        said = {box: _evident_shapes(box) for box in boxes}
+        said = {box: evident_shapes(box) for box in boxes}
         for box in boxes:
             for source, link in box.sources.items():
                 words = "next repeat" if link.role == "loop" else ""
@@ -381,32 +390,6 @@ class Drawing:
         if self._is_down and link.role == "main" and is_clear:
             looks["labelfloat"] = "true"
         return looks
-
-
-def _arrow_levels(targets: dict[Box, list[Box]]) -> int:
-    """Estimate how many ranks the arrows cross in total. Graphviz's time grows with this."""
-    levels = ranks_of(
-        {
-            box: [source for source, link in box.sources.items() if link.role != "loop"]
-            for box in targets
-        }
-    )
-    for box, later in reversed(targets.items()):
-        if later and len(later) >= len(box.sources):  # Graphviz moves it down to its targets
-            levels[box] = min(levels[target] for target in later) - 1
-    return sum(abs(levels[target] - levels[box]) for box in targets for target in targets[box])
-
-
-def _evident_shapes(box: Box) -> set[tuple[int, ...]]:
-    """Return the shapes that need no label on a box's arrows.
-
-    An input or output shows its shape inside its box. A function's output needs a label only if its
-    shape differs from those of the inputs.
-    """
-    if box.end is not None:
-        return {tensor.shape for tensor in box.end.tensors}
-    links = box.sources.values() if box.kind != "layer" else ()
-    return {link.tensor.shape for link in links if link.tensor}
 
 
 def _named(label: str, frame: Frame | None) -> str:

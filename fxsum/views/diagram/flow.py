@@ -53,7 +53,7 @@ def family_of(nodes: Iterable[Node]) -> str:
 
 def family_of_part(nodes: Sequence[Node], part: Part) -> str:
     """Return the family of a part's operations, or of a run's first repeat."""
-    pieces = [piece for member in part.period or [part] for piece in member.pieces()]
+    pieces = part.first_pieces()
     return family_of(nodes[number] for piece in pieces for number in piece.span or piece.held)
 
 

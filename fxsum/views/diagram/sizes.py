@@ -61,3 +61,17 @@ def _width(box: Box) -> int:
     words = [box.end.label] if box.end else [box.prefix, box.part.label]
     words += [f"{row.part.type} 3×3 + " for row in box.rows if box.kind == "layer"]
     return max(_LETTER * len("".join(words)), 150 * (box.kind == "layer")) + _DETOUR
+
+
+def arrow_levels(targets: dict[Box, list[Box]]) -> int:
+    """Estimate how many ranks the arrows cross in total. Graphviz's time grows with this."""
+    levels = ranks_of(
+        {
+            box: [source for source, link in box.sources.items() if link.role != "loop"]
+            for box in targets
+        }
+    )
+    for box, later in reversed(targets.items()):
+        if later and len(later) >= len(box.sources):  # Graphviz moves it down to its targets
+            levels[box] = min(levels[target] for target in later) - 1
+    return sum(abs(levels[target] - levels[box]) for box in targets for target in targets[box])

@@ -141,7 +141,7 @@ class Wiring:
     def nodes_of(self, part: Part) -> list[int]:
         """Return a part's operation nodes in first repeats, or else its parameter nodes."""
         if part not in self._part_nodes:
-            pieces = [piece for member in part.period or [part] for piece in member.pieces()]
+            pieces = part.first_pieces()
             kept = self._kept
             self._part_nodes[part] = [
                 node

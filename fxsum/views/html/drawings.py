@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from html import escape
 
 from fxsum.views.diagram.drawing import Drawing
@@ -14,6 +14,7 @@ from fxsum.views.diagram.flow import Flow
 from fxsum.views.diagram.wiring import signal_nodes
 from fxsum.views.options import View
 from fxsum.views.outline.hierarchy import Outline
+from fxsum.views.outline.parts import Part
 from fxsum.views.outline.rows import Row
 
 _MOST_DRAWINGS = 1000
@@ -38,6 +39,12 @@ def _alike_rows(outline: Outline, rows: Sequence[Row]) -> list[list[int]]:
     return ranked[:_MOST_DRAWINGS]
 
 
+def _rows_of(parts: Sequence[Part], places: Mapping[Part, int]) -> list[int]:
+    """Return the rows that a box stands for. One that bundles layers to save room has several."""
+    held = (member for part in parts for member in ([part] if part in places else part.members))
+    return list(dict.fromkeys(places[member] for member in held if member in places))
+
+
 def drawings_of(
     outline: Outline, view: View, rows: Sequence[Row]
 ) -> tuple[list[str], dict[int, int]]:
@@ -59,7 +66,7 @@ def drawings_of(
     for number, (group, drawing, picture) in enumerate(zip(groups, drawings, drawn, strict=True)):
         svg = picture.decode()
         links = {
-            name: list(dict.fromkeys(places[part] - group[0] for part in parts if part in places))
+            name: [at - group[0] for at in _rows_of(parts, places)]
             for name, parts in drawing.parts.items()
         }
         templates.append(

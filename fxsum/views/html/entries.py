@@ -11,7 +11,7 @@ from fxsum.dag.records import TensorInfo
 from fxsum.errors import printable
 from fxsum.views.diagram.flow import family_of_part
 from fxsum.views.diagram.palette import swatch_of
-from fxsum.views.outline.cells import Cells, format_figure
+from fxsum.views.outline.cells import Cells, bound_of, format_figure
 from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import AT, Part, whole
 from fxsum.views.outline.rows import Row, paths_of
@@ -39,7 +39,7 @@ def _details(outline: Outline, part: Part) -> Iterator[tuple[str, str]]:
         yield "Weights", _listed(measurements.nodes[first.span.start]["weights"])
     yield "Input", _listed(outline.inputs(part))
     yield "Output", _listed(outline.outputs(part))
-    yield "Bound by", outline.bound(part) if measurements.estimate else ""
+    yield "Bound by", bound_of(outline, part) if measurements.estimate else ""
     if first.call is not None:
         yield "Source", printable(measurements.calls[first.call].source)
     elif first.span:

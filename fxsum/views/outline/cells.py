@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -55,6 +56,15 @@ def format_shapes(tensors: Sequence[TensorInfo]) -> str:
 
 def counted_type(part: Part) -> str:
     return f"{part.type} ×{part.count}" if part.count > 1 else part.type
+
+
+def bound_of(outline: Outline, part: Part) -> str:
+    """Name what most of a part's estimated time goes to."""
+    seconds: dict[str, float] = defaultdict(float)
+    for piece in part.pieces():
+        for node in outline.measurements.nodes[piece.span.start : piece.span.stop]:
+            seconds[node["bound"]] += node["seconds"]
+    return max(seconds, key=seconds.__getitem__, default="")
 
 
 def table_name(outline: Outline, part: Part) -> tuple[str, str, str]:
@@ -165,7 +175,7 @@ class Cells:
     def description(self, part: Part, column: str) -> str:
         """Return the text of an input, output, weight, kernel or bound cell."""
         if column == "bound":
-            return self.outline.bound(part)
+            return bound_of(self.outline, part)
         if column == "input":
             return format_shapes(self.outline.inputs(part))
         if column == "output" or (column == "weight" and part.kind == "parameter"):

@@ -28,7 +28,7 @@ from fxsum.views.outline.parts import (
     listed,
 )
 from fxsum.views.outline.repeats import range_label, repeats, stem
-from fxsum.views.outline.runs import runs_by_flow, runs_by_lap
+from fxsum.views.outline.runs import relative_edges, runs_by_flow, runs_by_lap
 from fxsum.views.outline.tidying import tidied
 
 _figures_of = itemgetter(*SUMMED)
@@ -86,9 +86,11 @@ class Outline:
             part = Part(
                 "bundle", label, part.type, part.module, part.each, members=self.steps(part)
             )
+        elif part.kind == "run":
+            run, part = part, replace(part.members[0], figures=part.each)
+            self._steps[part] = self.steps(run)
         focused = copy(self)
-        focused.root = part.members[0] if part.kind == "run" else part
-        focused._children = {}
+        focused.root, focused._children = part, {}
         return focused
 
     def _place_parameters(self) -> None:
@@ -168,19 +170,10 @@ class Outline:
 
     def likeness(self, part: Part) -> Hashable:
         """Return a key that is equal for parts with the same weights, operations and edges."""
-        pieces = [piece for member in part.period or [part] for piece in member.pieces()]
-        start, sources = pieces[0].span.start, self.measurements.graph.pred
-        outside: dict[int, int] = {}
-        edges = tuple(
-            (
-                source - start if source >= start else ~outside.setdefault(source, len(outside)),
-                node - start,
-            )
-            for piece in pieces
-            for node in piece.span
-            for source in sources[node]
+        pieces = part.first_pieces()
+        return *(self._key(piece, "") for piece in pieces), relative_edges(
+            self.measurements, pieces
         )
-        return *(self._key(piece, "") for piece in pieces), edges
 
     def _module(self, name: str, under: str, span: range, call: int | None) -> Part:
         held = self._held.get(name if call is None else call, ())
@@ -389,14 +382,6 @@ class Outline:
         if part.kind == "module":
             return ()
         return self._nodes[(part.span or part.held)[0]]["outputs"]
-
-    def bound(self, part: Part) -> str:
-        """Name what most of a part's estimated time goes to."""
-        seconds: dict[str, float] = defaultdict(float)
-        for piece in part.pieces():
-            for node in self._nodes[piece.span.start : piece.span.stop]:
-                seconds[node["bound"]] += node["seconds"]
-        return max(seconds, key=seconds.__getitem__, default="")
 
     def is_uncalled(self, part: Part) -> bool:
         first = next(part.pieces())

@@ -103,6 +103,10 @@ class Part:
         for member in self.members:
             yield from member.pieces()
 
+    def first_pieces(self) -> list[Part]:
+        """Return its `pieces`, or for a run those of the first repeat."""
+        return [piece for member in self.period or [self] for piece in member.pieces()]
+
 
 def listed(names: Iterable[str]) -> str:
     """Join the first few distinct names with commas, and end with "…" if there are more."""

@@ -62,6 +62,17 @@ def runs_by_flow(measurements: Measurements, members: Sequence[Part], period: in
     return parts
 
 
+def relative_edges(measurements: Measurements, parts: Sequence[Part]) -> Hashable:
+    """Return the edges into some parts' nodes, numbered alike for parts that are wired alike."""
+    span, sources = _span(parts), measurements.graph.pred
+    outside: dict[int, int] = {}
+    return tuple(
+        (source - span.start if source in span else ~outside.setdefault(source, len(outside)), at)
+        for at, node in enumerate(span)
+        for source in sources[node]
+    )
+
+
 def is_parallel(measurements: Measurements, part: Part) -> bool:
     """Whether a part is a run of parallel branches, rather than a sequential stack."""
     if part.kind != "run":
