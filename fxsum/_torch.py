@@ -277,14 +277,19 @@ def autograd_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+# An older torch shows a saved tensor only by unpacking it, which runs the hooks that packed it.
+SHOWS_PACKED = hasattr(_C._autograd.SavedTensor, "data")
+
+
 def saved_by(node: Any) -> list[Any]:
     """List what an autograd node keeps: its saved tensors, or what hooks packed them into."""
-    names = [name for name in dir(type(node)) if name.startswith("_raw_saved_")]
+    prefix = "_raw_saved_" if SHOWS_PACKED else "_saved_"
+    names = [name for name in dir(type(node)) if name.startswith(prefix)]
     try:
         held = tree_leaves([getattr(node, name) for name in names])
     except RuntimeError:  # a backward pass has freed them
         return []
-    return [saved.data for saved in held if saved is not None]
+    return [saved.data for saved in held if saved is not None] if SHOWS_PACKED else held
 
 
 safe_softmax: Callable[[Tensor, int], Tensor] = torch._safe_softmax

@@ -35,7 +35,9 @@ def is_machinery(kind: type) -> bool:
 
 @lru_cache(maxsize=256)
 def _is_plain_class(kind: type) -> bool:
-    home = kind.__module__ or ""
+    home: object = kind.__module__ or ""
+    if not isinstance(home, str):  # the type of Cython's functions, whose blanks would crash
+        return False
     package = home.partition(".")[0]
     if kind in NAMESPACES or package == "argparse":
         return True

@@ -358,7 +358,8 @@ KERNELS = {
             q, q, k, k, q, rows, rows.new_empty(0), rows.new_empty(0), M, N, 0.0, False,
             rows, rows),
         [QUERIES, KEYS, ROWS], 32 * SCORES, 10 * SCORES),
-    "chunked loss": Case(chunked_loss, [(M, K), (N, K), indices(M)], M * K * N, 5 * M * N),
+    "chunked loss": Case(chunked_loss, [(M, K), (N, K), indices(M)], M * K * N, 5 * M * N,
+        needs="torch.nn.modules.linear_cross_entropy_options"),
     "reflections": Case(torch.ormqr, [(M, B), (B,), (M, N)], other=4 * B * M * N),
     "solve from the right": Case(
         partial(lambda: lambda a, b: torch.linalg.solve_triangular(a, b, upper=True, left=False)),

@@ -4,6 +4,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 import fxsum
 from fxsum.costs import composites, registry
@@ -35,6 +36,7 @@ def test_backward(name):
     assert training.backward_flops == 2 * case.macs + case.other
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="some rules are for newer operators")
 def test_every_rule_has_a_case(monkeypatch):
     expected, reached = set(), set()
 

@@ -5,7 +5,11 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
+import torch
+
 import fxsum
+from fxsum import _torch
 from tests.core import gloo_worker
 
 
@@ -34,5 +38,9 @@ def test_shards_are_those_of_real_fsdp2(tmp_path):
     assert [ours.param_bytes, ours.grad_bytes, ours.optimizer_bytes] == real
 
 
+@pytest.mark.skipif(
+    not _torch.has_kernel(torch.ops.c10d.allreduce_.default, "Meta"),
+    reason="an older torch cannot give an in-place collective's shapes, and fxsum refuses it",
+)
 def test_no_collective_of_a_real_group_runs(tmp_path):
     assert first_ranks_result("alone", tmp_path, ranks=2) == 2 * 3 * 4 * 4

@@ -322,3 +322,8 @@ def test_a_train_or_eval_method_that_starts_a_job_is_not_called(mode):
     for model in Detector(8, 8), Evaluator(8, 8), nn.Sequential(Detector(8, 8)):
         assert fxsum.analyze(model, (2, 8), mode=mode).macs == 2 * 8 * 8
     assert fxsum.analyze(Exporting(8, 8), (2, 8), mode=mode).macs == (1 + (mode == "train")) * 64
+
+
+def test_a_compiled_function_among_the_attributes():
+    model = Fn(lambda self, x: x + self.make(0).random(), make=numpy.random.default_rng)
+    assert fxsum.analyze(model, (3,)).flops == 3

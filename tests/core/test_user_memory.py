@@ -62,6 +62,8 @@ def test_a_kernel_that_lies_about_its_writes(operator, pick):
         table=torch.ones(3),
         sparse=torch.eye(3).to_sparse(),
     )
+    if pick(model, x).is_sparse and torch.__version__ < "2.13":
+        pytest.skip("its custom operators take no sparse tensors")
     before = snapshot(model)
     fxsum.analyze(model, x)
     assert (snapshot(model), x.tolist()) == (before, [1, 1, 1])

@@ -6,6 +6,7 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class BackwardLog:
         self._last_stop = 0
         self._latest: Record | None = None  # the owner of the last operators
         self.own_hooks: object = None  # the saved-tensor hooks that call `_save`
-        self._has_other_hooks = False
+        self._has_other_hooks = self._has_packed = False
         self._next_number, self._forward_number = _FIRST_NUMBER, 0
         self.recomputed_blocks: set[int] = set()  # what checkpointing makes again
 
@@ -54,7 +55,15 @@ class BackwardLog:
         hooks = _torch.saved_tensor_hooks()
         if hooks in (None, self.own_hooks) or _torch.is_checkpoints_hook(hooks[0]):
             return None
-        return following_moves(*hooks)
+        pack, unpack = hooks
+        return following_moves(pack if _torch.SHOWS_PACKED else partial(self._noted, pack), unpack)
+
+    def _noted(self, pack: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+        """Run the model's own hook, and note the tensors that it keeps."""
+        packed = pack(tensor)
+        kept = (fake for _, fake in tensors_by_path(packed) if isinstance(fake, Fake))
+        self._saved += [(self._kernels.node, weakref.ref(fake)) for fake in kept]
+        return packed
 
     def claim(self, record: Record) -> None:
         """Give an operation the autograd nodes that were made since the last claim."""
@@ -64,6 +73,7 @@ class BackwardLog:
         self._has_other_hooks |= (
             self.own_hooks is None or _torch.saved_tensor_hooks() != self.own_hooks
         )
+        self._has_packed |= _torch.saved_tensor_hooks() is not None
 
     @contextmanager
     def hooks(self, is_inside_a_call: Callable[[], bool]) -> Iterator[None]:
@@ -78,7 +88,8 @@ class BackwardLog:
         """Note a tensor that autograd saves, and return what it is to keep."""
         if not isinstance(tensor, Fake):
             if _torch.is_dtensor(tensor):
-                self._saved.append((self._kernels.node, weakref.ref(_torch.local_part(tensor))))
+                local = self._kernels.converter.adopt(_torch.local_part(tensor))
+                self._saved.append((self._kernels.node, weakref.ref(local)))
             return tensor
         with _torch.no_function_modes():
             alias = alias_of(tensor)  # the tensor itself would close a cycle through its grad_fn
@@ -100,7 +111,8 @@ class BackwardLog:
 
     def begin(self, outputs: Iterable[Tensor]) -> None:
         """Count what is saved now, and take all that follows as the backward pass."""
-        if self._has_other_hooks and not self._scopes.is_muted:
+        can_look = _torch.SHOWS_PACKED or not self._has_packed
+        if self._has_other_hooks and can_look and not self._scopes.is_muted:
             self._saved += self._saved_past_our_hooks(outputs)
         counted: set[Storage] = set()
         for number, reference in self._saved if self._owners else ():
