@@ -113,8 +113,8 @@ def test_a_models_own_region_counts():
 )
 @pytest.mark.parametrize("half", [None, torch.bfloat16])
 @pytest.mark.skipif(
-    torch.__version__ < "2.13" and bool(torch.version.cuda) and not torch.cuda.is_available(),
-    reason="in an older CUDA build, autograd needs a driver even for fake tensors",
+    not torch.version.cuda or (torch.__version__ < "2.13" and not torch.cuda.is_available()),
+    reason="autograd on fake CUDA tensors needs a CUDA build, and in an older one a driver",
 )
 def test_saved_bytes_are_cudas(layer, half):
     saved = {}
