@@ -382,7 +382,7 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 def wrapped_module_name(module: nn.Module) -> str | None:
     """Name the child that a wrapper such as DataParallel or torch.compile hands its work to."""
-    if isinstance(module, _PARALLEL):
+    if "module" in module._modules and isinstance(module, _PARALLEL):
         return "module"
     return "_orig_mod" if "_orig_mod" in module._modules else None
 

@@ -70,6 +70,7 @@ class Layout:
         "numel",
         "offset",
         "shape",
+        "size",
         "span",
         "state",
         "stored",
@@ -89,7 +90,7 @@ class Layout:
         self.numel = prod(shape)
         if self.numel >= 2**63:
             raise FxsumError(f"A tensor of {format_shape(shape)} is too large for torch.")
-        self.state = state
+        self.size, self.state = torch.Size(shape), state
         self.stored = stored  # the elements that a sparse tensor holds; None for a dense one
         self.info = TensorInfo(shape, dtype_name(dtype), self.numel * dtype.itemsize)
         self.metadata: TensorMetadata | None = None  # made when a node needs it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -33,6 +34,19 @@ class Fake(Tensor):
     # opt_einsum and others choose their back end by the module of a tensor's type.
     __module__ = "torch"
     __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    # Models ask for these all the time, and torch's own would go through the function mode.
+    shape = property(attrgetter("fx_layout.size"))
+    dtype = property(attrgetter("fx_layout.dtype"))
+
+    def dim(self) -> int:
+        return len(self.fx_layout.shape)
+
+    def size(self, dim: Any = None) -> Any:
+        size = self.fx_layout.size
+        if type(dim) is int and -len(size) <= dim < len(size):
+            return size[dim]
+        return size if dim is None else super().size(dim)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -93,7 +107,10 @@ def fake_class(kind: Any) -> type[Fake]:
         return kind  # type: ignore[no-any-return]
     if kind is Tensor or kind is nn.Parameter:
         return Fake if kind is Tensor else FakeParameter
-    members = {"__module__": kind.__module__}
+    # The subclass may answer these itself, or in its torch function.
+    questions = "shape", "dtype", "dim", "size"
+    members = {name: inspect.getattr_static(kind, name) for name in questions}
+    members["__module__"] = kind.__module__
     if issubclass(kind, nn.Parameter):  # whose own torch function would only rebuild it
         return type(kind.__name__, (FakeParameter, kind), members)
     made: Any = type(kind.__name__, (Fake, kind), members)

@@ -62,8 +62,11 @@ def _arguments(module: nn.Module) -> str:
     plain: list[Any] = [
         (name, value, type(value))  # as 1, 1.0 and True are equal
         for name, value in vars(module).items()
-        if type(value) in _PLAIN_SETTINGS
-        or (type(value) is tuple and _INT.issuperset(map(type, value)))
+        if name not in _torch.MODULE_INTERNALS
+        and (
+            type(value) in _PLAIN_SETTINGS
+            or (type(value) is tuple and _INT.issuperset(map(type, value)))
+        )
     ]
     return _listed_settings(tuple(plain))
 
@@ -71,9 +74,7 @@ def _arguments(module: nn.Module) -> str:
 @lru_cache(maxsize=1024)  # most modules have a twin
 def _listed_settings(attributes: tuple[tuple[str, Any, type], ...]) -> str:
     return ", ".join(
-        f"{name}={value!r}"
-        for name, value, _ in attributes
-        if name[:1] != "_" and name != "training" and _is_short(value)
+        f"{name}={value!r}" for name, value, _ in attributes if name[:1] != "_" and _is_short(value)
     )
 
 

@@ -92,7 +92,7 @@ def function_of(func: Any) -> Function:
         handling = Handling.REDIRECT
     elif name in _READS and (is_special or name in ("item", "tolist", "numpy")):
         handling = Handling.READ
-    elif isinstance(func, _torch.HigherOrderOperator) and name in _CONTROL:
+    elif name in _CONTROL and isinstance(func, _torch.HigherOrderOperator):
         handling = Handling.CONTROL
     elif is_python and (name in _OPENED or not is_torchs):
         handling = Handling.OPEN

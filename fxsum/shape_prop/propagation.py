@@ -15,6 +15,7 @@ from torch.fx.passes.shape_prop import ShapeProp, TensorMetadata
 from fxsum import _torch
 from fxsum._utils.trees import SEQUENCES, replaced, template_of
 from fxsum.dag.records import TensorInfo
+from fxsum.fake.devices import on_the_cpu
 from fxsum.fake.history import Call, Effect, Output, Step
 from fxsum.fake.layout import QUANTIZED, Layout, dense_strides
 from fxsum.fake.storage import Resident
@@ -44,7 +45,7 @@ def _metadata(layout: Layout) -> TensorMetadata:
         shape, strides, dtype = layout.shape, layout.strides, layout.dtype
         form = torch.contiguous_format if strides == dense_strides(shape) else None
         layout.metadata = TensorMetadata(
-            torch.Size(shape), dtype, False, strides, form, dtype in QUANTIZED, {}
+            layout.size, dtype, False, strides, form, dtype in QUANTIZED, {}
         )
     return layout.metadata
 
@@ -198,7 +199,9 @@ class Propagator(ShapeProp):
         made: list[Fake],
     ) -> Effect:
         """Make the whole call one step of its outputs' trail, just as a look-up of it would."""
-        args, kwargs = self.kernels.described((call.args, call.kwargs))
+        args, kwargs = self.kernels.described(
+            on_the_cpu(call.function.name, call.args, call.kwargs)
+        )
         described = Call(call.function.name, call.function.callable, args, kwargs, ())
         held = [contents for _, contents in before]
         storages = [operand.fx_storage for operand in call.tensors]

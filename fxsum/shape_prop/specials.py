@@ -125,9 +125,10 @@ def _lift(kernels: Kernels, op: OpOverload, tensor: Tensor) -> Fake:
     """Take in a tensor that `torch.tensor` or `torch.from_numpy` has just made."""
     if isinstance(tensor, Fake):
         return tensor
-    kernels.is_repeatable = False
     with _torch.no_modes():
         fake = kernels.converter.make(tensor, kernels.timeline, cast=False)
+    # An empty one, with which each layer of a cache starts, is no more than its layout.
+    kernels.is_repeatable &= not fake.fx_layout.numel and fake.fx_layout.stored is None
     fake.fx_storage.born = fake.fx_storage.writer = kernels.node
     kernels.ran.append(Call("aten::lift_fresh", op, (), {}, (fake.fx_layout,)))
     return fake

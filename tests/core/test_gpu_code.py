@@ -135,3 +135,21 @@ def test_packed_sequences_attend_within_themselves():
 
     report = fxsum.analyze(step, (10, 4, 8), torch.tensor([0, 3, 10]), torch.tensor([0, 5, 10]))
     assert (report.macs, report.exact) == (4 * 16 * (9 + 49 + 25 + 25), True)
+
+
+@pytest.mark.parametrize(
+    "three_ones",
+    [
+        lambda: torch.ones(3, device="cuda"),
+        lambda: torch.ones(3).to("cuda", torch.float64),
+        lambda: torch.ones(3).type("torch.cuda.DoubleTensor"),
+        lambda: torch.cat([torch.tensor([], device="cuda"), torch.ones(3)]),
+    ],
+)
+def test_values_that_were_made_on_a_gpu_are_known(three_ones):
+    def cut_twice(x):
+        return [x[:, : int(three_ones().sum())] for _ in range(2)]
+
+    report = fxsum.analyze(cut_twice, (2, 8))
+    assert report.exact
+    assert [output.shape for output in report.outputs] == [(2, 3), (2, 3)]

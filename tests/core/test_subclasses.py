@@ -201,3 +201,22 @@ def test_a_subclass_that_hands_its_attributes_on():
     model = Fn(lambda self, x: (y := self.layer(x))[:, : y.width], layer=nn.Linear(8, 4))
     report = fxsum.analyze(model, x)
     assert (report.outputs[0].shape, report.macs, report.exact) == ((3, 2), 96, True)
+
+
+def test_a_subclass_keeps_its_own_answers():
+    class Batch(torch.Tensor):
+        def dim(self):
+            return len(self.shape) - 1
+
+    report = fxsum.analyze(lambda x: torch.zeros(x.dim()), torch.ones(2, 4, 6).as_subclass(Batch))
+    assert report.outputs[0].shape == (2,)
+
+
+def test_a_layer_that_forward_casts_says_its_new_dtype():
+    def forward(self, x):
+        self.layer.half()
+        return self.layer(x.to(self.layer.weight.dtype))
+
+    model = Fn(forward, layer=nn.Linear(8, 8))
+    assert fxsum.analyze(model, (2, 8)).outputs[0].dtype is torch.float16
+    assert model.layer.weight.dtype is torch.float32
