@@ -87,6 +87,9 @@ class Fake(Tensor):
         view.__class__ = fake_class(cls)
         return view
 
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 

@@ -91,6 +91,9 @@ def reshape(fake: Fake, layout: Layout) -> None:
 
 def take_over(tensor: Fake, source: Fake) -> None:
     """Make `tensor` another name for `source`, as `set_` and assigning to `.data` do."""
+    if tensor.fx_layout.dtype is not source.fx_layout.dtype:  # as `module.half()` does
+        with _torch.no_modes():
+            tensor.data = source
     tensor.fx_storage = source.fx_storage
     tensor.fx_node, tensor.fx_source = source.fx_node, source.fx_source
     reshape(tensor, source.fx_layout)

@@ -220,3 +220,23 @@ def test_a_layer_that_forward_casts_says_its_new_dtype():
     model = Fn(forward, layer=nn.Linear(8, 8))
     assert fxsum.analyze(model, (2, 8)).outputs[0].dtype is torch.float16
     assert model.layer.weight.dtype is torch.float32
+
+
+def test_a_weight_that_forward_casts_twice_has_the_real_dtype_and_size():
+    def forward(self, x):
+        self.layer.half()
+        return self.layer.weight.float(), x[:, : self.layer.weight.element_size()]
+
+    model = Fn(forward, layer=nn.Linear(8, 8))
+    outputs = fxsum.analyze(model, (2, 8)).outputs
+    real = model(torch.ones(2, 8))
+    assert [(each.shape, each.dtype) for each in outputs] == [
+        (each.shape, each.dtype) for each in real
+    ]
+
+
+def test_a_shallow_copy_of_a_tensor_shares_its_memory():
+    copied = fxsum.analyze(lambda x: copy.copy(x) @ x.T, (2, 8))
+    plain = fxsum.analyze(lambda x: x @ x.T, (2, 8))
+    assert copied.macs == 2 * 8 * 2
+    assert copied.activation_bytes == plain.activation_bytes
