@@ -74,7 +74,7 @@ class Converter:
         self.has_wrappers = False
         self.adopted_trainable = False  # forward reached a real tensor that requires a gradient
         self._resident: dict[int, tuple[Tensor, Fake]] = {}
-        self._views: dict[tuple[Any, ...], Storage] = {}
+        self._views: dict[tuple[Any, ...], Fake] = {}  # the first over the same elements
         self._packed: dict[int, Packed] = {}
 
     def cast(self, dtype: torch.dtype) -> torch.dtype:
@@ -115,15 +115,14 @@ class Converter:
         layout = self._layout(tensor, dtype, is_wrapped)
         is_dense = is_plain or (not is_wrapped and layout.stored is None)
         key = self._view_key(tensor, layout) if is_dense and timeline is None else None
-        storage = self._views.get(key) if key else None
-        if storage is None:
+        if key in self._views:
+            storage = self._views[key].fx_storage
+        else:
             has_values = not (tensor.is_meta or is_wrapped or (is_dense and is_stale(tensor)))
             source = _source_of(tensor, layout, is_dense) if has_values else Source(layout, None)
             storage = Storage(
                 layout.span if is_dense else stored_bytes(tensor), (source, 0), timeline
             )
-            if key:
-                self._views[key] = storage
             if is_dense:
                 identity, offset, *_ = key or self._view_key(tensor, layout) or (0, 0)
                 storage.start = identity, offset * dtype.itemsize
@@ -132,6 +131,8 @@ class Converter:
         ):
             kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
         fake = make_fake(layout, storage, fake_class(kind), tensor.requires_grad)
+        if key:
+            self._views.setdefault(key, fake)
         if is_wrapped and not isinstance(tensor, Fake):
             fake.fx_wrapper, self.has_wrappers = tensor, True
         if vars(tensor):

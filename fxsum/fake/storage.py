@@ -35,7 +35,7 @@ class Resident:
 
 
 class Storage:
-    """Shared by a tensor and its views. It is either on a timeline, or else `resident`."""
+    """Shared by a tensor and its views. Its bytes count on a timeline, or else as `resident`."""
 
     # `__del__` is a slot that holds a builtin: Python code there would swallow a Ctrl-C.
     __slots__ = (
@@ -75,6 +75,20 @@ class Storage:
         self.__del__()
         self.__del__, self.timeline, self.resident = int, None, Resident(self.nbytes)
         self.block = self.born = self.writer = -1
+
+    def hand_over(self, successor: Storage) -> None:
+        """Let new memory be this weight. The old is on the timeline while anything still has it."""
+        timeline = successor.timeline
+        if self.resident is None or self.timeline is not None or timeline is None:
+            return
+        counted = min(successor.nbytes, self.resident.nbytes)  # as the weight, from now on
+        timeline.append((successor.block, -counted))
+        successor.__del__ = partial(timeline.append, (successor.block, counted - successor.nbytes))
+        successor.timeline, successor.resident = None, self.resident
+        self.__del__()
+        self.timeline, self.block = timeline, len(timeline)
+        timeline.append((self.block, self.nbytes))
+        self.__del__ = partial(timeline.append, (self.block, -self.nbytes))
 
     def address(self) -> Address:
         self.start = self.start or (-next(_storage_numbers), 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from math import ceil
 from operator import attrgetter
 from typing import NamedTuple
@@ -95,7 +95,7 @@ def step_memory(
     """Work out one device's bytes in a training step, and their profile over time."""
     param_bytes, buffer_bytes = resident_bytes(trace)
     splits = settings["devices"] if settings["sharding"] == "zero2" else 1
-    gradients = step.gradients.values()
+    gradients = list(chain.from_iterable(step.gradients.values()))
     kept = [share_of(gradient.nbytes, gradient.shape, splits) for gradient in gradients]
     shed = {
         gradient.block: gradient.nbytes - share

@@ -12,7 +12,7 @@ from fxsum._utils.trees import filled
 from fxsum.fake.history import Effect, Output, Step
 from fxsum.fake.layout import Layout
 from fxsum.fake.storage import Storage, Timeline
-from fxsum.fake.tensor import Fake, make_fake
+from fxsum.fake.tensor import Fake, FakeParameter, make_fake
 
 
 def outputs_of(
@@ -94,6 +94,9 @@ def take_over(tensor: Fake, source: Fake) -> None:
     if tensor.fx_layout.dtype is not source.fx_layout.dtype:  # as `module.half()` does
         with _torch.no_modes():
             tensor.data = source
+    is_whole = source.fx_layout.info.nbytes == source.fx_storage.nbytes
+    if is_whole and isinstance(tensor, FakeParameter):
+        tensor.fx_storage.hand_over(source.fx_storage)
     tensor.fx_storage = source.fx_storage
     tensor.fx_node, tensor.fx_source = source.fx_node, source.fx_source
     reshape(tensor, source.fx_layout)

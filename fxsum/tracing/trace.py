@@ -75,7 +75,7 @@ class Step(NamedTuple):
     """What a training step has besides its forward pass."""
 
     loss: str  # in words
-    gradients: Mapping[Resident | None, Gradient]  # by their weights
+    gradients: Mapping[Resident | None, Sequence[Gradient]]  # by their weights
     gradient_blocks: frozenset[int]  # of the timeline, as the next two
     recomputed_blocks: frozenset[int]
     state_blocks: frozenset[int]

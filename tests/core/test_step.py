@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import vector_to_parameters
 
 import fxsum
-from tests.reference import Fn, LiveStorage, real_grad_bytes, real_step_peak, snapshot
+from tests.reference import Fn, LiveStorage, real_grad_bytes, real_peak, real_step_peak, snapshot
 
 MiB = 2**20
 
@@ -53,6 +54,45 @@ def test_the_parts_of_the_peak(optimizer, rows, micro_batches):
     tracker = real_step_peak(model, lambda m: m(x).mean(), real, x, micro_batches=micro_batches)
     assert step.peak.total == step.peak_bytes == pytest.approx(tracker.high[0], rel=0.005)
     assert_parts_are_real(step.peak, tracker)
+
+
+class MaxNorm(nn.Linear):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 1.0)
+        return super().forward(x)
+
+
+class Binary(nn.Linear):
+    def forward(self, x):
+        whole, self.weight.data = self.weight.data, self.weight.data.sign()
+        wide = super().forward(x).repeat(1, 8)  # the peak, with both weights alive
+        self.weight.data = whole
+        return wide[:, : self.out_features].clone()
+
+
+@pytest.mark.parametrize("layer", [MaxNorm, Binary])
+def test_weights_that_forward_points_at_new_memory(layer):
+    model, x = nn.Sequential(layer(64, 256), layer(256, 128), layer(128, 64)), torch.rand(32, 64)
+    assert fxsum.analyze(model, x).peak_bytes == real_peak(model, x)
+    report = fxsum.analyze(model, x, mode="train", optimizer="adamw", loss=torch.mean)
+    real = OPTIMIZERS["adamw"](list(model.parameters()))
+    tracker = real_step_peak(model, lambda m: m(x).mean(), real, x)
+    assert report.training.peak_bytes == pytest.approx(tracker.high[0], rel=0.005)
+    assert report.training.grad_bytes == sum(weight.nbytes for weight in model.parameters())
+    assert not report.notes
+
+
+def test_parameters_over_one_memory_each_have_a_gradient():
+    def forward(self, x):
+        vector_to_parameters(self.first.weight.detach().repeat(2, 1).flatten(), self.parameters())
+        return self.second(self.first(x))
+
+    layers = {name: nn.Linear(8, 8, bias=False) for name in ("first", "second")}
+    sliced, shared = Fn(forward, **layers), nn.Sequential(*copy.deepcopy(layers).values())
+    shared[1].weight.data = shared[0].weight.data
+    for model in sliced, shared:
+        report = fxsum.analyze(model, (2, 8), mode="train")
+        assert (report.training.grad_bytes, report.notes) == (2 * 8 * 8 * 4, ())
 
 
 def test_the_text_lists_parts_that_add_up(capsys):

@@ -45,7 +45,7 @@ class TrainingStep:
         self.loss = ""  # in words
         self.own_backward_ended: int | None = None  # before this operation, if there was one
         self.parameters: Sequence[Fake] = ()  # the model's
-        self.gradients: dict[Resident | None, Gradient] = {}
+        self.gradients: dict[Resident | None, list[Gradient]] = {}
         self._recorder, self._updates, self._options = recorder, updates, options
         self._changes = changes
         self._gradient_blocks: set[int] = set()
@@ -64,18 +64,24 @@ class TrainingStep:
             if fsdp := self._changes.fsdp:
                 self._recorder.with_modes(fsdp.end_backward)
                 for resident, nbytes in fsdp.gradient_bytes.items():
-                    self.gradients[resident] = Gradient((), nbytes, -1)
+                    self.gradients[resident] = [Gradient((), nbytes, -1)]
         finally:
             self.log.end()
+        # A parameter that `forward` has pointed elsewhere is known by its first memory.
+        first = {id(fake): was for was, fake in self._recorder.converter.parameters.items()}
+        found: dict[Resident | None, list[Gradient]] = {}  # two parameters may share their memory
         for parameter in self._trainable():
             if (gradient := self._changes.buffers.gradient_of(parameter)) is not None:
                 storages = _storages(gradient)
                 nbytes = sum(storage.nbytes for storage in storages)
                 if gradient.fx_storage.parts:  # the indices may be a view of a larger input
                     nbytes = sum(part.fx_layout.info.nbytes for part in gradient.fx_storage.parts)
-                found = Gradient(gradient.fx_layout.shape, nbytes, storages[-1].block)
-                self.gradients[parameter.fx_storage.resident] = found
+                memory = first.get(id(parameter), parameter.fx_storage.resident)
+                found.setdefault(memory, []).append(
+                    Gradient(gradient.fx_layout.shape, nbytes, storages[-1].block)
+                )
                 self._gradient_blocks.update(storage.block for storage in storages)
+        self.gradients |= found
 
     def _trainable(self) -> list[Fake]:
         """List the weights that need a gradient, whether or not a module lists them."""
