@@ -6,6 +6,7 @@ from math import ceil, gcd, log2, prod
 
 from fxsum.costs.registry import Cost, cost, each_output
 from fxsum.fake.history import Call
+from fxsum.shape_prop.shapes import broadcast
 
 _FOR_EACH = """
     abs add addcdiv addcmul clamp_max clamp_min div exp lerp log max maximum minimum mul neg norm
@@ -63,13 +64,19 @@ def reduction(call: Call) -> Cost:
 
 
 @cost("reduction", "max min aminmax var std var_mean std_mean norm linalg_vector_norm logsumexp")
-@cost("reduction", "logcumsumexp dist renorm linalg__powsum")
+@cost("reduction", "logcumsumexp renorm linalg__powsum")
 def wider_reduction(call: Call) -> Cost:
     """One operation for each input element, or each output element if there are more.
 
     The output is larger when `max` or `min` broadcasts two tensors.
     """
     return Cost(flops=max(call.args[0].numel, call.output.numel))
+
+
+@cost("reduction", "dist")
+def distance(call: Call) -> Cost:
+    """Three operations for each coordinate of the two tensors, once they are broadcast."""
+    return Cost(flops=3 * prod(broadcast(call.args[0].shape, call.args[1].shape)))
 
 
 @cost("reduction", "sort topk _unique _unique2 unique_dim")

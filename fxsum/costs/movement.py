@@ -1,9 +1,14 @@
-"""Operators that only make, copy or pick data, and so cost no FLOPs."""
+"""Operators that only make, copy or pick data, and so cost no FLOPs unless they add it in."""
 
 from __future__ import annotations
 
+from math import prod
+
+import torch
+
 from fxsum.costs.registry import FREE, Cost, cost
 from fxsum.fake.history import Call
+from fxsum.shape_prop.shapes import broadcast
 
 _PADDING = " ".join(
     f"{kind}_pad{rank}d{way}"
@@ -24,8 +29,8 @@ _NEAREST = " ".join(
     "movement",
     """
     clone copy _to_copy cat stack repeat repeat_interleave roll flip rot90 constant_pad_nd index
-    _unsafe_index index_select index_put _index_put_impl _unsafe_index_put index_copy index_fill
-    gather scatter take put masked_select masked_scatter masked_scatter_backward tril triu im2col
+    _unsafe_index index_select index_copy index_fill
+    gather take put masked_select masked_scatter masked_scatter_backward tril triu im2col
     pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle diag_embed block_diag
     select_scatter slice_scatter diagonal_scatter as_strided_scatter select_backward slice_backward
     diagonal_backward max_unpool2d max_unpool3d narrow_copy view_copy permute_copy transpose_copy
@@ -64,3 +69,23 @@ _NEAREST = " ".join(
 )
 def no_arithmetic(call: Call) -> Cost:
     return FREE
+
+
+@cost("movement", "scatter")
+def scattering(call: Call) -> Cost:
+    """With `reduce`, one operation for each element that is added in."""
+    return Cost(flops=call.args[2].numel) if "reduce" in call.kwargs else FREE
+
+
+@cost("movement", "index_put _index_put_impl _unsafe_index_put")
+def indexed_write(call: Call) -> Cost:
+    """With `accumulate`, as in the gradient of indexing, one for each element that is added in."""
+    target, indices, values = call.args[:3]
+    if not call.argument("accumulate"):
+        return FREE
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return Cost(flops=values.numel)  # how many a mask picks is not known here
+    places = prod(broadcast(*(index.shape for index in given.values())))
+    whole = (size for dim, size in enumerate(target.shape) if dim not in given)
+    return Cost(flops=places * prod(whole))

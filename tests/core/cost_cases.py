@@ -206,6 +206,19 @@ NO_PRODUCTS = {
     "scatter add": Case(
         lambda x, index, rows: x.scatter_add(0, index, rows), [(N, K), indices(M, B), (C, K)],
         other=M * B),
+    "scatter that adds": Case(
+        lambda x, index: x.scatter(0, index, 2.0, reduce="add"), [(N, K), indices(M, B)],
+        other=M * B),
+    "scatter": Case(lambda x, index: x.scatter(0, index, 2.0), [(N, K), indices(M, B)]),
+    "indexed write that adds": Case(
+        lambda x, rows, columns, value: x.index_put_((rows, columns), value, accumulate=True),
+        [(N, K, C), indices(M, 1), indices(B), (1,)], other=M * B * C),
+    "indexed write that adds under a mask": Case(
+        lambda x, mask, rows: x.index_put((mask,), rows, accumulate=True),
+        [(N, K), torch.arange(N) < M, (M, K)], other=M * K),
+    "indexed write": Case(
+        lambda x, index, rows: x.index_put((index,), rows), [(N, K), indices(M), (M, K)]),
+    "dist": Case(torch.dist, [(M, 1), (1, K)], other=3 * M * K),
     "softmax": Case(nn.Softmax(1), [IMAGE], other=5 * PIXELS),
     "layer norm": Case(nn.LayerNorm(W), [IMAGE], other=5 * PIXELS),
     "rms norm": Case(nn.RMSNorm(W), [IMAGE], other=4 * PIXELS),
