@@ -19,7 +19,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from fxsum._utils.frames import is_torchs
@@ -331,10 +331,18 @@ def gpu_stood_in(undo: Undo) -> None:
     """On a machine with no GPU, give `torch.cuda` streams, events and a device that do nothing."""
     import torch
 
+    names = cuda_names() | {"is_available": lambda: is_told_of_a_gpu(sys._getframe(1))}
+
+    class StoodIn(ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            # Torch may import dynamo meanwhile, whose tables would keep the stand-ins for good.
+            if name in names and not is_torchs(sys._getframe(1)):
+                return names[name]
+            return super().__getattribute__(name)
+
     if not torch.cuda.is_available():
-        for name, stand_in in cuda_names().items():
-            set_attribute(undo, torch.cuda, name, stand_in)
-        set_attribute(undo, torch.cuda, "is_available", lambda: is_told_of_a_gpu(sys._getframe(1)))
+        undo.append(partial(setattr, torch.cuda, "__class__", type(torch.cuda)))
+        torch.cuda.__class__ = StoodIn
 
 
 def gpu_pretended(undo: Undo) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from contextlib import AbstractContextManager, suppress
 from math import prod
 from typing import Any
@@ -22,8 +23,10 @@ from fxsum.fake.operators import run_with_own_draws, traits_of
 # A tensor that may be a table, a mask or a list of rates keeps its values up to this size.
 _LARGEST_KEPT = 2**22
 _ALWAYS_KEPT = 2**14
-# Of the tensors between those sizes that are alive; and of the random ones that are ever drawn.
+# Of the tensors between those sizes that are alive; of the random ones that are ever drawn; and of
+# those that one operator ever makes in one size, as the allocator may not reuse a dropped weight.
 _ALL_KEPT_BYTES = 256 * 2**20
+_SQUARING = ("aten::eye", "aten::diag_embed")
 _META = torch.device("meta")
 # On a storage: the meta one that took its place, and on that, the real one.
 _EMPTIED, _REAL = "fxsum_emptied", "fxsum_real"
@@ -75,11 +78,12 @@ def _swapped_for_meta(tensor: Tensor) -> Tensor:
     return empty  # type: ignore[no-any-return]
 
 
-def _size_bound(leaves: list[Any]) -> float:
+def _size_bound(name: str, leaves: list[Any]) -> float:
     """Bound an operator's output by the product of all its operands' sizes and its numbers."""
     sizes = [leaf.numel() for leaf in leaves if isinstance(leaf, Tensor)]
     numbers = [abs(leaf) for leaf in leaves if type(leaf) in (int, float) and abs(leaf) > 1]
-    return float(prod(min(factor, 1e12) for factor in (*sizes, *numbers)[:24]))
+    bound = float(prod(min(factor, 1e12) for factor in (*sizes, *numbers)[:24]))
+    return bound * bound if name in _SQUARING else bound
 
 
 class _SmallTensorsOnly(_torch.DispatchMode):
@@ -91,6 +95,8 @@ class _SmallTensorsOnly(_torch.DispatchMode):
         self._made: dict[weakref.ref[torch.UntypedStorage], None] = {}
         self._large: dict[weakref.ref[torch.UntypedStorage], int] = {}
         self._drawn_bytes = 0
+        self._made_bytes: Counter[tuple[Any, int]] = Counter()  # by operator and elements
+        self._overused: set[Any] = set()  # operators that have made too much of some size
         self._stale: list[Tensor] = []
         self.has_stale = False
 
@@ -148,19 +154,19 @@ class _SmallTensorsOnly(_torch.DispatchMode):
         ):
             self.pass_over_write(tensors[0])
             return tensors[0]
-        if (
-            not (op.is_view or traits.written or traits.needs_values)
-            and _size_bound(leaves) > limit
-        ):
+        is_new = not (op.is_view or traits.written or traits.needs_values)
+        surely_kept = _ALWAYS_KEPT if op in self._overused else limit
+        if is_new and _size_bound(traits.name, leaves) > surely_kept:
             with suppress(RuntimeError, NotImplementedError):
                 result = self._on_meta(op, args, kwargs)
-                if any(tensor.numel() > limit for tensor in _tensors_in(result)):
-                    return result
+                for size in map(Tensor.numel, _tensors_in(result)):
+                    if size > limit or self._made_bytes[op, size] > _ALL_KEPT_BYTES:
+                        return result
         result = run_with_own_draws(op, args, kwargs)
         for tensor in _tensors_in(result):
             self._drawn_bytes += traits.is_random and tensor.numel() * tensor.itemsize
             if not traits.written and (not op.is_view or traits.name == "aten::lift_fresh"):
-                self._track(tensor)
+                self._track(tensor, op)
         return result
 
     def _on_meta(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -174,12 +180,15 @@ class _SmallTensorsOnly(_torch.DispatchMode):
         args, kwargs = replaced((args, kwargs), Tensor, moved)
         return op(*args, **kwargs | ({"device": _META} if "device" in kwargs else {}))
 
-    def _track(self, tensor: Tensor) -> None:
+    def _track(self, tensor: Tensor, op: Any) -> None:
         if tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
             self._made.setdefault(weakref.ref(storage, self._made.pop))
             if tensor.numel() > _ALWAYS_KEPT:
                 self._large[weakref.ref(storage, self._large.pop)] = storage.nbytes()
+                self._made_bytes[op, tensor.numel()] += storage.nbytes()
+                if self._made_bytes[op, tensor.numel()] > _ALL_KEPT_BYTES:
+                    self._overused.add(op)
 
 
 class _NoAccelerator(_torch.FunctionMode):

@@ -1,5 +1,6 @@
 """`empty_weights` builds without weights, and keeps what `forward` reads."""
 
+import sys
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import fxsum
+from tests.reference import in_a_process
 
 
 class Huge(nn.Module):
@@ -133,3 +135,40 @@ def test_a_value_that_came_from_a_weight_is_never_stale(make):
 def test_a_constructor_that_reads_a_weight_is_told_why_it_cannot(read):
     with pytest.raises(fxsum.FxsumError, match="empty_weights"), fxsum.empty_weights():
         read(nn.Linear(16, 16).weight)
+
+
+def test_the_first_meta_kernel_of_a_process_leaves_torch_compile_sound():
+    """It imports dynamo, which takes note of `torch.cuda`'s functions."""
+    printed = in_a_process("""
+        with fxsum.empty_weights():
+            weight = nn.Parameter(torch.randn(8192, 8192) * 0.02)
+        shifted = lambda x: x + 1 if torch.cuda.is_available() else x - 1
+        result = torch.compile(shifted, backend="eager", fullgraph=True)(torch.zeros(1))
+        print(weight.is_meta, torch.equal(result, shifted(torch.zeros(1))))
+    """)
+    assert printed.split() == ["True", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_many_weights_of_a_tables_size_take_no_memory():
+    """Each is real for a moment. They would take 3 GiB."""
+    printed = in_a_process("""
+        torch.ones(1, device="meta") * 2  # which imports much
+        def mapped():
+            return int(open("/proc/self/statm").read().split()[0]) * 4096
+        torch.set_num_threads(1)
+        before = mapped()
+        with fxsum.empty_weights():
+            weights = nn.ParameterList()
+            for _ in range(200):
+                weights.append(nn.Parameter(torch.ones(1024, 4096) * 0.1))
+            table = torch.ones(1024, 1024).tril()
+        print(mapped() - before < 2**30, table.sum().item() == 1024 * 1025 // 2)
+    """)
+    assert printed.split() == ["True", "True"]
+
+
+@pytest.mark.parametrize("square", [torch.eye, lambda side: torch.ones(side).diag()])
+def test_a_large_matrix_from_a_short_side_has_no_values(square):
+    with fxsum.empty_weights():
+        assert square(4096).is_meta and not square(1024).is_meta
