@@ -96,7 +96,21 @@ class TraceError(FxsumError):
     def __init__(self, message: str, module: str = "", partial: Any = None, **fields: Any) -> None:
         super().__init__(message, **fields)
         self.module = module
-        self.partial = partial
+        self._partial: Any = partial
+
+    @property
+    def partial(self) -> Any:
+        """The report up to the failure. If it was set to a function, that makes it on first use."""
+        if callable(self._partial):
+            self._partial = self._partial()
+        return self._partial
+
+    @partial.setter
+    def partial(self, report: Any) -> None:
+        self._partial = report
+
+    def __reduce__(self) -> Any:
+        return type(self), self.args, vars(self) | {"_partial": self.partial}
 
 
 def message_of(error: BaseException) -> str:

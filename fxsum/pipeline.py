@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from torch import fx
 
 from fxsum import _torch
 from fxsum._utils.isolation import isolated
-from fxsum._utils.limits import too_deep
+from fxsum._utils.limits import LimitReached, too_deep
 from fxsum._utils.signatures import signature_of
 from fxsum.assembly.generation import with_generation
 from fxsum.assembly.nodes import assemble
@@ -52,9 +54,15 @@ def annotated_trace(
         if getattr(trace.failure.error, "option", None) in OPTIONS:
             raise trace.failure.error  # the option is at fault, and not the model
         error = trace_error(entry, trace, hint_for(entry, arguments, conditions, trace.failure))
-        error.partial = Report(assemble(trace, settings_of(options)))
+        report = partial(_partial_report, trace, options)
+        # That of an endless loop would double the memory, and is seldom read.
+        error.partial = report if isinstance(trace.failure.error, LimitReached) else report()
         raise error
     return trace
+
+
+def _partial_report(trace: Trace, options: AnalysisOptions) -> Report:
+    return Report(assemble(trace, settings_of(options)))
 
 
 def _measured(

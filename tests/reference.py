@@ -229,6 +229,12 @@ def small_llama(**config):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | config))
 
 
+def peak_mib():
+    """This process's peak memory, on Linux. `ru_maxrss` would start at its parent's."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) // 1024
+
+
 def in_a_process(code, seconds=240):
     """What a program prints, for one that may kill or hang the process that runs it."""
     program = "import torch, fxsum\nfrom torch import nn\n" + textwrap.dedent(code)

@@ -1,6 +1,8 @@
 """Input past a limit is refused, and input at it works."""
 
 import json
+import pickle
+import sys
 
 import pytest
 import torch
@@ -11,11 +13,12 @@ from fxsum._utils import limits
 from tests.reference import Fn, in_a_process
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_an_endless_loop_meets_the_limit_before_memory_runs_out():
-    """At a tenth of the limit, it takes under a tenth of 3.5 GiB."""
+    """At a tenth of the limit, it takes under a tenth of 3 GiB."""
     printed = in_a_process("""
-        import resource
         from fxsum._utils import limits
+        from tests.reference import peak_mib
 
         def for_ever(x):
             while True:
@@ -23,15 +26,15 @@ def test_an_endless_loop_meets_the_limit_before_memory_runs_out():
 
         limits.OPERATIONS //= 10
         fxsum.analyze(torch.relu, (8, 8))
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak_mib()
         try:
             fxsum.analyze(for_ever, (8, 8))
         except fxsum.TraceError as error:
             print("limit" in str(error))
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        print(peak_mib() - before)
     """)
-    names_the_limit, kibibytes = printed.split()
-    assert names_the_limit == "True" and int(kibibytes) < 0.35 * 2**20
+    names_the_limit, mib = printed.split()
+    assert names_the_limit == "True" and int(mib) < 0.3 * 1024
 
 
 def for_ever(step):
@@ -52,6 +55,14 @@ def test_loops_that_add_few_operations(step, monkeypatch):
     monkeypatch.setattr(limits, "OTHER_CALLS", 1000)
     with pytest.raises(fxsum.TraceError, match="limit of 1,000"):
         fxsum.analyze(for_ever(step), (500,))
+
+
+def test_an_endless_loop_has_its_partial_report(monkeypatch):
+    monkeypatch.setattr(limits, "OPERATIONS", 100)
+    with pytest.raises(fxsum.TraceError) as caught:
+        fxsum.analyze(for_ever(lambda self, x: x @ x), (2, 2))
+    for error in pickle.loads(pickle.dumps(caught.value)), caught.value:
+        assert (error.partial.macs, str(error)) == (100 * 8, str(caught.value))
 
 
 @pytest.mark.parametrize("split", [torch.unbind, lambda x: x.split(2), list])

@@ -108,21 +108,22 @@ def test_stock_shape_prop_agrees(name):
 
 
 MEMORY_PROBE = """
-import resource, torch, fxsum
+import torch, fxsum
 from tests import zoo
+from tests.reference import peak_mib
 built = [zoo.build("llama3_70b"), zoo.build("deepseek_v3")]
 built.append((torch.nn.Conv2d(3, 1024, 1), (fxsum.Spec((1, 3, 32768, 32768)),), {}))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak_mib()
 for model, args, kwargs in built:
     report = fxsum.analyze(model, args=args, kwargs=kwargs)
     str(report)
-print(report.activation_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(report.activation_bytes, peak_mib() - before)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB on Linux only")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_huge_models_take_little_memory():
     printed = subprocess.check_output([sys.executable, "-c", MEMORY_PROBE], cwd=ROOT, text=True)
-    output_bytes, added_kib = map(int, printed.split())
+    output_bytes, added_mib = map(int, printed.split())
     assert output_bytes == 4 * 2**40
-    assert added_kib < 300 * 1024
+    assert added_mib < 300
