@@ -26,9 +26,11 @@ def unwind(undo: Undo) -> None:
         undo.pop()
 
 
-def _drop_locals(interrupt: KeyboardInterrupt) -> None:
+def _drop_locals(error: BaseException) -> None:
     """End the context managers that an interrupt cut off, or they would at some random moment."""
-    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+    if not isinstance(error, KeyboardInterrupt):
+        return
+    for frame, _ in traceback.walk_tb(error.__traceback__):
         with suppress(RuntimeError):  # it is still running
             frame.clear()
             len(frame.f_locals)  # which refreshes the snapshot that a profiler or debugger took
@@ -47,7 +49,8 @@ def run_with(changes: Iterable[Change], work: Callable[[], _R]) -> _R:
             raise
         finally:
             unwind(undo)
-    except BaseException:
+    except BaseException as error:
+        _drop_locals(error)
         unwind(undo)  # it may have arrived during the first try
         raise
 
@@ -79,7 +82,8 @@ def applied(*changes: Change) -> Iterator[None]:
             raise
         finally:
             unwind(undo)
-    except BaseException:
+    except BaseException as error:
+        _drop_locals(error)
         unwind(undo)
         raise
 

@@ -106,7 +106,8 @@ def test_interrupts_inside_empty_weights():
 
     work()
     before, total = process_state(), run_until(0, work)
-    for moment in random.Random(0).sample(range(1, total), 400):
+    edges = [*range(1, 120), *range(total - 120, total)]
+    for moment in [*edges, *random.Random(0).sample(range(1, total), 400)]:
         with suppress(KeyboardInterrupt):
             assert run_until(moment, work) < moment, f"the interrupt at {moment} was swallowed"
         assert process_state() == before, moment
