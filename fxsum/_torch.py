@@ -36,9 +36,8 @@ pack_padded: Callable[..., tuple[Tensor, Tensor]] = torch._pack_padded_sequence
 pad_packed: Callable[..., tuple[Tensor, Tensor]] = torch._pad_packed_sequence
 
 
-def storage_identity(tensor: Tensor) -> int:
-    """Return a number for a tensor's storage. Unlike `data_ptr()`, it works on meta too."""
-    return int(tensor.untyped_storage()._cdata)
+# A number for a tensor's storage. Unlike `data_ptr()`, it works on meta too.
+storage_identity: Callable[[Tensor], int] = _C._storage_address
 
 
 def place_in_file(tensor: Tensor) -> object:
@@ -254,10 +253,10 @@ def operator_name(operator: object) -> str | None:
 
 
 def has_kernel(operator: OpOverload, key: str) -> bool:
-    name = operator.name()
-    return bool(
-        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
-    )
+    try:
+        return bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+    except RuntimeError:  # TorchScript's own operators are not in the dispatcher
+        return False
 
 
 def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -370,21 +369,17 @@ def registration_hooks(what: str) -> dict[Any, Any]:
     return getattr(nn.modules.module, f"_global_{what}_registration_hooks")  # type: ignore[no-any-return]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether a call runs more than `forward`."""
-    return any(_own_hooks(vars(module))) or any(_GLOBAL_HOOKS)
-
-
-_own_hooks = itemgetter(*HOOKS)
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
+own_hooks = itemgetter(*HOOKS)  # from a module's attributes
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def wrapped_module_name(module: nn.Module) -> str | None:
     """Name the child that a wrapper such as DataParallel or torch.compile hands its work to."""
-    if "module" in module._modules and isinstance(module, _PARALLEL):
+    children = module._modules
+    if "module" in children and isinstance(module, _PARALLEL):
         return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
+    return "_orig_mod" if "_orig_mod" in children else None
 
 
 def is_sharding_hook(hook: object) -> bool:
@@ -413,6 +408,10 @@ def spec_of_dtensor(dtensor: Any) -> Any:
     return dtensor._spec
 
 
+def is_fsdp_class(kind: type) -> bool:
+    return hasattr(kind, "_get_fsdp_state")
+
+
 def fsdp_unit(module: nn.Module) -> tuple[tuple[Any, ...], dict[int, Any]] | None:
     """Describe a module that `fully_shard` has wrapped, or return None for any other.
 
@@ -420,7 +419,7 @@ def fsdp_unit(module: nn.Module) -> tuple[tuple[Any, ...], dict[int, Any]] | Non
     for gradients, whether it frees them after forward, and the replicas. Then, by each weight's
     id, its shape and its DTensor spec once it is gathered.
     """
-    if not hasattr(type(module), "_get_fsdp_state"):
+    if not is_fsdp_class(type(module)):
         return None
     state = module._get_fsdp_state()  # type: ignore[operator]
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]

@@ -8,7 +8,7 @@ import sysconfig
 import traceback
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
@@ -63,22 +63,24 @@ def failing_place(error: BaseException, *, in_libraries: bool) -> Place | None:
     return found[-1] if found else None
 
 
-class _Line(NamedTuple):
+class _Line:
     """What one instruction of some code is to a model."""
 
-    place: Place | None  # if it is the user's, a library's or a torch layer's
-    name: str | None  # of its function, if the user or a library wrote it; "" if it tells nothing
-    code: CodeType  # kept, so that its id stays its own
+    __slots__ = ("code", "helped", "is_edge", "name", "place", "source")
 
-
-def _line_of(frame: FrameType) -> _Line:
-    code, name = frame.f_code, frame.f_code.co_name
-    owner = _owner(code.co_filename)
-    is_models = owner != "python" and (owner != "torch" or name == "forward")
-    place = Place(name, code.co_filename, frame.f_lineno) if is_models else None
-    # A decorator's wrapper and a comprehension have no name that tells anything.
-    is_telling = name == "forward" or (name[0] != "<" and code.co_freevars in ((), ("__class__",)))
-    return _Line(place, name * is_telling if owner in ("user", "library") else None, code)
+    def __init__(self, frame: FrameType) -> None:
+        self.code = code = frame.f_code  # kept, so that its id stays its own
+        name, owner = code.co_name, _owner(code.co_filename)
+        is_models = owner != "python" and (owner != "torch" or name == "forward")
+        self.place = Place(name, code.co_filename, frame.f_lineno) if is_models else None
+        self.source = spelt(self.place)
+        # A decorator's wrapper and a comprehension have no name that tells anything.
+        is_plain = name[0] != "<" and code.co_freevars in ((), ("__class__",))
+        is_telling = name == "forward" or is_plain
+        # Its function's, if the user or a library wrote that.
+        self.name = name * is_telling if owner in ("user", "library") else None
+        self.is_edge = name == "with_modes" and not is_models  # of the trace
+        self.helped: dict[str, Place] = {}  # its place, by each helper that has led to it
 
 
 class Places:
@@ -87,23 +89,35 @@ class Places:
     def __init__(self) -> None:
         self._lines: dict[tuple[int, int], _Line] = {}
 
-    def calling(self, frame: FrameType | None, with_helper: bool = True) -> Place | None:
-        """Return the innermost line that is a model's, from `frame` outwards."""
+    def source(self, frame: FrameType | None) -> str:
+        """Spell the innermost line that is a model's, from `frame` outwards."""
         while frame is not None:
-            key = id(frame.f_code), frame.f_lasti
-            place, _, code = self._lines.get(key) or self._lines.setdefault(key, _line_of(frame))
-            if place:
-                is_helped = with_helper and place.function != "forward"
-                return _helped(place, self._helper(frame)) if is_helped else place
-            frame = None if code.co_name == "with_modes" else frame.f_back  # the trace's edge
+            line = self._lines.get((id(frame.f_code), frame.f_lasti)) or self._new(frame)
+            if line.place or line.is_edge:
+                return line.source
+            frame = frame.f_back
+        return ""
+
+    def calling(self, frame: FrameType | None) -> Place | None:
+        """Return the innermost line that is a model's, with the helper that led to it."""
+        while frame is not None:
+            line = self._lines.get((id(frame.f_code), frame.f_lasti)) or self._new(frame)
+            place = line.place
+            if place is not None:
+                if place.function == "forward" or line.name is None:
+                    return place
+                helper = self._helper(line.name, frame.f_back)
+                if helper not in line.helped:
+                    line.helped[helper] = Place(*place[:3], helper)
+                return line.helped[helper]
+            frame = None if line.is_edge else frame.f_back
         return None
 
-    def _helper(self, frame: FrameType | None) -> str:
+    def _helper(self, outer: str, frame: FrameType | None) -> str:
         """Name the outermost function that `forward`, or the traced function, called on the way."""
-        inner = outer = ""
+        inner = ""
         while frame is not None and outer != "forward":
-            key = id(frame.f_code), frame.f_lasti
-            name = (self._lines.get(key) or self._lines.setdefault(key, _line_of(frame))).name
+            name = (self._lines.get((id(frame.f_code), frame.f_lasti)) or self._new(frame)).name
             if name is None:
                 break
             if name:
@@ -111,10 +125,9 @@ class Places:
             frame = frame.f_back
         return inner
 
-
-@lru_cache(maxsize=4096)
-def _helped(place: Place, helper: str) -> Place:
-    return place._replace(helper=helper)
+    def _new(self, frame: FrameType) -> _Line:
+        line = self._lines[id(frame.f_code), frame.f_lasti] = _Line(frame)
+        return line
 
 
 def caller_outside_fxsum() -> FrameType | None:

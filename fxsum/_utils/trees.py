@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -50,6 +50,18 @@ def replaced(value: Any, kind: type | tuple[type, ...], replace: Callable[[Any],
     if own is slice:
         return slice(*replaced((value.start, value.stop, value.step), kind, replace))
     return value
+
+
+def gather(values: Iterable[Any], kind: type, found: list[Any]) -> None:
+    """Append each instance of `kind` in nested arguments to `found`, in the order of `replaced`."""
+    for value in values:
+        own = type(value)
+        if own is kind:
+            found.append(value)
+        elif own is list or own is tuple:
+            gather(value, kind, found)
+        elif own not in ATOMS:
+            replaced(value, kind, found.append)
 
 
 def substituted(value: Any, kind: type, items: Sequence[Any]) -> Any:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import prod
+from operator import attrgetter
+from typing import Any
 
 from fxsum._utils.frames import spelt
 from fxsum.assembly.notes import notes_of
 from fxsum.costs.experts import inactive_params
 from fxsum.costs.kernels import Descriptions
 from fxsum.costs.registry import Prices
-from fxsum.dag.graph import Edge, as_attributes, graph_of
+from fxsum.dag.graph import Attributes, Edge, graph_of
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Kernel, ModuleCall, Node, NodeKind, TensorInfo
 from fxsum.memory.cache import cache_outputs
@@ -22,75 +24,91 @@ from fxsum.options import Settings
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Step, Trace
 
-_FREE = Record("item")
+# Copying it takes a third of the time of spelling all attributes out for each node.
+_BLANK: Node = {
+    "kind": "operation",
+    "name": "",
+    "family": "other",
+    "module": "",
+    "call": None,
+    "inputs": (),
+    "outputs": (),
+    "weights": (),
+    "function": "",
+    "source": "",
+    "is_cache": False,
+    "params": 0,
+    "trainable_params": 0,
+    "param_bytes": 0,
+    "macs": 0,
+    "flops": 0,
+    "activation_bytes": 0,
+    "backward_macs": 0,
+    "backward_flops": 0,
+    "saved_bytes": 0,
+    "live_bytes": 0,
+    "kernels": (),
+    "backward_kernels": (),
+    "moved_bytes": 0,
+    "seconds": 0.0,
+    "bound": "",
+}
 
 
-def _node(
-    kind: NodeKind,
-    name: str,
-    record: Record,
-    outputs: tuple[TensorInfo, ...],
-    inputs: tuple[TensorInfo, ...] = (),
-    is_cache: bool = False,
-) -> Node:
-    return {
-        "kind": kind,
-        "name": name,
-        "family": record.family,
-        "module": record.module,
-        "call": None,
-        "inputs": inputs,
-        "outputs": outputs,
-        "weights": (),
-        "function": record.place.helper if record.place else "",
-        "source": spelt(record.place),
-        "is_cache": is_cache,
-        "params": record.params,
-        "trainable_params": record.trainable_params,
-        "param_bytes": record.param_bytes,
-        "macs": record.macs,
-        "flops": record.flops,
-        "activation_bytes": record.activation_bytes,
-        "backward_macs": record.backward_macs,
-        "backward_flops": record.backward_flops,
-        "saved_bytes": record.saved_bytes,
-        "live_bytes": 0,
-        "kernels": record.kernels,
-        "backward_kernels": record.backward_kernels,
-        "moved_bytes": 0,
-        "seconds": 0.0,
-        "bound": "",
-    }
+def _tensor_node(kind: NodeKind, name: str, tensor: TensorInfo, is_cache: bool = False) -> Node:
+    node = _BLANK.copy()
+    node["kind"], node["name"], node["is_cache"] = kind, name, is_cache
+    node["inputs"], node["outputs"] = (tensor,) if kind == "output" else (), (tensor,)
+    return node
 
 
-def _operation_nodes(trace: Trace, highs: Sequence[int]) -> Iterator[Node]:
-    weights, resident = trace.weights, sum(resident_bytes(trace))
+def _set_parameters(node: Node, record: Record) -> None:
+    node["params"], node["trainable_params"] = record.params, record.trainable_params
+    node["param_bytes"] = record.param_bytes
+
+
+def _operation_nodes(trace: Trace, highs: Sequence[int], resident: int) -> list[Node]:
+    weights = trace.weights
+    nodes: list[Any] = []
     distinct: dict[tuple[str, ...], tuple[str, ...]] = {}  # a loop uses the same ones each time
     for operation, high in zip(trace.operations, highs, strict=True):
-        given = [
-            operand.tensor for operand in operation.operands if operand.resident not in weights
-        ]
-        node = _node("operation", operation.label, operation, operation.outputs, tuple(given))
-        node["call"], node["live_bytes"] = operation.call, resident + high
-        if len(given) < len(operation.operands):
-            used = (
-                weights.get(operand.resident) for operand in operation.operands if operand.resident
-            )
-            names = tuple([weight.name for weight in used if weight and not weight.is_buffer])
+        given, used = [], []
+        for operand in operation.operands:
+            weight = None if operand.resident is None else weights.get(operand.resident)
+            if weight is None:
+                given.append(operand.tensor)
+            elif not weight.is_buffer:
+                used.append(weight.name)
+        node = _BLANK.copy()
+        node["name"], node["family"] = operation.label, operation.family
+        node["module"], node["call"] = operation.module, operation.call
+        node["inputs"], node["outputs"] = tuple(given), operation.outputs
+        node["macs"], node["flops"] = operation.macs, operation.flops
+        node["activation_bytes"], node["live_bytes"] = operation.activation_bytes, resident + high
+        node["kernels"] = operation.kernels
+        if operation.place is not None:
+            node["function"], node["source"] = operation.place.helper, spelt(operation.place)
+        if used:
+            names = tuple(used)
             node["weights"] = distinct.setdefault(names, names)
+            _set_parameters(node, operation)
+        if operation.saved_bytes or operation.backward:
+            node["saved_bytes"] = operation.saved_bytes
+            node["backward_macs"] = operation.backward_macs
+            node["backward_flops"] = operation.backward_flops
+            node["backward_kernels"] = operation.backward_kernels
         if operation.backward_kernels or operation.family == "collective":
             kernels = operation.kernels + operation.backward_kernels
             node["moved_bytes"] = sum(k.moved_bytes for k in kernels if k.family == "collective")
-        yield node
+        nodes.append(Attributes(node))  # now, which spares a long trace a second copy
+    return nodes
 
 
 def _edges(trace: Trace) -> list[Edge]:
     """List an edge for each tensor that an operation or an output takes from another node."""
     edges = []
     taken: dict[object, int] = {}  # by each tensor's node, its latest taker: `x * x` takes one
-    takers = [operation.operands for operation in trace.operations]
-    takers += [[port.operand] for port in trace.outputs]
-    for target, operands in enumerate(takers, len(trace.inputs)):
+    for target, operands in enumerate(trace.takings, len(trace.inputs)):
         for tensor, source, writer, _, _, node in operands:
             if source >= 0 and taken.get(node or source) != target:
                 taken[node or source] = target
@@ -102,14 +120,16 @@ def _edges(trace: Trace) -> list[Edge]:
 
 def _add_parameter_nodes(trace: Trace, nodes: list[Node], edges: list[Edge]) -> None:
     """Add a node for each parameter that no operation of its own module uses."""
-    loose = trace.weight_records
     for resident, weight in trace.weights.items():
-        users = trace.users.get(resident, ())
-        if weight.is_buffer or not loose[resident].counts_its_weight:
-            continue
-        tensor = TensorInfo(weight.shape, weight.dtype, weight.nbytes)
-        edges += [(len(nodes), user, tensor) for user in dict.fromkeys(users)]
-        nodes.append(_node("parameter", weight.name.rpartition(".")[2], loose[resident], (tensor,)))
+        record = None if weight.is_buffer else trace.weight_records[resident]
+        if record is not None and record.counts_its_weight:
+            tensor = TensorInfo(weight.shape, weight.dtype, weight.nbytes)
+            users = dict.fromkeys(trace.users.get(resident, ()))
+            edges += [(len(nodes), user, tensor) for user in users]
+            node = _tensor_node("parameter", weight.name.rpartition(".")[2], tensor)
+            node["module"] = record.module
+            _set_parameters(node, record)
+            nodes.append(node)
 
 
 def _calls_with_implied(trace: Trace, nodes: list[Node]) -> list[ModuleCall]:
@@ -142,7 +162,7 @@ def _calls_with_implied(trace: Trace, nodes: list[Node]) -> list[ModuleCall]:
 
 def _tokens(trace: Trace, is_decoding: bool) -> int | None:
     """Count the tokens: the size of the first integer input, in a model that has embeddings."""
-    if not any(operation.family == "embedding" for operation in trace.operations):
+    if "embedding" not in map(attrgetter("family"), trace.operations):
         return None
     candidates = [
         port
@@ -167,14 +187,14 @@ def _update(step: Step) -> tuple[tuple[Kernel, int], ...]:
 def assemble(trace: Trace, settings: Settings) -> Measurements:
     """Measure a trace that `costs.annotation` has been over. The trace stays as it is."""
     settings = {**settings, **trace.settings}
-    is_cache, forward_highs = cache_outputs(trace), highs(trace)
+    is_cache, forward_highs, resident = cache_outputs(trace), highs(trace), resident_bytes(trace)
     nodes = [
-        _node("input", path, _FREE, (operand.tensor,), (), is_cache_path(path.partition(".")[0]))
+        _tensor_node("input", path, operand.tensor, is_cache_path(path.partition(".")[0]))
         for path, operand, _, _ in trace.inputs
     ]
-    nodes += map(as_attributes, _operation_nodes(trace, forward_highs))
+    nodes += _operation_nodes(trace, forward_highs, sum(resident))
     for (path, operand, _, _), flag in zip(trace.outputs, is_cache, strict=True):
-        nodes.append(_node("output", path, _FREE, (operand.tensor,), (operand.tensor,), flag))
+        nodes.append(_tensor_node("output", path, operand.tensor, flag))
     edges = _edges(trace)
     _add_parameter_nodes(trace, nodes, edges)
     calls = _calls_with_implied(trace, nodes)
@@ -189,7 +209,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         notes=tuple(notes_of(trace)),
         inactive_params=inactive_params(trace),
         tokens=_tokens(trace, bool(settings["context"])),
-        peak=forward_peak(trace, forward_highs, is_cache) if trace.calls else None,
+        peak=forward_peak(trace, forward_highs, is_cache, resident) if trace.calls else None,
         step=training,
         profile=profile,
         update=_update(trace.step) if trace.step else (),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from fxsum.costs.composites import price_of
 from fxsum.costs.kernels import Descriptions, Packing
@@ -14,16 +15,25 @@ from fxsum.tracing.trace import Trace
 
 def annotate(trace: Trace, prices: Prices) -> None:
     """Set each record's module, costs and parameters. A second call gives the same records."""
-    for record in trace.records:
+    for record in trace.weight_records.values():
         record.params = record.trainable_params = record.param_bytes = 0
-    descriptions, packings = Descriptions(prices), _packings(trace)
+    descriptions, packings, calls = Descriptions(prices), _packings(trace), trace.calls
+    known: dict[object, tuple[Any, ...]] = {}  # most operations have a twin
     for operation in trace.operations:
+        operation.params = operation.trainable_params = operation.param_bytes = 0
+        operation.module = calls[operation.call].module
         packing = packings.get(operation.number)
-        operation.kernels = descriptions.of_all(operation.operators, packing)
-        operation.module = trace.calls[operation.call].module
-        operation.family, operation.macs, operation.flops, operation.uncounted = price_of(
-            operation, prices
-        )
+        key = operation.operators, operation.function, packing
+        if (found := known.get(key)) is None:
+            kernels = descriptions.of_all(operation.operators, packing)
+            found = known[key] = kernels, *price_of(operation, prices)
+        (
+            operation.kernels,
+            operation.family,
+            operation.macs,
+            operation.flops,
+            operation.uncounted,
+        ) = found
         if operation.backward:
             operators = tuple(call for step in operation.backward for call in step.operators)
             operation.backward_kernels = descriptions.of_all(operators, packing)
@@ -67,9 +77,9 @@ def _is_within(name: str, ancestor: str) -> bool:
 
 def _own_user(trace: Trace, weight: Weight, users: Iterable[int]) -> Record | None:
     """Return the first operation of a weight's own module that uses it, a view only if need be."""
-    view = None
+    view, operations, first = None, trace.operations, len(trace.inputs)
     for number in users:
-        operation = trace.operation(number)
+        operation = operations[number - first] if number - first < len(operations) else None
         if operation is not None and operation.module == weight.module:
             if operation.family != "view":
                 return operation

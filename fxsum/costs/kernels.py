@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from fxsum import _torch
-from fxsum._utils.trees import replaced
+from fxsum._utils.trees import gather
 from fxsum.costs.collectives import collective_kernel
 from fxsum.costs.registry import Price, Prices
 from fxsum.dag.records import Kernel, KernelLayout
@@ -26,13 +26,17 @@ def _bytes(tensor: Layout) -> int:
     """Count a tensor's distinct elements, which for an expanded one are fewer than it shows."""
     if tensor.stored is not None:
         return tensor.stored * tensor.dtype.itemsize
+    if tensor.is_contiguous:
+        return tensor.info.nbytes
     return min(tensor.info.nbytes, tensor.span - tensor.offset * tensor.dtype.itemsize)
 
 
 def _layout(tensors: list[Layout]) -> KernelLayout:
     """Tell whether they can be walked as one flat array, or at least along the same dimension."""
-    walks, fastest = set(), set()
     large = [tensor for tensor in tensors if tensor.numel > 1]
+    if all(tensor.is_contiguous for tensor in large):
+        return "strided" if len({tensor.shape for tensor in large}) > 1 else "flat"
+    walks, fastest = set(), set()
     for tensor in large:
         steps = [(step, dim) for dim, step in enumerate(tensor.strides) if tensor.shape[dim] > 1]
         has_gaps = tensor.span - tensor.offset * tensor.dtype.itemsize != tensor.info.nbytes
@@ -184,7 +188,7 @@ def _described(call: Call, price: Price, packing: Packing) -> Iterator[Kernel]:
         yield collective_kernel(call)
         return
     operands: list[Any] = []
-    replaced((call.args, call.kwargs), Layout, operands.append)
+    gather((*call.args, *call.kwargs.values()), Layout, operands)
     kernel = _plain(call, price, operands)
     if call.name in ("aten::convolution", "aten::convolution_backward") and kernel.macs:
         yield from _convolution(kernel, call)

@@ -23,15 +23,14 @@ class Cost:
 
     def __init__(self, *, macs: int = 0, flops: int | None = None) -> None:
         try:
-            counts = [
-                operator.index(count) for count in (macs, 2 * macs if flops is None else flops)
-            ]
+            products = operator.index(macs)
+            work = 2 * products if flops is None else operator.index(flops)
         except TypeError:
-            counts = [-1]
-        if min(counts) < 0:
+            products = work = -1
+        if products < 0 or work < 0:
             raise FxsumError(f"Cost takes whole numbers of 0 or more, not {macs=}, {flops=}.")
-        object.__setattr__(self, "macs", counts[0])
-        object.__setattr__(self, "flops", counts[1])
+        object.__setattr__(self, "macs", products)
+        object.__setattr__(self, "flops", work)
 
 
 Rule = Callable[[Call], Cost]
@@ -138,13 +137,15 @@ class Prices:
         return price
 
     def of_all(self, calls: tuple[Call, ...]) -> Price:
+        if len(calls) == 1:
+            return self.of_operator(calls[0])
         price = self._known.get(calls)
         if price is None:
             prices = [self.of_operator(call) for call in calls]
             price = self._known[calls] = Price(
-                min((price.family for price in prices), key=_PROMINENCE.index, default="view"),
-                sum(price.macs for price in prices),
-                sum(price.flops for price in prices),
-                tuple(name for price in prices for name in price.uncounted),
+                min([price.family for price in prices], key=_PROMINENCE.index, default="view"),
+                sum([price.macs for price in prices]),
+                sum([price.flops for price in prices]),
+                tuple([name for price in prices for name in price.uncounted]),
             )
         return price

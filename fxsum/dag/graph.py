@@ -32,33 +32,27 @@ class Attributes(dict[str, Any]):
     update = _counted(dict.update)
 
 
-def as_attributes(node: Node) -> Node:
-    """Return a node as a graph holds it. Converting early spares a long trace a second copy."""
-    return node if type(node) is Attributes else Attributes(node)  # type: ignore[return-value]
-
-
 def graph_of(nodes: Sequence[Node], edges: Iterable[Edge]) -> Graph:
     """Make the graph. Several edges between two nodes become one with all their tensors."""
     import networkx as nx  # here, so that `fxsum --help` does not wait for it
 
-    targets: dict[int, dict[int, Any]] = {number: {} for number in range(len(nodes))}
-    sources: dict[int, dict[int, Any]] = {number: {} for number in targets}
+    targets: list[dict[int, Any]] = [{} for _ in nodes]
+    sources: list[dict[int, Any]] = [{} for _ in nodes]
     more: dict[tuple[int, int], list[TensorInfo]] = {}
     for source, target, tensor in edges:
         if target in targets[source]:
             more.setdefault((source, target), []).append(tensor)
         else:
-            targets[source][target] = sources[target][source] = {
-                "tensor": tensor,
-                "tensors": (tensor,),
-            }
+            edge = {"tensor": tensor, "tensors": (tensor,)}
+            targets[source][target] = sources[target][source] = edge
     for (source, target), tensors in more.items():
         targets[source][target]["tensors"] += tuple(tensors)
     # These three tables are networkx's documented structure. Its methods take three times as long.
     graph: Any = nx.DiGraph(size=len(nodes))
-    graph._node.update(enumerate(map(as_attributes, nodes)))
-    graph._succ.update(targets)
-    graph._pred.update(sources)
+    numbers = list(range(len(nodes)))
+    held = [node if type(node) is Attributes else Attributes(node) for node in nodes]
+    for table, rows in (graph._node, held), (graph._succ, targets), (graph._pred, sources):
+        table.update(zip(numbers, rows, strict=True))
     return graph  # type: ignore[no-any-return]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -102,8 +101,18 @@ class Measurements:
         return [node for node in self.nodes if node["kind"] == "output"]
 
     @cached_property
+    def figures(self) -> list[tuple[Any, ...]]:
+        """Each node's values of `SUMMED`."""
+        return list(map(_summed_values, self._attributes))
+
+    @cached_property
+    def columns(self) -> list[tuple[Any, ...]]:
+        """For each of `SUMMED`, its values over the nodes."""
+        return list(zip(*self.figures, strict=True)) or [()] * len(SUMMED)
+
+    @cached_property
     def totals(self) -> Totals:
-        return total_of(self._attributes)
+        return Totals(*map(sum, self.columns))
 
     @cached_property
     def module_totals(self) -> dict[str, Totals]:
@@ -157,7 +166,7 @@ class Measurements:
 
     @property
     def buffer_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.weights if weight.is_buffer)
+        return sum([weight.nbytes for weight in self.weights if weight.is_buffer])
 
     @property
     def cache_bytes(self) -> int:
@@ -166,8 +175,8 @@ class Measurements:
     @property
     def param_bytes_by_dtype(self) -> dict[str, int]:
         """The largest share first."""
-        sizes: Counter[str] = Counter()
+        sizes: dict[str, int] = {}
         for weight in self.weights:
             if not weight.is_buffer:
-                sizes[weight.dtype] += weight.nbytes
-        return dict(sizes.most_common())
+                sizes[weight.dtype] = sizes.get(weight.dtype, 0) + weight.nbytes
+        return dict(sorted(sizes.items(), key=lambda item: -item[1]))

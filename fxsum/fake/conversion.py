@@ -27,7 +27,7 @@ from fxsum.fake.tensor import (
 )
 from fxsum.fake.wrappers import inner_tensors, is_traced_through, is_wrapper, stored_bytes
 
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_FAKE_CLASSES: dict[type, type[Fake]] = {Tensor: Fake, nn.Parameter: FakeParameter}
 STALE = "fxsum_stale"  # on a storage
 _OWN_KEY = frozenset(
     {int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -46,19 +46,17 @@ def _fetch(tensor: Tensor, layout: Layout) -> Tensor:
     return tensor.detach().to("cpu", layout.dtype, copy=True).resolve_conj()
 
 
-def _source_of(tensor: Tensor, layout: Layout, is_dense: bool) -> Source:
-    """Start a trail at a tensor that has values."""
+def _dense_source(tensor: Tensor, layout: Layout) -> Source:
+    """Start a trail at a dense tensor."""
+    if tensor.is_meta or is_stale(tensor):
+        return Source(layout, None)
     is_as_laid_out = (
-        is_dense
-        and tensor.is_cpu
+        tensor.is_cpu
         and tensor.dtype is layout.dtype
         and tensor.stride() == layout.strides
         and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
     )
-    source = Source(layout, partial(_fetch, tensor, layout), tensor if is_as_laid_out else None)
-    if layout.stored is not None:
-        source.values = [_fetch(tensor, layout)]
-    return source
+    return Source(layout, partial(_fetch, tensor, layout), tensor if is_as_laid_out else None)
 
 
 class Converter:
@@ -100,66 +98,65 @@ class Converter:
         return [fake for _, fake in self._resident.values()]
 
     def make(self, tensor: Tensor, timeline: Timeline | None, cast: bool = True) -> Fake:
-        if isinstance(tensor, Fake):  # left over from an earlier trace
-            with suppress(FxsumError):
-                tensor = real_value(tensor)
-        kind = type(tensor)
-        is_plain = kind in _PLAIN_TENSORS and tensor.layout is torch.strided
+        """Make a tensor's fake. With no timeline, its memory is resident."""
+        kind = _FAKE_CLASSES.get(type(tensor))
+        if kind is not None and tensor.layout is torch.strided and not tensor.is_nested:
+            fake = self._dense(tensor, kind, timeline, cast)
+        else:
+            if isinstance(tensor, Fake):  # left over from an earlier trace
+                with suppress(FxsumError):
+                    tensor = real_value(tensor)
+            fake = self._unusual(tensor, timeline, cast)
+        if attributes := tensor.__dict__:
+            vars(fake).update(attributes)
+        return fake
+
+    def _dense(
+        self, tensor: Tensor, kind: type[Fake], timeline: Timeline | None, cast: bool
+    ) -> Fake:
+        shape, strides, own_dtype = tuple(tensor.shape), tensor.stride(), tensor.dtype
+        dtype = self.cast(own_dtype) if cast else own_dtype
+        layout = self.layouts[shape, strides, 0, dtype]
+        if layout.span > layout.info.nbytes:
+            # A slice of something bigger is charged for its own elements only.
+            layout = self.layouts[shape, dense_strides(shape, order_of(shape, strides)), 0, dtype]
+        identity, offset = _torch.storage_identity(tensor), int(tensor.storage_offset())
+        # It is equal for tensors over the very same elements of a storage.
+        key = identity, offset, layout.numel if layout.strides == strides else strides, own_dtype
+        is_shared = timeline is None and layout.numel
+        if is_shared and key in self._views:
+            return make_fake(layout, self._views[key].fx_storage, kind, tensor.requires_grad)
+        storage = Storage(layout.span, (_dense_source(tensor, layout), 0), timeline)
+        storage.start = (identity, offset * dtype.itemsize) if layout.numel else (0, 0)
+        fake = make_fake(layout, storage, kind, tensor.requires_grad)
+        if is_shared:
+            self._views[key] = fake
+        return fake
+
+    def _unusual(self, tensor: Tensor, timeline: Timeline | None, cast: bool) -> Fake:
+        """Make the fake of a subclass or of a sparse tensor."""
         if tensor.is_nested or (tensor.is_meta and tensor.layout is not torch.strided):
             what = "strided nested" if tensor.is_nested else "sparse meta"
             raise FxsumError(
                 f"fxsum cannot trace a {what} tensor. Pass a dense, padded or jagged one."
             )
-        is_wrapped = not is_plain and (is_wrapper(tensor) or isinstance(tensor, Fake))
-        dtype = self.cast(tensor.dtype) if cast else tensor.dtype
-        layout = self._layout(tensor, dtype, is_wrapped)
-        is_dense = is_plain or (not is_wrapped and layout.stored is None)
-        key = self._view_key(tensor, layout) if is_dense and timeline is None else None
-        if key in self._views:
-            storage = self._views[key].fx_storage
-        else:
-            has_values = not (tensor.is_meta or is_wrapped or (is_dense and is_stale(tensor)))
-            source = _source_of(tensor, layout, is_dense) if has_values else Source(layout, None)
-            storage = Storage(
-                layout.span if is_dense else stored_bytes(tensor), (source, 0), timeline
-            )
-            if is_dense:
-                identity, offset, *_ = key or self._view_key(tensor, layout) or (0, 0)
-                storage.start = identity, offset * dtype.itemsize
-        if is_wrapped or (
-            not is_plain and not issubclass(kind, nn.Parameter) and isinstance(tensor, nn.Parameter)
-        ):
+        kind, is_wrapped = type(tensor), is_wrapper(tensor) or isinstance(tensor, Fake)
+        if is_wrapped or (isinstance(tensor, nn.Parameter) and not issubclass(kind, nn.Parameter)):
             kind = nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor
-        fake = make_fake(layout, storage, fake_class(kind), tensor.requires_grad)
-        if key:
-            self._views.setdefault(key, fake)
+        if is_wrapped:
+            dtype = self.cast(tensor.dtype) if cast else tensor.dtype
+            source = Source(self.layouts.dense(tuple(tensor.shape), dtype), None)
+        elif tensor.layout is torch.strided:
+            return self._dense(tensor, fake_class(kind), timeline, cast)
+        else:
+            layout = self.layouts.of(tensor)
+            source = Source(layout, partial(_fetch, tensor, layout))
+            source.values = [_fetch(tensor, layout)]
+        storage = Storage(stored_bytes(tensor), (source, 0), timeline)
+        fake = make_fake(source.layout, storage, fake_class(kind), tensor.requires_grad)
         if is_wrapped and not isinstance(tensor, Fake):
             fake.fx_wrapper, self.has_wrappers = tensor, True
-        if vars(tensor):
-            vars(fake).update(vars(tensor))
         return fake
-
-    def _layout(self, tensor: Tensor, dtype: torch.dtype, is_wrapped: bool) -> Layout:
-        shape = tuple(tensor.shape)
-        if is_wrapped:
-            return self.layouts.dense(shape, dtype)
-        if tensor.layout is not torch.strided:
-            return self.layouts.of(tensor)
-        strides = tensor.stride()
-        layout = self.layouts[shape, strides, 0, dtype]
-        if layout.span > layout.info.nbytes:
-            # A slice of something bigger is charged for its own elements only.
-            order = order_of(shape, strides)
-            return self.layouts[shape, dense_strides(shape, order), 0, dtype]
-        return layout
-
-    @staticmethod
-    def _view_key(tensor: Tensor, layout: Layout) -> tuple[Any, ...] | None:
-        """Return a key that is equal for tensors over the very same elements of a storage."""
-        if not layout.numel:
-            return None
-        extent = layout.numel if layout.strides == tensor.stride() else tensor.stride()
-        return _torch.storage_identity(tensor), tensor.storage_offset(), extent, tensor.dtype
 
     def given(self, source: Source, timeline: Timeline | None, kind: type[Fake] = Fake) -> Fake:
         """Make a tensor that has no original, with the values of `source`."""

@@ -36,7 +36,7 @@ def on_the_cpu(
 
 def stop_offloading(copies: Iterable[nn.Module]) -> bool:
     """Keep accelerate's hooks from reading weights from disk, and say whether any would have."""
-    hooks = [vars(copy)["_hf_hook"] for copy in copies if "_hf_hook" in vars(copy)]
+    hooks = [copy.__dict__["_hf_hook"] for copy in copies if "_hf_hook" in copy.__dict__]
     for hook in hooks:
         hooks += getattr(hook, "hooks", ())
     offloading = [hook for hook in hooks if getattr(hook, "offload", False)]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from fxsum import _torch
 from fxsum.fake.layout import Layout
+from fxsum.fake.operators import traits_of
 
 
 @dataclass(eq=False, slots=True)
@@ -36,15 +37,17 @@ class Call:
         """Return an argument by its name in the operator's schema, or its default."""
         if not isinstance(self.op, _torch.OpOverload):  # a Triton kernel
             return (dict(zip(self.op.arg_names, self.args, strict=False)) | self.kwargs)[name]
-        for position, parameter in enumerate(_torch.schema_of(self.op).arguments):
-            if parameter.name == name:
-                if position < len(self.args):
-                    return self.args[position]
-                return self.kwargs.get(name, parameter.default_value)
-        raise KeyError(f"{self.name} has no argument {name!r}")
+        parameters = traits_of(self.op).parameters
+        if name not in parameters:
+            raise KeyError(f"{self.name} has no argument {name!r}")
+        position, parameter = parameters[name]
+        if position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, parameter.default_value)
 
 
-class Output(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Output:
     """One tensor that a call returns."""
 
     layout: Layout
@@ -67,6 +70,7 @@ class Effect:
     kernels: tuple[Call, ...]  # the operators that ran under it
     transient: int = 0  # the most bytes that it held at once, if that is more than its outputs
     is_random: bool = False
+    is_idle: bool = False  # it only hands an operand back, as dropout does in inference
 
 
 class Step:

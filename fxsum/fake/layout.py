@@ -25,9 +25,9 @@ QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, 
 def dense_strides(shape: tuple[int, ...], order: tuple[int, ...] | None = None) -> tuple[int, ...]:
     """Return strides without gaps. `order` lists the dimensions from the fastest."""
     strides, step = [1] * len(shape), 1
-    for dim in reversed(range(len(shape))) if order is None else order:
+    for dim in range(len(shape) - 1, -1, -1) if order is None else order:
         strides[dim] = step
-        step *= max(shape[dim], 1)
+        step *= shape[dim] or 1
     return tuple(strides)
 
 
@@ -64,18 +64,9 @@ class Layout:
     """
 
     __slots__ = (
-        "dtype",
-        "info",
-        "metadata",
-        "numel",
-        "offset",
-        "shape",
-        "size",
-        "span",
-        "state",
-        "stored",
-        "strides",
-    )
+        "dtype", "info", "is_contiguous", "metadata", "numel", "offset", "shape", "size", "span",
+        "state", "stored", "strides",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -87,15 +78,16 @@ class Layout:
         stored: int | None = None,
     ) -> None:
         self.shape, self.strides, self.offset, self.dtype = shape, strides, offset, dtype
-        self.numel = prod(shape)
-        if self.numel >= 2**63:
+        self.numel = numel = prod(shape)
+        if numel >= 2**63:
             raise FxsumError(f"A tensor of {format_shape(shape)} is too large for torch.")
         self.size, self.state = torch.Size(shape), state
         self.stored = stored  # the elements that a sparse tensor holds; None for a dense one
-        self.info = TensorInfo(shape, dtype_name(dtype), self.numel * dtype.itemsize)
+        self.info = TensorInfo(shape, dtype_name(dtype), numel * dtype.itemsize)
         self.metadata: TensorMetadata | None = None  # made when a node needs it
-        last = offset + sum(map(mul, shape, strides)) - sum(strides)
-        self.span = (last + 1) * dtype.itemsize if self.numel else 0  # bytes of storage reached
+        self.is_contiguous = strides == dense_strides(shape)  # in its dimensions of size 1 too
+        reach = numel if self.is_contiguous else sum(map(mul, shape, strides)) - sum(strides) + 1
+        self.span = (offset + reach) * dtype.itemsize if numel else 0  # bytes of storage reached
 
     def meta(self, nbytes: int = 0) -> Tensor:
         """Make a meta tensor like it, over at least `nbytes`, with floats for quantised values."""

@@ -39,9 +39,11 @@ _UNTAGGED_ELEMENTWISE = frozenset(
 @dataclass(frozen=True, slots=True, eq=False)
 class Traits:
     name: str
+    parameters: dict[str, tuple[int, Any]]  # by name, each one's position and entry in the schema
     written: tuple[tuple[int, str], ...]  # the position and name of each argument it writes to
     takes_device: bool
     has_out: bool
+    is_mutable: bool
     is_view: bool
     is_elementwise: bool
     is_random: bool
@@ -66,20 +68,22 @@ def _is_elementwise(op: _torch.OpOverload, name: str) -> bool:
 @lru_cache(maxsize=4096)
 def traits_of(op: _torch.OpOverload) -> Traits:
     schema = _torch.schema_of(op)
-    name, tags = schema.name, op.tags
+    name, tags, arguments = schema.name, op.tags, schema.arguments
+    parameters = {argument.name: (at, argument) for at, argument in enumerate(arguments)}
     is_random = torch.Tag.nondeterministic_seeded in tags
-    reshapes = torch.Tag.inplace_view in tags
+    reshapes, is_mutable = torch.Tag.inplace_view in tags, schema.is_mutable
+    writable = parameters.items() if is_mutable and not reshapes else ()
     return Traits(
         name=name,
+        parameters=parameters,
         written=tuple(
-            (position, argument.name)
-            for position, argument in enumerate(schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write and not reshapes
+            (position, key)
+            for key, (position, argument) in writable
+            if argument.alias_info is not None and argument.alias_info.is_write
         ),
-        takes_device=any(
-            argument.name == "device" and argument.kwarg_only for argument in schema.arguments
-        ),
-        has_out=any(argument.is_out for argument in schema.arguments),
+        takes_device="device" in parameters and parameters["device"][1].kwarg_only,
+        has_out=is_mutable and any(argument.is_out for argument in arguments),
+        is_mutable=is_mutable,
         is_view=op.is_view or reshapes,
         is_elementwise=not is_random and _is_elementwise(op, name),
         is_random=is_random,

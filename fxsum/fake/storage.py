@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from itertools import count
+from types import MethodType
 from typing import Any, TypeAlias
 
 import torch
@@ -38,6 +38,7 @@ class Storage:
     """Shared by a tensor and its views. Its bytes count on a timeline, or else as `resident`."""
 
     # `__del__` is a slot that holds a builtin: Python code there would swallow a Ctrl-C.
+    # `MethodType` binds its event to it as `partial` would, in a third of the time.
     __slots__ = (
         "__del__", "block", "born", "contents", "handle", "nbytes", "parts", "resident",
         "start", "timeline", "writer",
@@ -58,7 +59,7 @@ class Storage:
         else:
             self.block = block = len(timeline)
             timeline.append((block, nbytes))
-            self.__del__ = partial(timeline.append, (block, -nbytes))
+            self.__del__ = MethodType(timeline.append, (block, -nbytes))
 
     def grow_to(self, nbytes: int) -> None:
         if nbytes <= self.nbytes:
@@ -67,7 +68,7 @@ class Storage:
             self.resident.nbytes = nbytes
         elif self.timeline is not None:
             self.timeline.append((self.block, nbytes - self.nbytes))
-            self.__del__ = partial(self.timeline.append, (self.block, -nbytes))
+            self.__del__ = MethodType(self.timeline.append, (self.block, -nbytes))
         self.nbytes = nbytes
 
     def make_resident(self) -> None:
@@ -83,12 +84,14 @@ class Storage:
             return
         counted = min(successor.nbytes, self.resident.nbytes)  # as the weight, from now on
         timeline.append((successor.block, -counted))
-        successor.__del__ = partial(timeline.append, (successor.block, counted - successor.nbytes))
+        successor.__del__ = MethodType(
+            timeline.append, (successor.block, counted - successor.nbytes)
+        )
         successor.timeline, successor.resident = None, self.resident
         self.__del__()
         self.timeline, self.block = timeline, len(timeline)
         timeline.append((self.block, self.nbytes))
-        self.__del__ = partial(timeline.append, (self.block, -self.nbytes))
+        self.__del__ = MethodType(timeline.append, (self.block, -self.nbytes))
 
     def address(self) -> Address:
         self.start = self.start or (-next(_storage_numbers), 0)

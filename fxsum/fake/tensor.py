@@ -38,9 +38,12 @@ class Fake(Tensor):
     # Models ask for these all the time, and torch's own would go through the function mode.
     shape = property(attrgetter("fx_layout.size"))
     dtype = property(attrgetter("fx_layout.dtype"))
+    is_nested = False
 
     def dim(self) -> int:
         return len(self.fx_layout.shape)
+
+    ndim = property(dim)
 
     def size(self, dim: Any = None) -> Any:
         size = self.fx_layout.size
@@ -111,7 +114,7 @@ def fake_class(kind: Any) -> type[Fake]:
     if kind is Tensor or kind is nn.Parameter:
         return Fake if kind is Tensor else FakeParameter
     # The subclass may answer these itself, or in its torch function.
-    questions = "shape", "dtype", "dim", "size"
+    questions = "shape", "dtype", "is_nested", "dim", "ndim", "size"
     members = {name: inspect.getattr_static(kind, name) for name in questions}
     members["__module__"] = kind.__module__
     if issubclass(kind, nn.Parameter):  # whose own torch function would only rebuild it
@@ -136,9 +139,10 @@ def make_fake(
 ) -> Fake:
     fake: Any
     if layout.stored is None:
-        fake = _torch.make_wrapper(
-            kind, layout.shape, layout.strides, layout.offset, None, layout.dtype
-        )
+        # Torch takes half as long again if it is given strides and an offset.
+        offset = layout.offset or None
+        strides = None if layout.is_contiguous and not offset else layout.strides
+        fake = _torch.make_wrapper(kind, layout.shape, strides, offset, None, layout.dtype)
         _torch.refuse_data_access(fake)
     else:
         # C++ reads a sparse tensor's structure directly, so it has to be a real one.

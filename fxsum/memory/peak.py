@@ -11,18 +11,23 @@ from fxsum.tracing.trace import Trace
 
 def resident_bytes(trace: Trace) -> tuple[int, int]:
     """Return the bytes that are there all along: the parameters', and buffers' and constants'."""
-    parameters = sum(weight.nbytes for weight in trace.weights.values() if not weight.is_buffer)
-    everything = sum(resident.nbytes for resident in trace.weights.keys() | trace.users.keys())
+    parameters = sum([weight.nbytes for weight in trace.weights.values() if not weight.is_buffer])
+    everything = sum([resident.nbytes for resident in {*trace.weights, *trace.users}])
     return parameters, everything - parameters
 
 
 def highs(trace: Trace) -> list[int]:
     """Return for each operation the most bytes on the timeline that were alive while it ran."""
-    levels = trace.levels
-    return [max(levels[operation.start : operation.stop + 1]) for operation in trace.operations]
+    levels, found = trace.levels, []
+    for operation in trace.operations:
+        start, stop = operation.start, operation.stop
+        found.append(levels[start] if start == stop else max(levels[start : stop + 1]))
+    return found
 
 
-def forward_peak(trace: Trace, highs: Sequence[int], is_cache: Sequence[bool]) -> Peak:
+def forward_peak(
+    trace: Trace, highs: Sequence[int], is_cache: Sequence[bool], resident: tuple[int, int]
+) -> Peak:
     """Find where the forward pass holds the most, and split those bytes by kind."""
     module, moment, last = "", len(trace.timeline), -1
     if highs:
@@ -30,12 +35,15 @@ def forward_peak(trace: Trace, highs: Sequence[int], is_cache: Sequence[bool]) -
         module, last = trace.calls[top.call].module, top.number
         moment = trace.levels.index(max(highs), top.start)
     alive: Counter[str] = Counter()
+    kinds = {**trace.buffer_kinds, **trace.callers_blocks}
     for block, nbytes in trace.activity[:moment]:
-        alive[trace.callers_blocks.get(block) or trace.buffer_kinds.get(block, "own")] += nbytes
+        if block in kinds:
+            alive[kinds[block]] += nbytes
+    alive["own"] = trace.levels[moment] - alive.total()
     returned = (port.operand for port, flag in zip(trace.outputs, is_cache, strict=True) if flag)
     made = (operand for operand in returned if len(trace.inputs) <= operand.born <= last)
     cache = min(sum(operand.tensor.nbytes for operand in made), alive["own"])
     activations = alive["own"] - cache
-    weights, buffers = resident_bytes(trace)
+    weights, buffers = resident
     weights += alive["weights"]  # those that FSDP has gathered
     return Peak(module, weights, buffers, alive["inputs"], activations, cache + alive["cache"])

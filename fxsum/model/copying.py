@@ -12,7 +12,6 @@ from contextlib import suppress
 from copy import deepcopy
 from enum import Enum
 from functools import partial
-from itertools import filterfalse
 from operator import itemgetter
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -59,7 +58,8 @@ _CONSTANTS = (
 )
 _WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _MEMBERS = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
-_side_tables = itemgetter(*_torch.SIDE_TABLES)
+_HOOK_TABLES = _torch.SIDE_TABLES.union(_torch.HOOKS)
+_hook_tables = itemgetter(*_HOOK_TABLES)
 _NOTHING: frozenset[str] = frozenset()
 _LARGEST_ARRAY_COPIED = 2**26
 
@@ -96,6 +96,13 @@ def _holds_weights(value: Any) -> bool:
     return any(isinstance(item, _STATEFUL) for item in items)
 
 
+def _is_hookless(attributes: dict[str, Any]) -> bool:
+    try:
+        return not any(_hook_tables(attributes))
+    except KeyError:  # an older torch pickled it
+        return False
+
+
 class Copier:
     """Copies any structure. `leaf` gives what stands for a tensor or a `Spec`."""
 
@@ -108,6 +115,7 @@ class Copier:
         self._unused_tables = dict.fromkeys(_torch.SIDE_TABLES, unused)
         self._leaf, self._outer = leaf, outer
         self._files: set[str] = set()  # those that define the modules
+        self._ordinary: set[type] = set()  # the classes of modules that are only their `__dict__`
         self._copies: dict[int, Any] = {}
         self._originals: list[Any] = []  # kept alive, so that their ids stay theirs
         self._unfilled: deque[Callable[[], None]] = deque()
@@ -127,7 +135,7 @@ class Copier:
     def _of(self, value: Any, label: str = "") -> Any:
         """Return a value's copy. A container is filled later, so that nothing recurses."""
         kind = type(value)
-        if kind in ATOMS:
+        if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, value))):
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
@@ -139,12 +147,10 @@ class Copier:
                 self.found.append((label, copy))
             if kind is Spec:
                 return copy
-            if copy is not value and isinstance(copy, Fake) and vars(value):
+            if value.__dict__ and copy is not value and isinstance(copy, Fake):
                 self._unfilled.append(partial(self._fill_tensor, value, copy))
             return self._remember(value, copy)
         if isinstance(value, tuple):
-            if ATOMS.issuperset(map(type, value)):
-                return value
             items = [self._of(item, label) for item in value]
             is_same = all(new is old for new, old in zip(items, value, strict=True))
             return value if is_same else rebuilt(value, items)
@@ -249,53 +255,72 @@ class Copier:
 
     def _module(self, original: nn.Module, label: str) -> nn.Module:
         copy: nn.Module
-        self._files.add(type(original).__module__)
-        if isinstance(original, torch.jit.ScriptModule):
-            self.has_script_objects = True
-            copy = _torch.copy_script_module(
-                original, partial(replaced, kind=Tensor, replace=self._of)
-            )
-        else:
+        if type(original) in self._ordinary:
             copy = object.__new__(type(original))
-            if unit := _torch.fsdp_unit(original):
-                # Unless it is told otherwise, the outermost unit keeps its weights whole.
-                *first, reshards, replicas = unit[0]
-                reshards = bool(self.sharded) if reshards is None else reshards
-                self.sharded[copy] = (*first, reshards, replicas)
-                self.gathered |= unit[1]
             self._unfilled.append(partial(self._fill_module, original, copy))
+        else:
+            copy = self._any_module(original)
         if label:
             self.found.append((label, copy))
         return self._remember(original, copy)  # type: ignore[no-any-return]
 
+    def _any_module(self, original: nn.Module) -> nn.Module:
+        """Copy a module whose class is new here, or needs more than its attributes copied."""
+        kind = type(original)
+        self._files.add(kind.__module__)
+        if isinstance(original, torch.jit.ScriptModule):
+            self.has_script_objects = True
+            return _torch.copy_script_module(
+                original, partial(replaced, kind=Tensor, replace=self._of)
+            )
+        copy = object.__new__(kind)
+        if unit := _torch.fsdp_unit(original):
+            # Unless it is told otherwise, the outermost unit keeps its weights whole.
+            *first, reshards, replicas = unit[0]
+            reshards = bool(self.sharded) if reshards is None else reshards
+            self.sharded[copy] = (*first, reshards, replicas)
+            self.gathered |= unit[1]
+        self._unfilled.append(partial(self._fill_module, original, copy))
+        if hasattr(kind, "__slots__") or isinstance(copy, fx.GraphModule):
+            self._unfilled.append(partial(self._fill_rest, original, copy))
+        elif not _torch.is_fsdp_class(kind):
+            self._ordinary.add(kind)
+        return copy
+
     def _fill_module(self, original: nn.Module, copy: nn.Module) -> None:
-        own, of = vars(original), self._of
+        own, of = original.__dict__, self._of
         attributes = own.copy()
         object.__setattr__(copy, "__dict__", attributes)
-        skipped = _NOTHING
-        if own.keys() >= _torch.SIDE_TABLES and not any(_side_tables(own)):
+        done = _NOTHING
+        if _is_hookless(own):
+            done = _HOOK_TABLES
             attributes.update(self._unused_tables)
-            skipped = _torch.SIDE_TABLES
-        for name in filterfalse(skipped.__contains__, own):
-            if type(value := own[name]) in ATOMS:
+            for name in _torch.HOOKS:
+                attributes[name] = OrderedDict()
+        for name, value in own.items():
+            if name in done or type(value) in ATOMS:
                 continue
             if name not in _torch.MODULE_INTERNALS:
                 attributes[name] = of(value, name)
             elif not value:
                 attributes[name] = type(value)()
             elif name in _MEMBERS:
-                attributes[name] = {key: of(item) for key, item in value.items()}
+                members = attributes[name] = {}
+                for key, member in value.items():
+                    members[key] = of(member)
             elif name in _torch.HOOKS:
                 hooks = attributes[name] = self._copies.get(id(value), type(value)())
                 self._remember(value, hooks)
                 self._last.append(partial(self._fill_hooks, value, hooks))
             else:
                 attributes[name] = of(value)
-        for name, value in slots_of(original).items() if hasattr(type(copy), "__slots__") else ():
-            object.__setattr__(copy, name, of(value, name))
-        wrapped = _torch.wrapped_module_name(original)
-        if wrapped is not None:
-            attributes["forward"] = attributes[_torch.CHILDREN][wrapped].__call__
+        children = attributes[_torch.CHILDREN]
+        if children and (wrapped := _torch.wrapped_module_name(original)):
+            attributes["forward"] = children[wrapped].__call__
+
+    def _fill_rest(self, original: nn.Module, copy: nn.Module) -> None:
+        for name, value in slots_of(original).items():
+            object.__setattr__(copy, name, self._of(value, name))
         if isinstance(copy, fx.GraphModule):
             _torch.silence_graph_module(copy)
 

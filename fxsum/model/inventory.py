@@ -13,7 +13,7 @@ from fxsum.dag.records import Weight
 from fxsum.fake.conversion import Converter
 from fxsum.fake.layout import Layout
 from fxsum.fake.storage import Resident
-from fxsum.fake.tensor import Fake
+from fxsum.fake.tensor import USUAL_FAKES, Fake
 from fxsum.model.subject import Subject
 from fxsum.spec import dtype_name
 
@@ -23,7 +23,7 @@ _HELPER_MODULE = re.compile(r"(^|\.)_(packed_params|all_weight_values)\b.*")
 
 def _logical_shape(tensor: Fake) -> tuple[int, ...]:
     """Return a weight's true shape. bitsandbytes packs two values in a byte, and records it."""
-    recorded = getattr(vars(tensor).get("quant_state"), "shape", None)
+    recorded = getattr(tensor.__dict__.get("quant_state"), "shape", None)
     return tensor.fx_layout.shape if recorded is None else tuple(recorded)
 
 
@@ -38,7 +38,7 @@ class Inventory:
         self.unregistered: list[str] = []  # those that use parameters which no module lists
         for table in (_torch.PARAMETERS, _torch.BUFFERS):
             for owner, module in subject.modules.items():
-                for key, tensor in vars(module)[table].items():
+                for key, tensor in module.__dict__[table].items():
                     if tensor is not None:
                         self._add(owner, key, tensor, table is _torch.BUFFERS)
                 if table is _torch.PARAMETERS and subject.copier.has_script_objects:
@@ -48,15 +48,14 @@ class Inventory:
 
     def first_dtype(self) -> torch.dtype:
         """Return the floating dtype of the first layers, where inputs go."""
-        layouts = [parameter.fx_layout for parameter in self.parameters]
-        usable = [
-            layout
-            for layout in layouts
-            if layout.dtype.is_floating_point and layout.dtype.itemsize > 1
-        ]
-        matrices = (layout for layout in usable if len(layout.shape) > 1)
-        first = next(matrices, usable[0] if usable else None)
-        return torch.get_default_dtype() if first is None else first.dtype
+        usable = None
+        for parameter in self.parameters:
+            dtype = parameter.fx_layout.dtype
+            if dtype.is_floating_point and dtype.itemsize > 1:
+                if len(parameter.fx_layout.shape) > 1:
+                    return dtype
+                usable = usable or dtype
+        return usable or torch.get_default_dtype()
 
     def add_unregistered(self, user: str, parameter: Fake) -> None:
         self._add(user, "<unregistered>", parameter, is_buffer=False)
@@ -79,23 +78,21 @@ class Inventory:
 
     def _add(self, owner: str, key: str, tensor: Any, is_buffer: bool) -> None:
         name = f"{owner}.{key}" if owner else key
-        if not isinstance(tensor, Fake) and _torch.is_dtensor(tensor):
-            tensor = _torch.local_part(tensor)
-        if not isinstance(tensor, Fake):
-            self.shapeless.append(owner)
-            return
-        resident, trainable = tensor.fx_storage.resident, tensor.requires_grad and not is_buffer
+        if type(tensor) not in USUAL_FAKES:
+            tensor = _torch.local_part(tensor) if _torch.is_dtensor(tensor) else tensor
+            if not isinstance(tensor, Fake):
+                self.shapeless.append(owner)
+                return
+        resident, layout = tensor.fx_storage.resident, tensor.fx_layout
         if resident is None:  # forward put it there
             return
-        first = self.weights.get(resident)
-        if not is_buffer and (
-            first is None or all(tensor is not known for known in self.parameters)
-        ):
+        first, trainable = self.weights.get(resident), not is_buffer and tensor.requires_grad
+        if not is_buffer and (first is None or not self._is_listed(tensor)):
             self.parameters.append(tensor)
-            self.layouts.setdefault(resident, tensor.fx_layout)
+            self.layouts.setdefault(resident, layout)
         if first is None:
             shape = _logical_shape(tensor) if resident.shape is None else resident.shape
-            dtype = resident.stored_as or dtype_name(resident.dtype or tensor.fx_layout.dtype)
+            dtype = resident.stored_as or dtype_name(resident.dtype or layout.dtype)
             self.weights[resident] = Weight(
                 name, owner, shape, dtype, prod(shape), resident.nbytes, trainable, is_buffer
             )
@@ -103,3 +100,6 @@ class Inventory:
             self.weights[resident] = first._replace(
                 aliases=(*first.aliases, name), trainable=first.trainable or trainable
             )
+
+    def _is_listed(self, parameter: Fake) -> bool:
+        return any(parameter is known for known in self.parameters)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -22,10 +22,9 @@ from fxsum.fake.history import Source
 from fxsum.fake.tensor import Fake, FakeParameter
 from fxsum.fake.wrappers import rebuilt_over
 from fxsum.model.copying import Copier
+from fxsum.model.descriptions import info_of, type_name
 from fxsum.spec import Spec
 
-_LONGEST_SIZE, _LONGEST_WORD = 6, 24
-_INT, _PLAIN_SETTINGS = frozenset({int}), frozenset({int, float, bool, str})
 _MODE_NAMES = ("mode", "training", "train", "flag", "is_training", "is_train")
 
 
@@ -45,51 +44,6 @@ def runnable(model: object) -> Callable[..., Any]:
             f"or a function.{hint}"
         )
     return model
-
-
-def _kernel_size(module: nn.Module) -> tuple[int, ...] | None:
-    size = vars(module).get("kernel_size")
-    if size is None:
-        return None
-    if type(size) is int:
-        return (size,)
-    is_sizes = isinstance(size, tuple | list) and all(type(side) is int for side in size)
-    return tuple(size) if is_sizes else None
-
-
-def _arguments(module: nn.Module) -> str:
-    """List a module's public attributes that are numbers, short words or sizes."""
-    plain: list[Any] = [
-        (name, value, type(value))  # as 1, 1.0 and True are equal
-        for name, value in vars(module).items()
-        if name not in _torch.MODULE_INTERNALS
-        and (
-            type(value) in _PLAIN_SETTINGS
-            or (type(value) is tuple and _INT.issuperset(map(type, value)))
-        )
-    ]
-    return _listed_settings(tuple(plain))
-
-
-@lru_cache(maxsize=1024)  # most modules have a twin
-def _listed_settings(attributes: tuple[tuple[str, Any, type], ...]) -> str:
-    return ", ".join(
-        f"{name}={value!r}" for name, value, _ in attributes if name[:1] != "_" and _is_short(value)
-    )
-
-
-def _is_short(value: Any) -> bool:
-    if type(value) is tuple:
-        return 0 < len(value) < _LONGEST_SIZE and all(map(_is_short, value))
-    if type(value) is str:
-        return len(value) < _LONGEST_WORD
-    return type(value) is not int or abs(value) < 2**64
-
-
-def _type_name(module: nn.Module) -> str:
-    if isinstance(module, torch.jit.ScriptModule):
-        return str(module.original_name)
-    return type(module).__name__
 
 
 def _sets_its_own_mode(kind: type[nn.Module]) -> bool:
@@ -121,7 +75,7 @@ class Subject:
         owner = self.entry.__self__ if isinstance(self.entry, MethodType) else self.entry
         self.is_function = not isinstance(owner, nn.Module)
         self.root = owner if isinstance(owner, nn.Module) else self._holder()
-        self.name = _type_name(self.root)
+        self.name = type_name(self.root)
         if self.entry is not self.root:
             own_name = getattr(getattr(model, "func", model), "__name__", type(model).__name__)
             if self.is_function:
@@ -134,10 +88,8 @@ class Subject:
         self._parents: dict[str, str | None] = {}
         self.name_modules()
         for module in self.modules.values():
-            if (
-                isinstance(module, nn.SyncBatchNorm)
-                and type(module).forward is nn.SyncBatchNorm.forward
-            ):
+            kind = type(module)
+            if issubclass(kind, nn.SyncBatchNorm) and kind.forward is nn.SyncBatchNorm.forward:
                 # It insists on a GPU and on its peers, and counts as a plain batch norm does.
                 vars(module)["forward"] = MethodType(nn.BatchNorm2d.forward, module)
         self.is_offloaded = stop_offloading(self.modules.values())
@@ -173,20 +125,15 @@ class Subject:
                 continue
             seen.add(id(module))
             self.modules[name], self._parents[name] = module, parent
-            for key, child in reversed(vars(module)[_torch.CHILDREN].items()):
-                if child is not None:
-                    pending.append((f"{name}.{key}" if name else key, child, name, depth + 1))
+            if children := module.__dict__[_torch.CHILDREN]:
+                for key, child in reversed(children.items()):
+                    if child is not None:
+                        pending.append((f"{name}.{key}" if name else key, child, name, depth + 1))
 
     def infos(self) -> dict[str, ModuleInfo]:
+        parents = self._parents
         infos = {
-            name: ModuleInfo(
-                name,
-                _type_name(module),
-                self._parents[name],
-                _kernel_size(module),
-                _arguments(module),
-            )
-            for name, module in self.modules.items()
+            name: info_of(module, name, parents[name]) for name, module in self.modules.items()
         }
         if self.is_function:
             infos[""] = ModuleInfo("", self.name, None)
@@ -194,16 +141,19 @@ class Subject:
 
     def set_training(self, training: bool) -> None:
         """Set the mode, through a module's own `train` or `eval`, which may keep a norm frozen."""
-        modules = self.modules.values()
+        modules, has_own_method = self.modules.values(), False
         for module in modules:
-            if isinstance(module, torch.jit.ScriptModule):
+            attributes = module.__dict__
+            has_own_method |= "train" in attributes
+            if "training" in attributes:
+                attributes["training"] = training
+            else:  # TorchScript keeps it elsewhere
                 module.training = training
-            else:
-                vars(module)["training"] = training
         # An exported program's module refuses `train()`, and has its mode built in anyway.
-        if any("train" in vars(module) for module in modules):
+        if has_own_method:
             return
-        own = [module for module in modules if _sets_its_own_mode(type(module))]
+        kinds = set(filter(_sets_its_own_mode, set(map(type, modules))))
+        own = [module for module in modules if type(module) in kinds]
         for module in own:
             for name in "train", "eval":
                 if not _only_sets_the_mode(name, getattr(module, name)):

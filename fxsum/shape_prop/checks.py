@@ -43,10 +43,10 @@ def run(
     op: _torch.OpOverload, traits: Traits, described: Any, operands: list[Fake], values: Values
 ) -> None:
     """Raise the error that a real call would. Kernels run only on operands that are small."""
+    if traits.name not in _CHECKED_FOR_REAL:
+        return
     layouts = [operand.fx_layout for operand in operands]
-    if traits.name not in _CHECKED_FOR_REAL or any(
-        layout.info.nbytes > _MOST_BYTES for layout in layouts
-    ):
+    if any(layout.info.nbytes > _MOST_BYTES for layout in layouts):
         return
     stated = [values.if_stated(operand, _MOST_BYTES) for operand in operands]
     with _torch.no_modes(), torch.no_grad():

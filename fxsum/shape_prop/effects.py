@@ -44,40 +44,45 @@ def outputs_of(
     return tuple(outputs)
 
 
+def step_of(effect: Effect, operands: list[Fake], values: Sequence[Tensor] | None = None) -> Step:
+    """Link a call into the trail of values, before it has written to its operands."""
+    reads = []
+    for index in effect.reads:
+        reads.append(operands[index].fx_storage.contents)
+    return Step(effect, reads, values)
+
+
 def apply(
-    effect: Effect,
-    operands: list[Fake],
-    timeline: Timeline,
-    node: int,
-    values: Sequence[Tensor] | None = None,
-) -> tuple[Any, list[Fake], Step]:
-    """Make the call's outputs. Returns its result, the tensors in that, and its step."""
-    step = Step(effect, [operands[index].fx_storage.contents for index in effect.reads], values)
+    effect: Effect, operands: list[Fake], timeline: Timeline, node: int, step: Step | None = None
+) -> tuple[Any, list[Fake]]:
+    """Make the call's outputs. Returns its result, and the tensors in that."""
     if effect.transient:
         block = len(timeline)
         timeline += (block, effect.transient), (block, -effect.transient)
     made: list[Fake] = []
-    for layout, operand, is_operand, sibling, nbytes, requires_grad in effect.outputs:
-        if operand is None:
-            if sibling is None:
-                storage = Storage(nbytes, (step, len(made)), timeline, node)
-            else:
-                storage = made[sibling].fx_storage
-        elif is_operand:
-            made.append(operands[operand])
-            if operands[operand].fx_layout is not layout:
-                reshape(operands[operand], layout)
-            continue
+    for output in effect.outputs:
+        if output.operand is not None:
+            operand = operands[output.operand]
+            if output.is_operand:
+                made.append(operand)
+                if operand.fx_layout is not output.layout:
+                    reshape(operand, output.layout)
+                continue
+            storage = operand.fx_storage
+        elif output.sibling is None:
+            step = step or step_of(effect, operands)
+            storage = Storage(output.nbytes, (step, len(made)), timeline, node)
         else:
-            storage = operands[operand].fx_storage
-        made.append(make_fake(layout, storage, Fake, requires_grad))
+            storage = made[output.sibling].fx_storage
+        made.append(make_fake(output.layout, storage, Fake, output.requires_grad))
     if effect.writes:
+        step = step or step_of(effect, operands)
         for slot, index in enumerate(effect.writes, len(made)):
             storage = operands[index].fx_storage
             storage.contents, storage.writer = (step, slot), node
     if effect.template is ...:
-        return made[0], made, step
-    return filled(effect.template, iter(made).__next__), made, step
+        return made[0], made
+    return filled(effect.template, iter(made).__next__), made
 
 
 def reshape(fake: Fake, layout: Layout) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,15 +12,15 @@ from torch import Tensor
 
 from fxsum import _torch
 from fxsum._utils.process import own_torch_generator
-from fxsum._utils.trees import replaced, substituted, template_of
+from fxsum._utils.trees import ATOMS, replaced, substituted, template_of
 from fxsum.errors import FxsumError
 from fxsum.fake.conversion import Converter
-from fxsum.fake.history import Call, Effect, Output
+from fxsum.fake.history import Call, Effect, Output, Step
 from fxsum.fake.layout import QUANTIZED, Layout, dense_strides
 from fxsum.fake.operators import Traits, traits_of
 from fxsum.fake.packed import Packed, quantized_outputs
 from fxsum.fake.storage import Storage, Timeline
-from fxsum.fake.tensor import Fake
+from fxsum.fake.tensor import USUAL_FAKES, Fake
 from fxsum.fake.wrappers import stored_bytes
 from fxsum.shape_prop import (
     checks,
@@ -28,7 +28,7 @@ from fxsum.shape_prop import (
     shapes,
     view_shapes,  # noqa: F401
 )
-from fxsum.shape_prop.effects import apply, outputs_of
+from fxsum.shape_prop.effects import apply, outputs_of, step_of
 from fxsum.shape_prop.pairs import may_follow_values, pairs_in
 from fxsum.shape_prop.shapes import Alias, New
 from fxsum.shape_prop.values.replay import TooLarge, Values, run_for_real
@@ -55,14 +55,21 @@ class Kernels:
         self.read: set[int] = set()  # ids of storages
         self.is_repeatable = True  # nothing so far depended on more than layouts
         self.on_drawn = on_drawn
+        # The latest effect, and the ids of its result and operands, which it must not keep alive.
+        self.latest: tuple[Effect, list[int]] | None = None
         self._memo: dict[tuple[Any, ...], Effect] = {}
 
     def begin(self) -> None:
-        self.ran, self.read, self.is_repeatable = [], set(), True
+        self.ran, self.read, self.is_repeatable, self.latest = [], set(), True, None
 
     def run(self, op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator, and return its fake results."""
-        traits = traits_of(op)
+        return self.run_known(op, traits_of(op), args, kwargs)
+
+    def run_known(
+        self, op: _torch.OpOverload, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """As `run`, for a caller that has the traits. An operator is slow to look up."""
         if traits.has_out:
             checks.refuse_overlap(kwargs.get("out"))
         if traits.name in SPECIALS:
@@ -86,11 +93,13 @@ class Kernels:
             if effect is None:
                 with _torch.no_modes():
                     return self._run_for_real(op, traits, (args, kwargs), operands)
-            if may_follow_values(op):
+            if may_follow_values(traits):
                 effect.call._pairs = pairs_in(op, args, kwargs, self._counted_values)
             if effect.call._pairs is None and not uncacheable and len(self._memo) < MEMO_SIZE:
                 self._memo[key] = effect
-        return self._apply(effect, operands)[0]
+        result = self._apply(effect, operands)
+        self.latest = effect, [id(result), *map(id, operands)]
+        return result
 
     def _counted_values(self, tensor: Tensor) -> Tensor:
         """Return values that decide how much work an operator does."""
@@ -103,48 +112,51 @@ class Kernels:
     def apply_opaque(self, call: Call, operands: list[Fake], writes: tuple[int, ...]) -> None:
         """Note a call that cannot be run at all. What it writes has no known values."""
         self.is_repeatable = False
-        step = self._apply(Effect(call, (), None, (), writes, (call,)), operands)[2]
+        effect = Effect(call, (), None, (), writes, (call,))
+        step = step_of(effect, operands)
         step.known, step.is_cut = False, True
+        self._apply(effect, operands, step)
 
-    def _apply(
-        self, effect: Effect, operands: list[Fake], values: Sequence[Tensor] | None = None
-    ) -> Any:
+    def _apply(self, effect: Effect, operands: list[Fake], step: Step | None = None) -> Any:
         self.ran += effect.kernels
         for index in effect.reads:
             self.read.add(id(operands[index].fx_storage))
         if effect.is_random:
             self.is_repeatable = False
-        return apply(effect, operands, self.timeline, self.node, values)
+        return apply(effect, operands, self.timeline, self.node, step)[0]
 
     def described(self, arguments: Any) -> Any:
         """Return the arguments with each tensor replaced by its layout."""
+        return replaced(arguments, (Tensor, torch.ScriptObject), self._describe)
 
-        def describe(value: Any) -> Layout | Packed:
-            if isinstance(value, Tensor):
-                return self.converter.adopt(value).fx_layout
-            return self.converter.packed(value)
+    def described_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return `described((args, kwargs))`. The usual arguments need no walk."""
+        state, plain = self.converter.state, []
+        for value in args:
+            if type(value) in USUAL_FAKES and value.fx_layout.state is state:
+                plain.append(value.fx_layout)
+            else:
+                plain.append(value if type(value) in ATOMS else self.described(value))
+        return tuple(plain), self.described(kwargs) if kwargs else {}
 
-        return replaced(arguments, (Tensor, torch.ScriptObject), describe)
+    def _describe(self, value: Any) -> Layout | Packed:
+        if isinstance(value, Tensor):
+            return self.converter.adopt(value).fx_layout
+        return self.converter.packed(value)
 
     def _learn(
         self, op: _torch.OpOverload, traits: Traits, arguments: Any, operands: list[Fake]
     ) -> Effect | None:
         """Work out the effect by a rule or on meta tensors. None if only a real run can tell."""
         layouts = [operand.fx_layout for operand in operands]
-        sparse = [layout.stored is not None for layout in layouts]
-        is_sparse_product = traits.name in _SPARSE_PRODUCTS and sum(sparse) == 1
-        makes_sparse = arguments[1].get("layout") not in (None, torch.strided)
-        if (any(sparse) and not is_sparse_product) or makes_sparse:
+        if _needs_a_real_run(traits, layouts, arguments[1]):
             return None
-        has_size = "output_size" in arguments[1] or traits.name in _STATIC_DESPITE_TAGS
-        if traits.needs_values and not has_size:
-            return None
-        described = self.described(arguments)
+        described = args, kwargs = self.described_call(*arguments)
         checks.run(op, traits, described, operands, self.values)
-        quantized = _quantized_dtype(traits.name, described[0], layouts)
+        quantized = _quantized_dtype(traits.name, args, layouts)
         rule = shapes.RULES.get(traits.name, shapes.elementwise if traits.is_elementwise else None)
         if rule is not None and quantized is None and not traits.has_out:
-            result = rule(op, *described[0], **described[1])
+            result = rule(op, *args, **kwargs)
             if result is not NotImplemented:
                 return self._effect(op, traits, described, operands, *self._ruled(result, layouts))
         with _torch.no_modes():
@@ -168,36 +180,36 @@ class Kernels:
         template: Any,
         outputs: tuple[Output, ...],
     ) -> Effect:
-        writes = _written_operands(traits, described, len(operands)) if traits.written else []
-        is_view = not writes and outputs and all(output.operand is not None for output in outputs)
-        reads = [] if is_view else list(range(len(operands)))
+        writes = _written_operands(traits, described, len(operands)) if traits.written else ()
+        layouts, is_view = [], bool(outputs) and not writes
+        for output in outputs:
+            layouts.append(output.layout)
+            is_view &= output.operand is not None
+        reads = () if is_view else tuple(range(len(operands)))
         if reads and (traits.ignores_first or (traits.overwrites_first and _is_whole(operands[0]))):
-            del reads[0]
-        call = Call(traits.name, op, *described, tuple(output.layout for output in outputs))  # type: ignore[call-arg]
-        return Effect(
-            call, outputs, template, tuple(reads), tuple(writes), (call,), 0, traits.is_random
-        )
+            reads = reads[1:]
+        call = Call(traits.name, op, described[0], described[1], tuple(layouts))
+        return Effect(call, outputs, template, reads, writes, (call,), 0, traits.is_random)
 
     def _ruled(self, result: Any, operands: list[Layout]) -> tuple[Any, tuple[Output, ...]]:
         """Turn a shape rule's result into a template and outputs."""
+        if type(result) is New or type(result) is Alias:
+            return ..., (self._output(result, operands),)
         found: list[New | Alias] = []
-        template, layouts, outputs = (
-            template_of(result, found, (New, Alias)),
-            self.converter.layouts,
-            [],
-        )
-        for ruled in found:
-            shape = tuple(ruled.shape)
-            if isinstance(ruled, New):
-                strides = dense_strides(shape, tuple(ruled.order) if ruled.order else None)
-                layout = layouts[shape, strides, 0, ruled.dtype]
-                outputs.append(Output(layout, nbytes=layout.span))
-            elif ruled is shapes.IN_PLACE:
-                outputs.append(Output(operands[0], 0, is_operand=True))
-            else:
-                layout = layouts[shape, tuple(ruled.strides), ruled.offset, operands[0].dtype]
-                outputs.append(Output(layout, 0))
-        return template, tuple(outputs)
+        template = template_of(result, found, (New, Alias))
+        return template, tuple([self._output(ruled, operands) for ruled in found])
+
+    def _output(self, ruled: New | Alias, operands: list[Layout]) -> Output:
+        shape, layouts = tuple(ruled.shape), self.converter.layouts
+        if isinstance(ruled, New):
+            strides = (
+                dense_strides(shape, tuple(ruled.order)) if ruled.order else dense_strides(shape)
+            )
+            layout = layouts[shape, strides, 0, ruled.dtype]
+            return Output(layout, nbytes=layout.span)
+        if ruled is shapes.IN_PLACE:
+            return Output(operands[0], 0, is_operand=True)
+        return Output(layouts[shape, tuple(ruled.strides), ruled.offset, operands[0].dtype], 0)
 
     def _observed(
         self, result: Any, stand_ins: list[Tensor], quantized: torch.dtype | None = None
@@ -245,9 +257,10 @@ class Kernels:
         effect = self._effect(op, traits, described, operands, *self._observed(result, reals))
         effect.call._pairs = pairs_in(op, arguments[0], arguments[1], self._counted_values)
         if effect.writes and not any(operand.fx_layout.stored is not None for operand in operands):
-            return self._apply(effect, operands)[0]
+            return self._apply(effect, operands)
         written = [reals[index] for index in effect.writes]
-        result, _, step = self._apply(effect, operands, [*map(_storage_start, tensors), *written])
+        step = step_of(effect, operands, [*map(_storage_start, tensors), *written])
+        result = self._apply(effect, operands, step)
         step.drawn = any(drawn) or traits.is_random
         self.values.keep(step)
         return result
@@ -257,12 +270,27 @@ class _Operand(int):
     """An operand's number, standing in its place among the arguments."""
 
 
-def _written_operands(traits: Traits, described: Any, count: int) -> list[int]:
+def _needs_a_real_run(traits: Traits, layouts: list[Layout], kwargs: dict[str, Any]) -> bool:
+    sparse = 0
+    for layout in layouts:
+        sparse += layout.stored is not None
+    if sparse and not (sparse == 1 and traits.name in _SPARSE_PRODUCTS):
+        return True
+    if kwargs.get("layout") not in (None, torch.strided):
+        return True
+    return traits.needs_values and not (
+        "output_size" in kwargs or traits.name in _STATIC_DESPITE_TAGS
+    )
+
+
+def _written_operands(traits: Traits, described: Any, count: int) -> tuple[int, ...]:
+    if traits.written == ((0, "self"),) and described[0] and type(described[0][0]) is Layout:
+        return (0,)
     args, kwargs = substituted(described, Layout, [_Operand(n) for n in range(count)])
     targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
     found: list[int] = []
     replaced(targets, _Operand, lambda operand: found.append(int(operand)))
-    return found
+    return tuple(found)
 
 
 def _generator_for(traits: Traits) -> torch.Generator | None:

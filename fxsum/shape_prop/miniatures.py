@@ -38,6 +38,14 @@ def _described(value: Any) -> Any:
     return _Miniature(shape, strides, value.dtype)
 
 
+def _described_flat(value: Any) -> Any:
+    """As `_described`, with one element for a tensor. One with no dimensions promotes otherwise."""
+    if type(value) is not Layout:
+        return _described(value)
+    ones = (1,) if value.shape else ()
+    return _Miniature(ones, ones, value.dtype)
+
+
 def _real(value: Any) -> Any:
     if type(value) is not _Miniature:
         return value[1]
@@ -65,4 +73,12 @@ def _run(op: Any, default_dtype: torch.dtype, names: tuple[str, ...], *values: A
 def trial(op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Found | None:
     """Return the dtype and order of an operator's result, or None if the CPU cannot tell."""
     values = map(_described, (*args, *kwargs.values()))
+    return _run(op, torch.get_default_dtype(), tuple(kwargs), *values)
+
+
+def flat_trial(
+    op: _torch.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Found | None:
+    """As `trial`, for an elementwise operator on contiguous tensors, whose shapes cannot matter."""
+    values = map(_described_flat, (*args, *kwargs.values()))
     return _run(op, torch.get_default_dtype(), tuple(kwargs), *values)

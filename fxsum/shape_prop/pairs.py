@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum.fake.operators import Traits
 
 Real = Callable[[Tensor], Tensor]
 
 _SPARSE_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_sparse_sparse_matmul", "aten::_sparse_addmm")
 # The arguments in which attention kernels take the starts of packed sequences.
 _STARTS = (("cu_seqlens_q", "cu_seqlens_k"), ("cum_seq_q", "cum_seq_k"), ("cu_seq_q", "cu_seq_k"))
+_QUERIES = frozenset(queries for queries, _ in _STARTS)
 
 
-@lru_cache(maxsize=4096)
-def may_follow_values(op: _torch.OpOverload) -> bool:
-    """Whether `pairs_in` has anything to say of an operator."""
-    schema = _torch.schema_of(op)
-    names = {argument.name for argument in schema.arguments}
-    return any(queries in names for queries, _ in _STARTS)
+def may_follow_values(traits: Traits) -> bool:
+    """Whether `pairs_in` has anything to say of a dense operator."""
+    return not _QUERIES.isdisjoint(traits.parameters)
 
 
 def pairs_in(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any], real: Real) -> int | None:

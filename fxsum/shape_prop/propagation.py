@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate
-from operator import getitem
-from typing import Any, NamedTuple
+from operator import attrgetter, getitem
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,7 +18,7 @@ from fxsum._utils.trees import SEQUENCES, replaced, template_of
 from fxsum.dag.records import TensorInfo
 from fxsum.fake.devices import on_the_cpu
 from fxsum.fake.history import Call, Effect, Output, Step
-from fxsum.fake.layout import QUANTIZED, Layout, dense_strides
+from fxsum.fake.layout import QUANTIZED, Layout
 from fxsum.fake.storage import Resident
 from fxsum.fake.tensor import USUAL_FAKES, Fake
 from fxsum.shape_prop import kernels, specials  # noqa: F401  (it adds to the kernels)
@@ -27,25 +28,28 @@ from fxsum.shape_prop.kernels import Kernels
 from fxsum.shape_prop.record import Operand, Record, operand_of
 
 Runner = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
+_requires_grad = attrgetter("requires_grad")
 
 
-class TorchCall(NamedTuple):
+@dataclass(eq=False, slots=True)
+class TorchCall:
     """A call of a torch function that is about to run."""
 
     function: Function
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tensors: list[Fake]  # those among the arguments
-    key: tuple[Any, ...] | None  # for the memo; None if an argument cannot be cached
+    has_unusual_arguments: bool  # which have no key
     run: Runner
+    key: tuple[Any, ...] | None  # for the memo; None if the call cannot be remembered
+    effect: Effect | None  # if the memo has it
 
 
 def _metadata(layout: Layout) -> TensorMetadata:
     if layout.metadata is None:
-        shape, strides, dtype = layout.shape, layout.strides, layout.dtype
-        form = torch.contiguous_format if strides == dense_strides(shape) else None
+        form = torch.contiguous_format if layout.is_contiguous else None
         layout.metadata = TensorMetadata(
-            layout.size, dtype, False, strides, form, dtype in QUANTIZED, {}
+            layout.size, layout.dtype, False, layout.strides, form, layout.dtype in QUANTIZED, {}
         )
     return layout.metadata
 
@@ -82,16 +86,35 @@ class Propagator(ShapeProp):
         propagator.kernels = level_below
         return propagator
 
+    def look_up(
+        self, function: Function, arguments: tuple[Any, ...], tensors: list[Fake]
+    ) -> tuple[tuple[Any, ...] | None, Effect | None]:
+        """Return a call's key in the memo and its effect there, given its arguments' key."""
+        needs_grad = tuple(map(_requires_grad, tensors))
+        # Autograd has to see each operator for itself.
+        if _torch.any_autocast_enabled() or (True in needs_grad and torch.is_grad_enabled()):
+            return None, None
+        key = function, arguments, needs_grad, torch.get_default_dtype()
+        return key, self._memo.get(key)
+
     def add_call(self, call: TorchCall) -> fx.Node:
         """Append a call's node, with its operands in `env` until `run_node` takes them."""
-        function, args, kwargs, tensors, _, _ = call
-        arguments, nested = list(args), len(tensors)
-        for position, argument in enumerate(args):
+        function, kwargs, nested = call.function, call.kwargs, len(call.tensors)
+        arguments: list[Any] = []
+        for argument in call.args:
             if type(argument) in USUAL_FAKES:
-                arguments[position] = argument.fx_node or self._add_attribute(argument)
+                argument = argument.fx_node or self._add_attribute(argument)
                 nested -= 1
+            arguments.append(argument)
+        if nested and kwargs:
+            kwargs = dict(kwargs)
+            for name, argument in kwargs.items():
+                if type(argument) in USUAL_FAKES:
+                    kwargs[name] = argument.fx_node or self._add_attribute(argument)
+                    nested -= 1
         if nested:  # this walk is slow, and seldom needed
-            arguments, kwargs = replaced((arguments, kwargs), Tensor, self._node_of)
+            arguments = replaced(arguments, Tensor, self._node_of)
+            kwargs = kwargs and replaced(kwargs, Tensor, self._node_of)
         if function.fx_attribute is not None:
             arguments.append(function.fx_attribute)
         node = self._append(function.fx_op, function.fx_target, tuple(arguments), kwargs)
@@ -100,12 +123,14 @@ class Propagator(ShapeProp):
 
     def run_node(self, n: fx.Node) -> Any:
         """Run a node and annotate it. One that fails or has no effect leaves the graph again."""
-        if n not in self.env:  # `propagate` is walking a finished graph
+        call: TorchCall | None = self.env.pop(n, None)
+        if call is None:  # `propagate` is walking a finished graph
             return super().run_node(n)
-        call: TorchCall = self.env.pop(n)
-        operands = list(map(operand_of, call.tensors))
-        timeline, number = self.kernels.timeline, self.kernels.node
-        start = len(timeline)
+        operands = []
+        for tensor in call.tensors:
+            operands.append(operand_of(tensor))
+        below, function = self.kernels, call.function
+        number, start = below.node, len(below.timeline)
         try:
             result, made, operators = self.run_call(call)
         except BaseException:
@@ -115,64 +140,65 @@ class Propagator(ShapeProp):
             self._remove(n)
             return result
         if type(result) is Fake:
-            n.meta["tensor_meta"] = result.fx_layout.metadata or _metadata(result.fx_layout)
-            result.fx_node = n
+            layout, storage = result.fx_layout, result.fx_storage
+            n.meta["tensor_meta"] = layout.metadata or _metadata(layout)
+            result.fx_node, result.fx_source = n, number
+            outputs: tuple[TensorInfo, ...] = (layout.info,)
+            new_bytes = storage.nbytes if storage.born == number else 0
         else:
             self._describe(n, result)
-        if not made:  # an assignment such as `x[0] = y`
-            made = [tensor for tensor in call.tensors if tensor.fx_storage.writer == number]
-        if call.key is None:
+            if not made:  # an assignment such as `x[0] = y`
+                made = [tensor for tensor in call.tensors if tensor.fx_storage.writer == number]
+            outputs, new_bytes = _as_outputs(made, number)
+        if call.has_unusual_arguments:
             operands += self._packed_operands(call)
-        outputs, new_bytes = _as_outputs(made, number)
-        name, label = call.function.name, call.function.label
         n.meta["fxsum"] = Record(
-            "operation",
-            outputs,
-            new_bytes,
-            number,
-            name,
-            label,
-            operands,
-            operators,
-            start,
-            len(timeline),
-        )
-        self.kernels.node = number + 1
+            "operation", outputs, new_bytes, number, function.name, function.label, operands,
+            operators, start, len(below.timeline),
+        )  # fmt: skip
+        below.node = number + 1
         return result
 
     def run_call(self, call: TorchCall) -> tuple[Any, list[Fake], tuple[Call, ...]]:
-        """Run a call, or look its effect up. Returns its result, its tensors and its operators."""
-        function, args, kwargs, operands, key, run = call
-        below = self.kernels
-        if key is not None:
-            needs_grad = tuple([operand.requires_grad for operand in operands])
-            # Autograd has to see each operator for itself.
-            if _torch.any_autocast_enabled() or (True in needs_grad and torch.is_grad_enabled()):
-                key = None
-            else:
-                key = (function, key, needs_grad, torch.get_default_dtype())
-                effect = self._memo.get(key)
-                if effect is not None:
-                    result, made, _ = apply(effect, operands, below.timeline, below.node)
-                    return result, made, effect.kernels
+        """Run a call, or repeat its effect. Returns its result, its tensors and its operators."""
+        if call.effect is None:
+            return self._run_anew(call)
+        result, made = apply(call.effect, call.tensors, self.kernels.timeline, self.kernels.node)
+        return result, made, call.effect.kernels
+
+    def _run_anew(self, call: TorchCall) -> tuple[Any, list[Fake], tuple[Call, ...]]:
+        below, operands, key = self.kernels, call.tensors, call.key
         before = [(fake.fx_layout, fake.fx_storage.contents) for fake in operands] if key else []
         start = len(below.timeline)
         below.begin()
-        result = run(function, args, kwargs)
+        result = call.run(call.function, call.args, call.kwargs)
         tensors: list[Any] = []
         template = template_of(result, tensors)
         made = [tensor for tensor in tensors if isinstance(tensor, Fake)]
         ran = tuple(below.ran)
-        is_plain = len(made) == len(tensors) and (ran or (made and function.name[-1] != "_"))
-        if key and is_plain and below.is_repeatable and self._is_typical(made, operands, before):
+        is_plain = len(made) == len(tensors) and (ran or (made and call.function.name[-1] != "_"))
+        if not (key and is_plain and below.is_repeatable):
+            return result, made, ran
+        effect = self._own_operator(result, operands) if len(ran) == 1 else None
+        if effect is None and self._is_typical(made, operands, before):
             outputs = outputs_of(made, operands, _storage_of, _layout_and_bytes)
             effect = self._as_one_step(call, outputs, template, before, made)
             high = max(accumulate([nbytes for _, nbytes in below.timeline[start:]], initial=0))
             effect.kernels = ran
-            effect.transient = high if high > sum(output.nbytes for output in outputs) else 0
-            if len(self._memo) < kernels.MEMO_SIZE:
-                self._memo[key] = effect
+            effect.is_idle = not ran and all(output.is_operand for output in outputs)
+            effect.transient = high if high > sum([output.nbytes for output in outputs]) else 0
+        if effect is not None and len(self._memo) < kernels.MEMO_SIZE:
+            self._memo[key] = effect
         return result, made, ran
+
+    def _own_operator(self, result: Any, operands: list[Fake]) -> Effect | None:
+        """Return the effect of the operator that has just run, if the call was no more than it."""
+        if self.kernels.latest is None or type(result) is not Fake or result.requires_grad:
+            return None
+        (effect, its_tensors), given = self.kernels.latest, list(map(id, operands))
+        # A tensor that is given twice would hide that the operator takes them in another order.
+        is_same = its_tensors == [id(result), *given] and len(set(given)) == len(given)
+        return effect if is_same else None
 
     def _is_typical(self, made: list[Fake], operands: list[Fake], before: list[Any]) -> bool:
         """Whether any call with these layouts would relate its tensors as this one did."""
@@ -199,8 +225,8 @@ class Propagator(ShapeProp):
         made: list[Fake],
     ) -> Effect:
         """Make the whole call one step of its outputs' trail, just as a look-up of it would."""
-        args, kwargs = self.kernels.described(
-            on_the_cpu(call.function.name, call.args, call.kwargs)
+        args, kwargs = self.kernels.described_call(
+            *on_the_cpu(call.function.name, call.args, call.kwargs)
         )
         described = Call(call.function.name, call.function.callable, args, kwargs, ())
         held = [contents for _, contents in before]
@@ -281,9 +307,6 @@ def _layout_and_bytes(fake: Fake) -> tuple[Layout, int]:
 
 def _as_outputs(made: list[Fake], number: int) -> tuple[tuple[TensorInfo, ...], int]:
     """Mark tensors as an operation's. Returns their descriptions, and their new storages' bytes."""
-    if len(made) == 1:
-        made[0].fx_source, storage = number, made[0].fx_storage
-        return (made[0].fx_layout.info,), storage.nbytes if storage.born == number else 0
     for fake in made:
         fake.fx_source = number
     new = {fake.fx_storage for fake in made if fake.fx_storage.born == number}

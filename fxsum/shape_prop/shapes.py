@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -20,8 +19,9 @@ from fxsum._utils import limits
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.units import format_shape
 from fxsum.errors import either
-from fxsum.fake.layout import Layout, dense_strides, order_of
-from fxsum.shape_prop.miniatures import trial
+from fxsum.fake.layout import Layout, order_of
+from fxsum.fake.operators import traits_of
+from fxsum.shape_prop.miniatures import flat_trial, trial
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
@@ -65,20 +65,21 @@ def like(tensor: Layout) -> New:
 
 
 def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
-    result = []
-    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
-        others = set(sizes) - {1}
-        if len(others) > 1:
-            raise Mismatch(f"cannot broadcast {' with '.join(map(format_shape, shapes))}")
-        result.append(others.pop() if others else 1)
-    return tuple(reversed(result))
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if result[dim] == 1:
+                result[dim] = size
+            elif size != 1 and size != result[dim]:
+                raise Mismatch(f"cannot broadcast {' with '.join(map(format_shape, shapes))}")
+    return tuple(result)
 
 
 def _image_order(*tensors: Layout) -> list[int] | None:
     """Return the channels-last order if any of the tensors has it, and else None."""
     for tensor in tensors:
         shape, strides = tensor.shape, tensor.strides
-        if len(shape) in (4, 5) and strides != dense_strides(shape):
+        if not tensor.is_contiguous and len(shape) in (4, 5):
             order = [1, *range(len(shape) - 1, 1, -1), 0]
             steps = [strides[dim] for dim in order if shape[dim] > 1]
             is_ambiguous = shape[1] == 1 or max(shape[2:]) == 1
@@ -87,16 +88,21 @@ def _image_order(*tensors: Layout) -> list[int] | None:
     return None
 
 
+@shape_rule("aten::fill_")
 def elementwise(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
-    shapes = [arg.shape for arg in (*args, *kwargs.values()) if type(arg) is Layout]
+    shapes, is_flat = [], True
+    for arg in (*args, *kwargs.values()):
+        if type(arg) is Layout:
+            shapes.append(arg.shape)
+            is_flat &= arg.is_contiguous and arg.numel > 0
     if not shapes:
         return NotImplemented
     shape = shapes[0] if len(set(shapes)) == 1 else broadcast(*shapes)
-    found = trial(op, args, kwargs)
+    found = (flat_trial if is_flat else trial)(op, args, kwargs)
     if found is None:
         return NotImplemented
-    if not _torch.schema_of(op).is_mutable:
-        return New(shape, *found)
+    if not traits_of(op).is_mutable:
+        return New(shape, found.dtype, None if is_flat else found.order)
     if shape != args[0].shape:
         raise Mismatch(f"cannot write {format_shape(shape)} into {args[0]} in place")
     return IN_PLACE
@@ -142,7 +148,7 @@ def _pieces(op: _torch.OpOverload, tensor: Layout, *args: Any) -> Any:
 
 @shape_rule("aten::roll")
 def _roll(op: _torch.OpOverload, tensor: Layout, shifts: Any, dims: Any = ()) -> Any:
-    is_plain = tensor.strides == dense_strides(tensor.shape) and 0 < len(shifts) == len(dims)
+    is_plain = tensor.is_contiguous and 0 < len(shifts) == len(dims)
     fits = all(-len(tensor.shape) <= dim < len(tensor.shape) for dim in dims)
     return New(tensor.shape, tensor.dtype) if is_plain and fits else NotImplemented
 

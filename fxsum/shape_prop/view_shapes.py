@@ -39,13 +39,37 @@ def _alias(op: Any, tensor: Layout) -> Any:
 
 @shape_rule("aten::view", "aten::_unsafe_view")
 def _view(op: Any, tensor: Layout, sizes: Any) -> Any:
-    if type(sizes) is not list or not tensor.numel or tensor.strides != dense_strides(tensor.shape):
+    if type(sizes) is not list or not tensor.numel or not tensor.is_contiguous:
         return NotImplemented
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes = [tensor.numel // -prod(sizes) if size == -1 else size for size in sizes]
     if prod(sizes) != tensor.numel or min(sizes, default=1) < 1:
         return NotImplemented
     return Alias(sizes, dense_strides(tuple(sizes)), tensor.offset)
+
+
+@shape_rule("aten::unsqueeze")
+def _unsqueeze(op: Any, tensor: Layout, dim: int) -> Any:
+    shape, strides, rank = list(tensor.shape), list(tensor.strides), len(tensor.shape)
+    if not -rank - 1 <= dim <= rank:
+        return NotImplemented
+    dim %= rank + 1
+    strides.insert(dim, shape[dim] * strides[dim] if dim < rank else 1)
+    shape.insert(dim, 1)
+    return Alias(shape, strides, tensor.offset)
+
+
+@shape_rule("aten::expand")
+def _expand(op: Any, tensor: Layout, sizes: list[int], **_: bool) -> Any:
+    if len(sizes) != len(tensor.shape):
+        return NotImplemented
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    for dim, size in enumerate(sizes):
+        if size not in (-1, shape[dim]):
+            if shape[dim] != 1 or size < 0:
+                return NotImplemented
+            shape[dim], strides[dim] = size, 0
+    return Alias(shape, strides, tensor.offset)
 
 
 @shape_rule("aten::select")

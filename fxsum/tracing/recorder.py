@@ -203,7 +203,8 @@ class Recorder(_torch.FunctionMode):
                     return NotImplemented  # torch then dispatches it, and we see the local calls
                 with self.operators, self, _torch.with_function_modes():
                     return kind.__torch_dispatch__(op, types, args, kwargs)
-        if op in sparse_gradients.MAKERS or (
+        traits = traits_of(op)
+        if traits.name in sparse_gradients.MAKERS or (
             self._has_sparse_gradients and any(map(sparse_gradients.parts_of, args))
         ):
             self._has_sparse_gradients = True
@@ -211,17 +212,17 @@ class Recorder(_torch.FunctionMode):
                 result = sparse_gradients.run(self.kernels, op, args, kwargs)
             if result is not NotImplemented:
                 return result
-        if traits_of(op).is_composite:  # it arrives whole when autograd is off altogether
+        if traits.is_composite:  # it arrives whole when autograd is off altogether
             with self.operators:
                 return _torch.decompose(op, args, kwargs)
         if self.inside is not None:
-            return self.kernels.run(op, args, kwargs)
+            return self.kernels.run_known(op, traits, args, kwargs)
         # No Python function led here: TorchScript, vmap, or the backward pass.
         if op is _DETACH and isinstance(args[0], Fake):
             return alias_of(self.converter.adopt(args[0]))
         if self.backward is not None and self.backward.is_running:
             self.kernels.begin()
-            result = self.kernels.run(op, args, kwargs)
+            result = self.kernels.run_known(op, traits, args, kwargs)
             self.backward.charge(tuple(self.kernels.ran))
             return result
         self.readings.arrays_taken += op is _LIFT  # `torch.from_numpy` reaches no function mode
@@ -240,7 +241,7 @@ class Recorder(_torch.FunctionMode):
                 return self._record(function, args, kwargs, run)
         tensors: list[Fake] = []
         uncacheable: list[Any] = []
-        key = self.converter.cache_key((*args, kwargs) if kwargs else args, tensors, uncacheable)
+        given = self.converter.cache_key((*args, kwargs) if kwargs else args, tensors, uncacheable)
         if uncacheable:
             if any(map(is_traced_through, uncacheable)):
                 return self._pass_to_wrapper(function, args, kwargs)
@@ -250,17 +251,18 @@ class Recorder(_torch.FunctionMode):
             )
         if self.converter.has_wrappers and any(fake.fx_wrapper is not None for fake in tensors):
             uncacheable, run = tensors, partial(self._run_on_wrappers, run, tensors)
-        fields = function, args, kwargs, tensors, None if uncacheable else key, run
-        call = tuple.__new__(TorchCall, fields)
+        propagator = self.propagator
+        key, effect = (None, None) if uncacheable else propagator.look_up(function, given, tensors)
+        call = TorchCall(function, args, kwargs, tensors, bool(uncacheable), run, key, effect)
         backward = self.backward if self.backward is not None and self.backward.is_running else None
         record = None
         self.inside = function
         try:
-            if backward is not None or self.scopes.is_muted:
-                result, _, operators = self.propagator.run_call(call)
+            if backward is not None or self.scopes.is_muted or (effect and effect.is_idle):
+                result, _, operators = propagator.run_call(call)
             else:
-                node = self.propagator.add_call(call)
-                result, record = self.propagator.run_node(node), node.meta.get("fxsum")
+                node = propagator.add_call(call)
+                result, record, operators = propagator.run_node(node), node.meta.get("fxsum"), ()
         except Exception as error:
             vars(error)[FAILED_CALL] = function.name, function.label, list(map(operand_of, tensors))
             if backward is not None:  # checkpointing stops its recomputation by raising

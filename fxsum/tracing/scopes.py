@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import islice
@@ -16,7 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fxsum import _torch
 from fxsum._utils import limits
-from fxsum._utils.frames import Places, spelt
+from fxsum._utils.frames import Places
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.objects import is_plain_object, own_dict
 from fxsum._utils.trees import ATOMS, SEQUENCES, is_mapping
@@ -30,20 +30,31 @@ FAILED_MODULE = "fxsum_module"  # on an exception: the innermost module that it 
 
 
 def _nested(value: Any, depth: int = 16) -> Nested:
-    if isinstance(value, Fake):
-        return value.fx_layout.info
-    if type(value) in ATOMS or not depth:
+    kind = type(value)
+    if kind in ATOMS:
         return None
-    if not isinstance(value, SEQUENCES):
-        if isinstance(value, numpy.ndarray):
-            return TensorInfo(value.shape, value.dtype.name, value.nbytes)
-        if is_mapping(value):
-            value = value.values()
-        elif is_plain_object(value) and "tensors" in own_dict(value):  # as DETR's and ImageList
-            value = [value.tensors]
-        else:
-            return None
-    return tuple([_nested(item, depth - 1) for item in islice(value, _ITEMS_DESCRIBED)])
+    if issubclass(kind, Fake):
+        return value.fx_layout.info  # type: ignore[no-any-return]
+    if not depth:
+        return None
+    if issubclass(kind, SEQUENCES):
+        return _each_nested(value, depth - 1)
+    if is_mapping(value):
+        return _each_nested(value.values(), depth - 1)
+    if isinstance(value, numpy.ndarray):
+        return TensorInfo(value.shape, value.dtype.name, value.nbytes)
+    if is_plain_object(value) and "tensors" in own_dict(value):  # as DETR's and ImageList
+        return _each_nested([value.tensors], depth - 1)
+    return None
+
+
+def _each_nested(
+    values: Iterable[Any], depth: int = 16, most: int | None = _ITEMS_DESCRIBED
+) -> tuple[Nested, ...]:
+    found = []
+    for value in islice(values, most):
+        found.append(value.fx_layout.info if type(value) is Fake else _nested(value, depth))
+    return tuple(found)
 
 
 class Scopes:
@@ -58,7 +69,7 @@ class Scopes:
         self._last_nodes: dict[str, int] | None = None  # by module, once the forward pass is over
 
     def watch(self, name: str, module: nn.Module) -> None:
-        attributes = vars(module)
+        attributes = module.__dict__
         watcher = _Watcher(self, name, module, getattr(module, "forward", None))
         attributes[_torch.CALL_OVERRIDE], attributes["forward"] = watcher.with_hooks, watcher
         if isinstance(module, LazyModuleMixin):
@@ -66,8 +77,9 @@ class Scopes:
 
     @staticmethod
     def unwatch(module: nn.Module) -> None:
-        for name in (_torch.CALL_OVERRIDE, "forward"):
-            vars(module).pop(name, None)
+        attributes = module.__dict__
+        attributes.pop(_torch.CALL_OVERRIDE, None)
+        attributes.pop("forward", None)
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -91,11 +103,12 @@ class Scopes:
             finally:
                 self.module = outer
         start, result = self._kernels.node, None
-        given = tuple([_nested(arg) for arg in args]), _nested(kwargs) if kwargs else ()
+        positional = _each_nested(args, most=None)
+        named = _each_nested(kwargs.values()) if kwargs else ()
         number = self.current = len(self.calls)
         self.calls.append(None)  # type: ignore[arg-type]
         self._depth += 1
-        place = self._places.calling(sys._getframe(2), with_helper=False)
+        source = self._places.source(sys._getframe(2))
         try:
             if self._depth > limits.NESTING + 1:
                 raise LimitReached(f"is nested past the limit of {limits.NESTING:,} module calls")
@@ -109,10 +122,13 @@ class Scopes:
         finally:
             self.current, self.module = parent, outer
             self._depth -= 1
+            if type(result) is Fake:
+                returned, result_is_mapping = result.fx_layout.info, False
+            else:
+                returned, result_is_mapping = _nested(result), is_mapping(result)  # type: ignore[assignment]
             self.calls[number] = ModuleCall(
-                name, None if parent < 0 else parent, start, self._kernels.node, *given,  # type: ignore[arg-type]
-                _nested(result), False, type(result) is not Fake and is_mapping(result),
-                spelt(place),
+                name, None if parent < 0 else parent, start, self._kernels.node, positional, named,
+                returned, False, result_is_mapping, source,
             )  # fmt: skip
 
     def run_in_root(self, work: Callable[[], Any]) -> Any:
@@ -147,7 +163,9 @@ class _Watcher:
         self._is_entered = False
 
     def with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
-        if vars(self._module).get("forward") is self and not _torch.has_hooks(self._module):
+        attributes = self._module.__dict__
+        has_hooks = any(_torch.own_hooks(attributes)) or any(_torch.GLOBAL_HOOKS)
+        if attributes.get("forward") is self and not has_hooks:
             return self._scopes.run(self._name, self.__wrapped__, args, kwargs)
         self._is_entered = True
         try:

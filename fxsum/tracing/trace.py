@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from torch import fx
@@ -126,12 +127,16 @@ class Trace:
         return self.operations[index] if 0 <= index < len(self.operations) else None
 
     @cached_property
+    def takings(self) -> list[Sequence[Operand]]:
+        """The operands of each operation, and then of each output."""
+        taken = [record.operands for record in self.operations]
+        return taken + [[port.operand] for port in self.outputs]
+
+    @cached_property
     def users(self) -> dict[Resident, list[int]]:
         """The operations that take each weight and constant; outputs count on from those."""
         users: dict[Resident, list[int]] = {}
-        takers = [record.operands for record in self.operations]
-        takers += [[port.operand] for port in self.outputs]
-        for number, operands in enumerate(takers, len(self.inputs)):
+        for number, operands in enumerate(self.takings, len(self.inputs)):
             for operand in operands:
                 if operand.resident is not None:
                     users.setdefault(operand.resident, []).append(number)
@@ -140,7 +145,7 @@ class Trace:
     @cached_property
     def levels(self) -> list[int]:
         """The bytes of `activity` that are alive before each event, and after the last."""
-        return list(accumulate([nbytes for _, nbytes in self.activity], initial=0))
+        return list(accumulate(map(itemgetter(1), self.activity), initial=0))
 
     @cached_property
     def activity(self) -> Sequence[tuple[int, int]]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
-from fxsum._utils.trees import replaced, template_of
+from fxsum._utils.trees import gather, replaced, template_of
 from fxsum._utils.units import format_bytes
 from fxsum.errors import FxsumError
 from fxsum.fake.history import Call, Contents, Effect, Source, Step
@@ -45,7 +45,7 @@ class TooLarge(FxsumError):
 
 def operands_of(call: Call) -> list[Layout]:
     found: list[Layout] = []
-    replaced((call.args, call.kwargs), Layout, found.append)
+    gather((*call.args, *call.kwargs.values()), Layout, found)
     return found
 
 

@@ -82,7 +82,8 @@ def _registered() -> object:
 
 def is_autocast_on() -> bool:
     """Whether both devices' flags are on. A fake tensor says the CPU, and stands for a GPU's."""
-    return torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda")
+    # The first question is by far the quickest.
+    return _torch.any_autocast_enabled() and all(map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
 
 class Autocast:

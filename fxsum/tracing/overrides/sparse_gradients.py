@@ -21,9 +21,7 @@ from fxsum.fake.tensor import Fake, alias_of, make_fake
 from fxsum.shape_prop.kernels import Kernels
 
 aten = torch.ops.aten
-MAKERS = frozenset(
-    {aten._sparse_coo_tensor_with_dims_and_tensors.default, aten._embedding_bag_backward.default}
-)
+MAKERS = ("aten::_sparse_coo_tensor_with_dims_and_tensors", "aten::_embedding_bag_backward")
 _ON_VALUES = ("mul", "div", "neg", "pow", "sqrt")
 
 
@@ -89,7 +87,7 @@ def run(kernels: Kernels, op: _torch.OpOverload, args: Any, kwargs: dict[str, An
     name, make = op.overloadpacket.__name__, partial(_made, kernels)
     if name == "_embedding_bag_backward":
         return _bag_backward(*args)
-    if op in MAKERS:
+    if f"aten::{name}" in MAKERS:
         return make(*args[2:5])
     if name in ("add", "add_", "sub", "sub_") and all(map(torch.is_tensor, args[:2])):
         return _added(make, name.endswith("_"), *args[:2])

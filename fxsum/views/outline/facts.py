@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 from fxsum._utils.units import format_rate, format_seconds
@@ -245,7 +246,7 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
 
     if training is not None:
         facts += _step_facts(measurements, training, figures)
-    if moved := sum(node["moved_bytes"] for node in measurements.nodes):
+    if moved := sum(map(itemgetter("moved_bytes"), measurements.nodes)):
         facts.append(
             Fact(
                 "Collectives",

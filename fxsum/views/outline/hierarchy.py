@@ -12,7 +12,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 from fxsum.dag.measurements import SUMMED, Measurements
 from fxsum.dag.records import Node, TensorInfo, Weight, tensors_in
@@ -31,7 +31,6 @@ from fxsum.views.outline.repeats import range_label, repeats, stem
 from fxsum.views.outline.runs import relative_edges, runs_by_flow, runs_by_lap
 from fxsum.views.outline.tidying import tidied
 
-_figures_of = itemgetter(*SUMMED)
 # Parameters are left out: a module's second call counts none, yet repeats its first.
 _likeness_of = itemgetter(
     "name",
@@ -39,6 +38,7 @@ _likeness_of = itemgetter(
     "outputs",
     *(name for name in SUMMED if "param" not in name and name not in AVERAGED),
 )
+_build_of = attrgetter("shape", "dtype", "trainable")
 _CONTAINERS = ("ModuleList", "ModuleDict")
 _IMPORTANCE = {MACS: 94, PARAMS: 5, AT["activation_bytes"]: 1}
 
@@ -64,9 +64,12 @@ class Outline:
         self._importance = _IMPORTANCE if cost is None else {AT[cost]: 1}
         self._runs = partial(runs_by_flow, measurements) if by_flow else runs_by_lap
         self._nodes = measurements.nodes
-        self._figures: list[Figures] = list(map(_figures_of, self._nodes))
-        columns = zip(*self._figures, strict=True) if self._figures else [()] * len(SUMMED)
-        self._running = [list(accumulate(column, initial=0)) for column in columns]
+        self._figures: list[Figures] = list(measurements.figures)
+        zeros = [0] * (len(self._nodes) + 1)
+        self._running = [
+            list(accumulate(column, initial=0)) if any(column) else zeros
+            for column in measurements.columns
+        ]
         self._is_averaged = bytearray(len(self._nodes))  # for each node
         self._steps: dict[Part, Sequence[Part]] = {}
         self._children: dict[Part, Sequence[Part]] = {}
@@ -149,9 +152,10 @@ class Outline:
     def _module_keys(self) -> dict[str, int]:
         """An id for each module, equal for modules with the same type, weights and children."""
         keys: dict[str, int] = {}
+        weights = self.weights
         inside: dict[str | None, list[Hashable]] = defaultdict(list)
         for name, module in reversed(self.measurements.modules.items()):
-            own = [(w.shape, w.dtype, w.trainable) for w in self.weights.get(name, ())]
+            own = map(_build_of, weights.get(name, ()))
             keys[name] = self._number((module.type, module.kernel, *own, *inside.pop(name, ())))
             inside[module.parent].append((name.rpartition(".")[2], keys[name]))
         return keys
@@ -358,10 +362,12 @@ class Outline:
 
     def importance(self, figures: Figures) -> float:
         """Score figures from 0 to 1 by their shares of MACs, parameters and activation memory."""
-        whole = self.root.figures
-        weights = {at: weight for at, weight in self._importance.items() if whole[at]}
-        blend = sum(weight * figures[at] / whole[at] for at, weight in weights.items())
-        return blend / (sum(weights.values()) or 1)
+        whole, blend, total = self.root.figures, 0.0, 0
+        for at, weight in self._importance.items():
+            if whole[at]:
+                blend += weight * figures[at] / whole[at]
+                total += weight
+        return blend / (total or 1)
 
     def inputs(self, part: Part) -> Sequence[TensorInfo]:
         if part.members:

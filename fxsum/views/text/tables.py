@@ -42,7 +42,7 @@ def summary_lines(
     """Return the summary: the heading, the tree, the totals and the notes."""
     page = _tree_page(view, encoding)
     above = [*_heading(page, measurements), []]
-    below = [[], *_totals(page, measurements, view), *_notes(page, measurements)]
+    below = [[], *_below(page, measurements, view)]
     return [*above, *_tree(page, measurements, view, len(above) + len(below)), *below]
 
 
@@ -50,8 +50,7 @@ def summary_lines(
 def tree_lines(measurements: Measurements, view: View) -> list[Line]:
     """Return the tree alone, with the same rows as in the summary."""
     page = _tree_page(view, None)
-    around = [_heading(page, measurements), _totals(page, measurements, view)]
-    taken = 2 + sum(map(len, around)) + len(_notes(page, measurements))
+    taken = 2 + len(_heading(page, measurements)) + len(_below(page, measurements, view))
     return _tree(page, measurements, view, taken) + _warning(page, measurements)
 
 
@@ -173,14 +172,17 @@ def _heading(page: Page, measurements: Measurements) -> list[Line]:
     return [*lines, *([(line, "")] for line in rest), *_warning(page, measurements)]
 
 
-def _indent(measurements: Measurements) -> int:
-    return max(len(fact.label) for fact in facts.totals(measurements)) + len(GAP)
-
-
-def _totals(page: Page, measurements: Measurements, view: View) -> list[Line]:
-    indent = _indent(measurements)
+def _below(page: Page, measurements: Measurements, view: View) -> list[Line]:
+    """Return the totals and the notes, with their labels in one column."""
+    totals = facts.totals(measurements, view.rounded)
+    indent = max(len(fact.label) for fact in totals) + len(GAP)
     lines: list[Line] = [[("Whole model", "bold")]] if view.focus else []
-    for fact in facts.totals(measurements, view.rounded):
+    return lines + _totals(page, totals, indent) + _notes(page, measurements, indent)
+
+
+def _totals(page: Page, totals: Sequence[facts.Fact], indent: int) -> list[Line]:
+    lines: list[Line] = []
+    for fact in totals:
         pieces = [
             piece
             for phrase in _with_commas(fact.phrases)
@@ -190,8 +192,8 @@ def _totals(page: Page, measurements: Measurements, view: View) -> list[Line]:
     return lines
 
 
-def _notes(page: Page, measurements: Measurements) -> list[Line]:
-    remarks, indent = facts.remarks(measurements), _indent(measurements)
+def _notes(page: Page, measurements: Measurements, indent: int) -> list[Line]:
+    remarks = facts.remarks(measurements)
     lines: list[Line] = []
     for label, text in remarks[:_NOTES_SHOWN]:
         wrapped = page.wrapped(text.split(), indent, most=2)
