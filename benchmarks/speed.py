@@ -20,6 +20,7 @@ import signal
 import statistics
 import time
 import warnings
+from functools import partial
 
 import torch
 import torchinfo
@@ -137,16 +138,19 @@ def warm_up(tool):
     run(model, *inputs_for(device, (torch.ones(1, 1, 1, 1),), {}))
 
 
-def best_of(runs, tool, name):
-    found = []
+def best_of(runs, tools, name):
+    """Each tool's least figures, if it runs. The tools take turns, as a machine's speed drifts."""
+    found = {tool: [] for tool in tools}
     for _ in range(runs):
-        result = in_a_fork(lambda: measure(tool, name))
-        if result is None:
-            return None
-        found.append(result)
-        if result["first"] > 2:  # slow enough for noise not to matter
-            break
-    return {key: min(each[key] for each in found) for key in found[0]}
+        for tool, results in found.items():
+            # One run is enough if it fails, or is so slow that noise does not matter.
+            if not results or (results[0] and results[0]["first"] < 2):
+                results.append(in_a_fork(partial(measure, tool, name)))
+    return {
+        tool: {key: min(each[key] for each in results) for key in results[0]}
+        for tool, results in found.items()
+        if all(results)
+    }
 
 
 def print_ratios(results, tools):
@@ -190,10 +194,8 @@ def main():
         )
         gc.collect()
         gc.freeze()  # or a collection in a fork would copy the whole heap
-        row = results[name] = {
-            tool: best_of(options.runs, tool, name) if is_small or TOOLS[tool][1] != "cpu" else None
-            for tool in tools
-        }
+        able = [tool for tool in tools if is_small or TOOLS[tool][1] != "cpu"]
+        row = results[name] = dict.fromkeys(tools) | best_of(options.runs, able, name)
         cells = [f"{1000 * each['first']:,.0f}" if each else "–" for each in row.values()]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     print_ratios(results, tools)
