@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from fxsum._utils.units import format_count
-from fxsum.dag.graph import Attributes
+from fxsum.dag.graph import Attributes, watched
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Estimate, Generation, Note, Peak, Totals, Training
 from fxsum.errors import printable
@@ -159,7 +159,7 @@ class Report:
     @property
     def graph(self) -> nx.DiGraph[int]:
         """The operations and the tensors between them. Every total is a sum over its nodes."""
-        return self._measurements.graph
+        return watched(self._cached.graph)
 
     @property
     def notes(self) -> tuple[Note, ...]:

@@ -11,7 +11,6 @@ import importlib
 import inspect
 import io
 import logging
-import pickle
 import random
 import sys
 import threading
@@ -130,11 +129,18 @@ def own_torch_generator() -> Any:
     return _thread.generators and _thread.generators.torch
 
 
-def host_random_state() -> bytes:
+def host_random_state() -> list[object]:
     """Return a value that changes when this thread draws from Python's or NumPy's generator."""
-    in_use = filter(None, (_global_generators(), _thread.generators))
-    states = [(python.getstate(), numpy and numpy.get_state(False)) for python, numpy, _ in in_use]
-    return pickle.dumps(states)
+    states: list[object] = []
+    for python, numpy, _ in filter(None, (_global_generators(), _thread.generators)):
+        states += python.getstate(), numpy and _comparable(numpy.get_state(legacy=False))
+    return states
+
+
+def _comparable(state: Any) -> object:
+    if type(state) is dict:
+        return list(map(_comparable, state.values()))
+    return state.tobytes() if hasattr(state, "tobytes") else state
 
 
 def _rewinder(generators: Generators) -> Callable[[], None]:

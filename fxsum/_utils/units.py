@@ -36,7 +36,8 @@ def format_count(number: int) -> str:
 
 def format_bytes(number: int) -> str:
     """Three significant digits, in powers of 1024: "97.5 MiB", "2.5 GiB"."""
-    return re.sub(r"\.0+ |(\.\d)0 ", r"\1 ", _rounded(number, 1024, _BYTE_UNITS))
+    digits, unit = _rounded(number, 1024, _BYTE_UNITS).split()
+    return f"{digits.rstrip('0').rstrip('.') if '.' in digits else digits} {unit}"
 
 
 def format_shape(shape: Sequence[int | str]) -> str:

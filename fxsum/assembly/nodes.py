@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from math import prod
 from operator import attrgetter
-from typing import Any
+from typing import cast
 
 from fxsum._utils.frames import spelt
 from fxsum.assembly.notes import notes_of
 from fxsum.costs.experts import inactive_params
 from fxsum.costs.kernels import Descriptions
 from fxsum.costs.registry import Prices
-from fxsum.dag.graph import Attributes, Edge, graph_of
+from fxsum.dag.graph import Edge, graph_of
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Kernel, ModuleCall, Node, NodeKind, TensorInfo
 from fxsum.memory.cache import cache_outputs
@@ -24,35 +24,24 @@ from fxsum.options import Settings
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Step, Trace
 
-# Copying it takes a third of the time of spelling all attributes out for each node.
-_BLANK: Node = {
-    "kind": "operation",
-    "name": "",
-    "family": "other",
-    "module": "",
-    "call": None,
-    "inputs": (),
-    "outputs": (),
-    "weights": (),
-    "function": "",
-    "source": "",
-    "is_cache": False,
-    "params": 0,
-    "trainable_params": 0,
-    "param_bytes": 0,
-    "macs": 0,
-    "flops": 0,
-    "activation_bytes": 0,
-    "backward_macs": 0,
-    "backward_flops": 0,
-    "saved_bytes": 0,
-    "live_bytes": 0,
-    "kernels": (),
-    "backward_kernels": (),
-    "moved_bytes": 0,
-    "seconds": 0.0,
-    "bound": "",
-}
+
+class _Defaults:
+    """A node's attributes. Copies of a `__dict__` share its keys, and take a third of the room."""
+
+    def __init__(self) -> None:
+        self.kind, self.name, self.family = "operation", "", "other"
+        self.module, self.call = "", None
+        self.inputs = self.outputs = self.weights = ()
+        self.function = self.source = ""
+        self.is_cache = False
+        self.params = self.trainable_params = self.param_bytes = 0
+        self.macs = self.flops = self.activation_bytes = 0
+        self.backward_macs = self.backward_flops = self.saved_bytes = self.live_bytes = 0
+        self.kernels = self.backward_kernels = ()
+        self.moved_bytes, self.seconds, self.bound = 0, 0.0, ""
+
+
+_BLANK = cast(Node, vars(_Defaults()))
 
 
 def _tensor_node(kind: NodeKind, name: str, tensor: TensorInfo, is_cache: bool = False) -> Node:
@@ -69,7 +58,7 @@ def _set_parameters(node: Node, record: Record) -> None:
 
 def _operation_nodes(trace: Trace, highs: Sequence[int], resident: int) -> list[Node]:
     weights = trace.weights
-    nodes: list[Any] = []
+    nodes = []
     distinct: dict[tuple[str, ...], tuple[str, ...]] = {}  # a loop uses the same ones each time
     for operation, high in zip(trace.operations, highs, strict=True):
         given, used = [], []
@@ -100,7 +89,7 @@ def _operation_nodes(trace: Trace, highs: Sequence[int], resident: int) -> list[
         if operation.backward_kernels or operation.family == "collective":
             kernels = operation.kernels + operation.backward_kernels
             node["moved_bytes"] = sum(k.moved_bytes for k in kernels if k.family == "collective")
-        nodes.append(Attributes(node))  # now, which spares a long trace a second copy
+        nodes.append(node)
     return nodes
 
 

@@ -49,10 +49,16 @@ def graph_of(nodes: Sequence[Node], edges: Iterable[Edge]) -> Graph:
         targets[source][target]["tensors"] += tuple(tensors)
     # These three tables are networkx's documented structure. Its methods take three times as long.
     graph: Any = nx.DiGraph(size=len(nodes))
-    numbers = list(range(len(nodes)))
-    held = [node if type(node) is Attributes else Attributes(node) for node in nodes]
-    for table, rows in (graph._node, held), (graph._succ, targets), (graph._pred, sources):
-        table.update(zip(numbers, rows, strict=True))
+    for table, rows in (graph._node, nodes), (graph._succ, targets), (graph._pred, sources):
+        table.update(enumerate(rows))
+    return graph  # type: ignore[no-any-return]
+
+
+def watched(graph: Any) -> Graph:
+    """Make the edits of a graph's nodes count from now on, before a user gets it."""
+    if type(next(iter(graph._node.values()), None)) is dict:
+        graph._node.update({number: Attributes(node) for number, node in graph._node.items()})
+        Attributes.edits += 1
     return graph  # type: ignore[no-any-return]
 
 

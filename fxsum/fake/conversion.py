@@ -195,6 +195,11 @@ class Converter:
                 key.append(value.fx_layout)
             elif kind in _OWN_KEY:
                 key.append(value)
+            elif kind is slice:
+                bounds = value.start, value.stop, value.step
+                if not _OWN_KEY.issuperset(map(type, bounds)):
+                    bounds = self.cache_key(bounds, operands, uncacheable)
+                key.append((kind, bounds))
             elif kind is float or kind is bool or kind is complex:
                 key.append((kind, value))  # 1, 1.0 and True are equal, and promote differently
             elif kind is tuple and _OWN_KEY.issuperset(map(type, value)):
@@ -203,9 +208,6 @@ class Converter:
                 key.append((tuple(value), self.cache_key(value.values(), operands, uncacheable)))
             elif isinstance(value, SEQUENCES):
                 key.append((kind, self.cache_key(value, operands, uncacheable)))
-            elif kind is slice:
-                bounds = (value.start, value.stop, value.step)
-                key.append((kind, self.cache_key(bounds, operands, uncacheable)))
             elif isinstance(value, Tensor) and not is_traced_through(value):
                 fake = self.adopt(value)
                 operands.append(fake)

@@ -19,7 +19,7 @@ from fxsum._utils import limits
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.units import format_shape
 from fxsum.errors import either
-from fxsum.fake.layout import Layout, order_of
+from fxsum.fake.layout import Layout, dense_strides, order_of
 from fxsum.fake.operators import traits_of
 from fxsum.shape_prop.miniatures import flat_trial, trial
 
@@ -88,6 +88,12 @@ def _image_order(*tensors: Layout) -> list[int] | None:
     return None
 
 
+def _is_in_order(tensor: Layout) -> bool:
+    """Whether torch takes it as contiguous, which ignores the strides of dimensions of size 1."""
+    steps = zip(tensor.shape, tensor.strides, dense_strides(tensor.shape), strict=True)
+    return tensor.numel > 0 and all(size == 1 or own == dense for size, own, dense in steps)
+
+
 @shape_rule("aten::fill_")
 def elementwise(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
     shapes, is_flat = [], True
@@ -98,6 +104,8 @@ def elementwise(op: _torch.OpOverload, *args: Any, **kwargs: Any) -> Any:
     if not shapes:
         return NotImplemented
     shape = shapes[0] if len(set(shapes)) == 1 else broadcast(*shapes)
+    if not is_flat and len(shapes) == len(args) == 1:  # a scalar operand would be broadcast
+        is_flat = _is_in_order(args[0])
     found = (flat_trial if is_flat else trial)(op, args, kwargs)
     if found is None:
         return NotImplemented

@@ -130,7 +130,7 @@ def _own_config(subject: Subject) -> tuple[nn.Module, Config] | None:
             return None
         found: Any = getattr(config, "__dict__", {}).get("quantization_config")
         found = found.to_dict() if hasattr(found, "to_dict") else found
-        if isinstance(found, Mapping) and found:
+        if found is not None and isinstance(found, Mapping) and found:
             return module, found
     return None
 

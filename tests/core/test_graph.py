@@ -106,6 +106,14 @@ def test_an_edit_of_the_graph_reaches_every_sum(tmp_path):
         assert edited.training.backward_macs == 7
 
 
+def test_an_edit_after_a_view_reaches_a_copy_that_shares_the_graph():
+    report = fxsum.analyze(nn.Linear(8, 4), (2, 8))
+    twin = copy.copy(report)
+    assert "64 MACs" in str(twin)
+    report.graph.nodes[1]["macs"] = 100
+    assert "100 MACs" in str(twin)
+
+
 def test_a_view_of_a_graph_that_lost_a_node_is_refused():
     report = fxsum.analyze(nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 2)), (2, 8))
     report.graph.remove_node(1)

@@ -108,10 +108,12 @@ OPERATIONS = [
     lambda a, b: a.view(-1, *b.shape[:1]), lambda a, b: a.transpose(-1, 1), lambda a, b: a.t(),
     lambda a, b: a.permute(-1, 0), lambda a, b: a[..., -2], lambda a, b: a[3::2, :-1],
     lambda a, b: a.roll((1, 2), (0, -1)), lambda a, b: a.reshape(2, -1), lambda a, b: a[4:1],
+    lambda a, b: a.unsqueeze(b.dim() - 2), lambda a, b: a.expand(-1, *b.shape[1:]),
+    lambda a, b: a.fill_(2), lambda a, b: a[:1].neg(), lambda a, b: a[..., :1, :].sin(),
 ]  # fmt: skip
 
 
-@settings(max_examples=900)
+@settings(max_examples=1100)
 @given(st.sampled_from(OPERATIONS), operands(), operands())
 def test_shape_rules_agree_with_real_kernels(operation, a, b):
     def described(tensor):
