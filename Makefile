@@ -1,6 +1,6 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
-OLDEST_TORCH = 2.13.0
+OLDEST_TORCH = 2.9.1
 # A worker that crashes or hangs fails the run at once, and is not tried again.
 PYTEST_FLAGS = -q -n 2 --dist loadfile --max-worker-restart 0
 

@@ -17,7 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Make room for two builds of torch
+      - name: Make room for torch and its CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: bash .ci/run
         env:
@@ -31,6 +31,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.10"
-      - run: make test-oldest OLDEST_TORCH=2.9.1
+      - run: make test-oldest
         env:
           PIP_NO_CACHE_DIR: "1"
