@@ -58,7 +58,8 @@ def operator_cases():
             forms = filter(None, [info.op, info.inplace_variant])
             for form in forms:
                 needs_grad = info.supports_autograd and form is info.op
-                samples = info.sample_inputs("cpu", torch.float32, requires_grad=needs_grad)
+                # `sample_inputs` gives the same, after a slow look at the whole stack.
+                samples = info.sample_inputs_func(info, "cpu", torch.float32, needs_grad)
                 for sample in itertools.islice(samples, None if "norm" in info.name else SAMPLES):
                     yield info.name, Reading(form, (sample.input, *sample.args), sample.kwargs)
 
