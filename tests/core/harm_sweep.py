@@ -7,6 +7,7 @@ import itertools
 import json
 import sys
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
@@ -58,8 +59,7 @@ def operator_cases():
             forms = filter(None, [info.op, info.inplace_variant])
             for form in forms:
                 needs_grad = info.supports_autograd and form is info.op
-                # `sample_inputs` gives the same, after a slow look at the whole stack.
-                samples = info.sample_inputs_func(info, "cpu", torch.float32, needs_grad)
+                samples = info.sample_inputs("cpu", torch.float32, requires_grad=needs_grad)
                 for sample in itertools.islice(samples, None if "norm" in info.name else SAMPLES):
                     yield info.name, Reading(form, (sample.input, *sample.args), sample.kwargs)
 
@@ -83,4 +83,6 @@ def main(kind):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    # torch's samplers search the stack for a unittest case, slowly, and there is none.
+    with mock.patch("inspect.stack", list):
+        main(sys.argv[1])

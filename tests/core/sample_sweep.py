@@ -7,6 +7,7 @@ import copy
 import itertools
 import json
 import warnings
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -28,9 +29,7 @@ def good_calls():
         dtypes = info.supported_dtypes("cpu")
         dtype = next((kind for kind in (torch.float32, torch.int64) if kind in dtypes), None)
         if dtype is not None:
-            # `sample_inputs` gives the same, after a slow look at the whole stack.
-            made = info.sample_inputs_func(info, "cpu", dtype, False)
-            for sample in samples(itertools.islice(made, 60)):
+            for sample in samples(itertools.islice(info.sample_inputs("cpu", dtype), 60)):
                 yield info.name, info.op, (sample.input, *sample.args), sample.kwargs
     for info in module_db:
         for sample in samples(info.module_inputs_func(info, "cpu", torch.float32, False, False)):
@@ -42,7 +41,7 @@ def good_calls():
 
 def bad_calls():
     for info in op_db:
-        for error in info.error_inputs_func(info, "cpu") if info.error_inputs_func else ():
+        for error in info.error_inputs("cpu") if info.error_inputs_func else ():
             sample = error.sample_input
             yield info.name, info.op, (sample.input, *sample.args), sample.kwargs
 
@@ -101,4 +100,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    # torch's samplers search the stack for a unittest case, slowly, and there is none.
+    with mock.patch("inspect.stack", list):
+        main()
