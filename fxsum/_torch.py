@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from operator import itemgetter
 from types import FrameType, FunctionType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx, nn
@@ -59,6 +59,23 @@ def sparse_parts(sparse: Tensor) -> tuple[Tensor, ...]:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def with_lazy_signs(tensor: Tensor, signs: tuple[bool, bool]) -> Tensor:
+    """Mark a new view as conjugated or negated, as `conj()` does in place of copying."""
+    _C._set_conj(tensor, signs[0])
+    _C._set_neg(tensor, signs[1])
+    return tensor
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return autograd's count of the writes to a tensor and to its views."""
+    return tensor._version
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any] | None, dict[int, Any] | None]:
+    """Return the hooks that get a tensor's gradient, and those that run once it is added up."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
 def reshape_in_place(
@@ -130,6 +147,15 @@ class DispatchMode(TorchDispatchMode):
 
 
 inference_mode: Callable[[bool], AbstractContextManager[None]] = _C._InferenceMode
+
+
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
+def selective_checkpoints() -> list[Any]:
+    """List the dispatch modes of selective checkpointing, which have `policy_fn` and `storage`."""
+    modes = map(_C._get_dispatch_stack_at, range(count_dispatch_modes()))
+    return [mode for mode in modes if hasattr(mode, "policy_fn") and hasattr(mode, "storage")]
 
 
 def _mode_stacks() -> tuple[list[Any], list[Any]]:
@@ -218,6 +244,16 @@ def thread_state_set_aside(undo: Undo) -> None:
     undo.append(restore)
 
 
+def may_have_been_disabled(region: Any) -> bool:
+    """Whether a `torch.autocast` is off, and torch would have turned it off for want of a GPU."""
+    lacks_gpu: Callable[[], bool] = torch.cuda.amp.common.amp_definitely_not_available
+    return region.device == "cuda" and not region._enabled and lacks_gpu()
+
+
+# Where `torch.amp.custom_fwd` finds the function that casts its inputs.
+CUSTOM_FORWARD_CAST = torch.amp.autocast_mode, "_cast"
+
+
 def is_torchs_check(frame: FrameType) -> bool:
     """Whether a frame is that of `torch._check` or one of its kin."""
     return frame.f_globals is vars(torch) and frame.f_code.co_name.startswith("_check")
@@ -263,6 +299,11 @@ def decompose(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     """Run the C++ composite that eager mode runs, not a Python decomposition."""
     return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
+
+# The operators that CUDA runs where fxsum runs its own.
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
+EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
+FUSED_RMS_NORM = torch.ops.aten._fused_rms_norm.default
 
 # Autograd
 
@@ -412,25 +453,36 @@ def is_fsdp_class(kind: type) -> bool:
     return hasattr(kind, "_get_fsdp_state")
 
 
-def fsdp_unit(module: nn.Module) -> tuple[tuple[Any, ...], dict[int, Any]] | None:
-    """Describe a module that `fully_shard` has wrapped, or return None for any other.
+class FsdpUnit(NamedTuple):
+    """What `fully_shard` was told of a module. Modules that it got as one list share a `key`."""
 
-    First come the devices that share a weight, those of its whole mesh, the dtypes for weights and
-    for gradients, whether it frees them after forward, and the replicas. Then, by each weight's
-    id, its shape and its DTensor spec once it is gathered.
-    """
+    key: int
+    shards: int  # the devices that share a weight
+    reach: int  # those of its whole mesh
+    replicas: int
+    policy: Any  # a `MixedPrecisionPolicy`
+    reshards_to: int | None  # the devices that share a weight after forward; None if unstated
+    forward_prefetch: tuple[int, ...]  # other units' keys
+    backward_prefetch: tuple[int, ...]
+    offloads: bool
+    gathered: dict[int, Any]  # by each weight's id, its shape and DTensor spec once it is gathered
+
+
+def fsdp_unit(module: nn.Module) -> FsdpUnit | None:
+    """Describe a module that `fully_shard` has wrapped, or return None for any other."""
     if not is_fsdp_class(type(module)):
         return None
     state = module._get_fsdp_state()  # type: ignore[operator]
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    weights = [weight for group in filter(None, groups) for weight in group.fsdp_params]
+    groups = getattr(state, "_fsdp_param_groups", None)
+    groups = list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+    weights = [weight for group in groups for weight in group.fsdp_params]
+    forward = tuple(map(id, state._states_to_forward_prefetch))
+    backward = tuple(map(id, state._states_to_backward_prefetch))
+    unit = FsdpUnit(id(state), 1, 1, 1, state._mp_policy, None, forward, backward, False, {})
     if not weights:
-        return None
-    mesh, policy = groups[0].mesh_info, state._mp_policy
+        return unit
+    mesh, after = groups[0].mesh_info, groups[0].post_forward_mesh_info
     replicas = getattr(mesh, "replicate_mesh_size", 1)
-    reach = weights[0].sharded_param.device_mesh.size() // replicas
-    reshards = None if state._auto_reshard_after_forward else groups[0]._reshard_after_forward
-    dtypes = policy.param_dtype, policy.reduce_dtype
     gathered = {
         id(weight.sharded_param): (
             tuple(weight._orig_size),
@@ -438,7 +490,16 @@ def fsdp_unit(module: nn.Module) -> tuple[tuple[Any, ...], dict[int, Any]] | Non
         )
         for weight in weights
     }
-    return (getattr(mesh, "shard_mesh_size", 1), reach, *dtypes, reshards, replicas), gathered
+    return unit._replace(
+        shards=getattr(mesh, "shard_mesh_size", 1),
+        reach=weights[0].sharded_param.device_mesh.size() // replicas,
+        replicas=replicas,
+        reshards_to=None
+        if state._auto_reshard_after_forward
+        else getattr(after, "shard_mesh_size", 1),
+        offloads=weights[0].offload_to_cpu,
+        gathered=gathered,
+    )
 
 
 def group_size(group: Any) -> int:

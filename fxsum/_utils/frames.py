@@ -6,6 +6,7 @@ import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
@@ -45,6 +46,10 @@ def _owner(file: str) -> str:
     if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
         return "library"
     return "python" if file.startswith(_STANDARD) else "user"
+
+
+def is_users_file(file: str) -> bool:
+    return _owner(file) == "user"
 
 
 def failing_place(error: BaseException, *, in_libraries: bool) -> Place | None:
@@ -136,6 +141,22 @@ def caller_outside_fxsum() -> FrameType | None:
     while frame is not None and _owner(frame.f_code.co_filename) == "python":
         frame = frame.f_back
     return frame
+
+
+def calling_frame() -> FrameType:
+    """Return the innermost frame outside fxsum's package, be it the standard library's."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_FXSUM):
+        frame = frame.f_back
+    return frame
+
+
+def models_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the user's and libraries' frames, from `frame` out to the edge of the trace."""
+    while frame is not None and frame.f_code.co_name != "with_modes":
+        if _owner(frame.f_code.co_filename) in ("user", "library"):
+            yield frame
+        frame = frame.f_back
 
 
 def is_torchs(frame: FrameType) -> bool:

@@ -10,10 +10,12 @@ _WITHOUT_EFFECT = """
     synchronize set_device set_stream empty_cache reset_peak_memory_stats reset_max_memory_allocated
     """.split()
 _ZERO = "current_device memory_allocated max_memory_allocated memory_reserved".split()
-# Code that chooses a kernel by the GPU is told of an A100.
+# Code that chooses a kernel by the GPU is told of an A100. Its bandwidth is left unknown, so that
+# no figure hangs on a library's tuning for one card.
 _PROPERTIES = SimpleNamespace(
-    name="NVIDIA A100", major=8, minor=0, multi_processor_count=108, total_memory=80 * 2**30
-)
+    name="NVIDIA A100", major=8, minor=0, multi_processor_count=108, total_memory=80 * 2**30,
+    warp_size=32, is_integrated=0, memory_clock_rate=0, memory_bus_width=0,
+)  # fmt: skip
 
 
 class Idle:
@@ -57,6 +59,7 @@ def cuda_names() -> dict[str, Any]:
         **dict.fromkeys(_ZERO, _giving(0)),
         **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _LEGACY_TYPES},
         "is_current_stream_capturing": _giving(False),
+        "is_bf16_supported": _giving(True),
         "get_device_capability": _giving((_PROPERTIES.major, _PROPERTIES.minor)),
         "get_device_name": _giving(_PROPERTIES.name),
         "get_device_properties": _giving(_PROPERTIES),

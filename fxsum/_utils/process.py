@@ -1,57 +1,46 @@
-"""Every change that fxsum makes to the whole process. docs/api.md lists them for users.
+"""The changes that fxsum makes to the whole process, besides those in `random_state.py`.
 
-Each is a `Change`, and lasts as long as the call that needs it. torch is imported only on use.
+Each is a `Change`, and lasts as long as the call that needs it. docs/api.md lists them for users.
+torch is imported only on use.
 """
 
 from __future__ import annotations
 
-import copy
 import gc
 import importlib
 import inspect
 import io
 import logging
-import random
 import sys
 import threading
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial, wraps
+from collections.abc import Callable, Iterable
+from functools import cache, partial, wraps
 from types import FrameType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from fxsum._utils.frames import is_torchs
+from fxsum._utils.frames import is_torchs, models_frames
 from fxsum._utils.idle_gpu import cuda_names
-from fxsum._utils.undo import Undo, set_attribute, shared, unwind
+from fxsum._utils.undo import Undo, set_attribute, shared
 
 # The tracer adds frames to each module call, so a deep model needs more than it does alone.
 _RECURSION_LIMIT = 8000
-_TORCH_RANDOM = {
-    "manual_seed": "manual_seed",
-    "seed": "seed",
-    "initial_seed": "initial_seed",
-    "get_rng_state": "get_state",
-    "set_rng_state": "set_state",
-}
-
-
-class Generators(NamedTuple):
-    """A random generator for each library. NumPy's is None until `numpy.random` is imported."""
-
-    python: Any
-    numpy: Any
-    torch: Any
+_FILES_THAT_KNOW_THE_DEVICE = (
+    "transformers.integrations.sdpa_attention",
+    "transformers.masking_utils",
+)
 
 
 class _Thread(threading.local):
     """What fxsum is doing in the current thread."""
 
-    is_quiet = keeps_random_state = pretends_gpu = False
+    is_quiet = pretends_gpu = False
     launch: Callable[..., Any] | None = None
     on_autocast_left: Callable[[], None] | None = None
+    was_meant_on: Callable[[Any, FrameType], bool]
     optimizer_hooks: tuple[Callable[..., Any], ...] = ()
-    generators: Generators | None = None  # those that it draws from, if not the global ones
+    on_module_call: Callable[[Any], None] | None = None
 
     def match(self, message: str) -> bool:
         """As the pattern of a warnings filter: match all that a quiet thread says."""
@@ -112,119 +101,6 @@ def onednn_off(undo: Undo) -> None:
     _torch.set_onednn_enabled(False)
 
 
-def _global_generators() -> Generators:
-    import torch
-
-    numpy_random = sys.modules.get("numpy.random")
-    numpy_generator = numpy_random and numpy_random.mtrand._rand
-    return Generators(vars(random)["_inst"], numpy_generator, torch.default_generator)
-
-
-def is_global_generator(value: object) -> bool:
-    return any(value is generator for generator in _global_generators())
-
-
-def own_torch_generator() -> Any:
-    """Return the generator for this thread's random operators, or None for the global one."""
-    return _thread.generators and _thread.generators.torch
-
-
-def host_random_state() -> list[object]:
-    """Return a value that changes when this thread draws from Python's or NumPy's generator."""
-    states: list[object] = []
-    for python, numpy, _ in filter(None, (_global_generators(), _thread.generators)):
-        states += python.getstate(), numpy and _comparable(numpy.get_state(legacy=False))
-    return states
-
-
-def _comparable(state: Any) -> object:
-    if type(state) is dict:
-        return list(map(_comparable, state.values()))
-    return state.tobytes() if hasattr(state, "tobytes") else state
-
-
-def _rewinder(generators: Generators) -> Callable[[], None]:
-    """Return a function that puts the generators back to where they are now."""
-    python, numpy, torch = generators
-    states = python.getstate(), numpy and numpy.get_state(legacy=False), torch.get_state()
-
-    def rewind() -> None:
-        python.setstate(states[0])
-        if numpy:
-            numpy.set_state(states[1])
-        torch.set_state(states[2])
-
-    return rewind
-
-
-def _random_functions() -> Iterator[tuple[Any, str, str, str]]:
-    """Yield each function of a global generator: its module, name, library and method."""
-    import torch
-
-    generators = _global_generators()
-    for library, module in ("python", random), ("numpy", sys.modules.get("numpy.random")):
-        generator = getattr(generators, library)
-        for name in module.__all__ if module else ():
-            if callable(getattr(generator, name, None)):
-                yield module, name, library, name
-    for module in torch, torch.random:
-        for name, method in _TORCH_RANDOM.items():
-            yield module, name, "torch", method
-
-
-def _redirected(function: Any, library: str, method: str) -> Callable[..., Any]:
-    @wraps(function)
-    def draw(*args: Any, **kwargs: Any) -> Any:
-        own = getattr(_thread.generators, library, None)
-        if own is None:
-            return function(*args, **kwargs)
-        if library == "torch":  # its generators' methods take no keywords
-            args, kwargs = (*args, *kwargs.values()), {}
-            args = tuple(map(int, args)) if method == "manual_seed" else args
-        return getattr(own, method)(*args, **kwargs)
-
-    return draw
-
-
-@shared
-def _draws_redirected(undo: Undo) -> None:
-    for module, name, library, method in _random_functions():
-        set_attribute(undo, module, name, _redirected(getattr(module, name), library, method))
-
-
-def random_state_kept(undo: Undo) -> None:
-    """Leave Python's, NumPy's and torch's generators as if this thread had drawn nothing.
-
-    A thread that is alone rewinds them. That would hand out another thread's numbers twice, so in
-    company it draws from copies.
-    """
-    current = _thread.generators or _global_generators()
-    rewind, redirection = _rewinder(current), Undo()
-
-    def draw_from_copies(is_alone: bool) -> None:
-        python, numpy, torch = _global_generators()
-        copies = Generators(copy.copy(python), copy.deepcopy(numpy), torch.clone_state())
-        if is_alone:
-            rewind()
-        _draws_redirected(redirection)
-        set_attribute(redirection, _thread, "generators", copies)
-
-    if not _thread.keeps_random_state:
-        set_attribute(undo, _thread, "keeps_random_state", True)
-        undo.append(partial(unwind, redirection))
-        if len(sys._current_frames()) > 1:
-            return draw_from_copies(is_alone=False)
-        start, alone = threading.Thread.start, threading.get_ident()
-
-        def start_in_company(thread: threading.Thread) -> None:
-            if threading.get_ident() == alone and _thread.generators is None:
-                draw_from_copies(is_alone=True)
-            start(thread)
-
-        set_attribute(undo, threading.Thread, "start", start_in_company)
-    undo.append(lambda: _thread.generators not in (None, current) or rewind())
-
-
 @shared
 def stand_ins(undo: Undo) -> None:
     """Replace the few names of torch's that no mode sees, and that fail in a trace.
@@ -249,7 +125,6 @@ def stand_ins(undo: Undo) -> None:
 
     set_attribute(undo, CausalBias, "__new__", staticmethod(new_mask))
     set_attribute(undo, torch.autograd.Function, "apply", classmethod(apply_to_fakes))
-    gpu_stood_in(undo)
     triton = sys.modules.get("triton.runtime.jit")
     if triton is not None:
         subscript = triton.KernelInterface.__getitem__
@@ -263,6 +138,8 @@ def stand_ins(undo: Undo) -> None:
 @shared
 def _autocast_mirrored(undo: Undo) -> None:
     import torch
+
+    from fxsum import _torch
 
     kind: Any = torch.autocast
     make, defaults = kind.__init__, {"cpu": torch.bfloat16, "cuda": torch.float16}
@@ -289,18 +166,35 @@ def _autocast_mirrored(undo: Undo) -> None:
         @wraps(method)
         def mirrored(region: Any, *args: Any) -> Any:
             result = method(region, *args)
+            if (
+                _thread.on_autocast_left
+                and not is_leaving
+                and _torch.may_have_been_disabled(region)
+            ):
+                is_subclass = sys._getframe(1).f_code.co_name == "__enter__"
+                caller = sys._getframe(1 + is_subclass)
+                torch.set_autocast_enabled("cuda", _thread.was_meant_on(region, caller))
             mirror(region, is_leaving)
             return result
 
         return mirrored
 
+    cast = getattr(*_torch.CUSTOM_FORWARD_CAST)
+
+    def cast_fakes(value: Any, device_type: str, dtype: Any) -> Any:
+        return cast(value, "cpu" if _thread.on_autocast_left else device_type, dtype)
+
+    set_attribute(undo, *_torch.CUSTOM_FORWARD_CAST, cast_fakes)
     set_attribute(undo, kind, "__init__", made)
     set_attribute(undo, kind, "__enter__", then_mirror(kind.__enter__, False))
     set_attribute(undo, kind, "__exit__", then_mirror(kind.__exit__, True))
 
 
-def autocast_followed(on_left: Callable[[], None], undo: Undo) -> None:
+def autocast_followed(
+    on_left: Callable[[], None], was_meant_on: Callable[[Any, FrameType], bool], undo: Undo
+) -> None:
     """Make this thread's `torch.autocast` for the CPU or for CUDA set the flags of both."""
+    set_attribute(undo, _thread, "was_meant_on", was_meant_on)
     set_attribute(undo, _thread, "on_autocast_left", on_left)
     _autocast_mirrored(undo)
 
@@ -332,23 +226,48 @@ def launches_taken_by(launch: Callable[..., Any], undo: Undo) -> None:
     set_attribute(undo, _thread, "launch", launch)
 
 
+@cache
+def _stood_in_class() -> type[ModuleType]:
+    import torch
+
+    names = cuda_names() | {"is_available": lambda: _is_told_for_now(sys._getframe(1))}
+    has_gpu = cache(vars(torch.cuda)["is_available"])
+
+    class StoodIn(ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            # Torch may import dynamo meanwhile, whose tables would keep the stand-ins for good.
+            if name in names and not is_torchs(sys._getframe(1)) and not has_gpu():
+                return names[name]
+            return super().__getattribute__(name)
+
+    return StoodIn
+
+
 @shared
 def gpu_stood_in(undo: Undo) -> None:
     """On a machine with no GPU, give `torch.cuda` streams, events and a device that do nothing."""
     import torch
 
-    names = cuda_names() | {"is_available": lambda: is_told_of_a_gpu(sys._getframe(1))}
+    undo.append(partial(setattr, torch.cuda, "__class__", type(torch.cuda)))
+    torch.cuda.__class__ = _stood_in_class()
 
-    class StoodIn(ModuleType):
-        def __getattribute__(self, name: str) -> Any:
-            # Torch may import dynamo meanwhile, whose tables would keep the stand-ins for good.
-            if name in names and not is_torchs(sys._getframe(1)):
-                return names[name]
-            return super().__getattribute__(name)
 
-    if not torch.cuda.is_available():
-        undo.append(partial(setattr, torch.cuda, "__class__", type(torch.cuda)))
-        torch.cuda.__class__ = StoodIn
+@shared
+def other_accelerators_hidden(undo: Undo) -> None:
+    """Hide Apple's, Intel's and Huawei's devices, for which libraries choose other kernels."""
+    import torch
+
+    for backend in torch.backends.mps, torch.mps, torch.xpu:
+
+        def is_available(plain: Callable[[], bool] = backend.is_available) -> bool:
+            return not _is_told_for_now(sys._getframe(1)) and plain()
+
+        set_attribute(undo, backend, "is_available", wraps(backend.is_available)(is_available))
+    # transformers asks once, as it is imported.
+    for file in filter(None, map(sys.modules.get, _FILES_THAT_KNOW_THE_DEVICE)):
+        for device in "mps", "xpu", "npu":
+            if vars(file).get(name := f"_is_torch_{device}_available"):
+                set_attribute(undo, file, name, False)
 
 
 def gpu_pretended(undo: Undo) -> None:
@@ -361,6 +280,15 @@ def is_told_of_a_gpu(caller: FrameType | None) -> bool:
     return _thread.pretends_gpu and caller is not None and not is_torchs(caller)
 
 
+def _is_told_for_now(caller: FrameType) -> bool:
+    """As `is_told_of_a_gpu`, but an import or an `lru_cache` would keep the answer for good."""
+    return is_told_of_a_gpu(caller) and not any(
+        frame.f_code.co_name == "<module>"
+        or hasattr(type(frame.f_globals.get(frame.f_code.co_name)), "cache_clear")
+        for frame in models_frames(caller)
+    )
+
+
 def registration_watched(undo: Undo, what: str, hook: Callable[..., Any]) -> None:
     """Call `hook` whenever this thread gives any module a "module" or a "parameter"."""
     from fxsum import _torch
@@ -368,6 +296,24 @@ def registration_watched(undo: Undo, what: str, hook: Callable[..., Any]) -> Non
     hooks, thread = _torch.registration_hooks(what), threading.get_ident()
     undo.append(partial(hooks.pop, hook, None))
     hooks[hook] = lambda *args: hook(*args) if threading.get_ident() == thread else None
+
+
+@shared
+def _module_calls_hooked(undo: Undo) -> None:
+    from fxsum import _torch
+
+    def call_hook(module: Any, args: Any) -> None:
+        if _thread.on_module_call:
+            _thread.on_module_call(module)
+
+    undo.append(partial(_torch.GLOBAL_HOOKS[0].pop, "fxsum", None))
+    _torch.GLOBAL_HOOKS[0]["fxsum"] = call_hook
+
+
+def module_calls_watched(hook: Callable[[Any], None], undo: Undo) -> None:
+    """Call `hook` with each module that this thread calls through torch's own `__call__`."""
+    set_attribute(undo, _thread, "on_module_call", hook)
+    _module_calls_hooked(undo)
 
 
 def libraries_silenced(undo: Undo) -> None:

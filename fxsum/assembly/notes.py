@@ -47,12 +47,18 @@ _NOTES: dict[Finding, tuple[str, bool, str]] = {
         True,
         "Python's or NumPy's random numbers steer forward. Another call may cost more.",
     ),
+    "autocast": (
+        "autocast",
+        True,
+        "a torch.autocast for CUDA was made on a machine with no GPU, where torch forgets whether "
+        "it was enabled. It is taken as {}. Make it inside forward for exact figures.",
+    ),
     "lazy": ("lazy", True, "its lazy weights have no shape until it is called, and are left out."),
     "offloaded": (
         "offloaded",
         True,
-        "offloading unties tied weights, so one may count twice. For exact figures, build the "
-        "model inside fxsum.empty_weights().",
+        "weights are offloaded. The peak has them only while they are used, and a time leaves out "
+        "their transfers. A tied one that accelerate has untied counts twice.",
     ),
     "quantisation": (
         "quantisation",

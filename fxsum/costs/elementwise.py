@@ -30,7 +30,7 @@ cost(
     quantized::celu quantized::prelu quantized::clamp quantized::threshold
     bitsandbytes::dequantize_4bit bitsandbytes::dequantize_blockwise
     bitsandbytes::int8_vectorwise_quant bitsandbytes::int8_vectorwise_dequant
-    bitsandbytes::int8_mm_dequant _dirichlet_grad _standard_gamma_grad
+    bitsandbytes::int8_mm_dequant _dirichlet_grad _standard_gamma_grad _amp_update_scale
     """
     + " ".join(
         f"quantized_decomposed::{direction}quantize_per_{scope}"
@@ -41,6 +41,7 @@ cost(
 
 
 @cost("elementwise", " ".join(f"_foreach_{name}" for name in _FOR_EACH))
+@cost("elementwise", "_amp_foreach_non_finite_check_and_unscale")
 def each_tensor(call: Call) -> Cost:
     return Cost(flops=sum(tensor.numel for tensor in call.args[0]))
 

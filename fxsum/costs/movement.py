@@ -30,7 +30,7 @@ _NEAREST = " ".join(
     """
     clone copy _to_copy cat stack repeat repeat_interleave roll flip rot90 constant_pad_nd index
     _unsafe_index index_select index_copy index_fill
-    gather take put masked_select masked_scatter masked_scatter_backward tril triu im2col
+    gather take masked_select masked_scatter masked_scatter_backward tril triu im2col
     pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle diag_embed block_diag
     select_scatter slice_scatter diagonal_scatter as_strided_scatter select_backward slice_backward
     diagonal_backward max_unpool2d max_unpool3d narrow_copy view_copy permute_copy transpose_copy
@@ -75,6 +75,12 @@ def no_arithmetic(call: Call) -> Cost:
 def scattering(call: Call) -> Cost:
     """With `reduce`, one operation for each element that is added in."""
     return Cost(flops=call.args[2].numel) if "reduce" in call.kwargs else FREE
+
+
+@cost("movement", "put")
+def flat_write(call: Call) -> Cost:
+    """With `accumulate`, one operation for each element that is added in."""
+    return Cost(flops=call.args[1].numel) if call.argument("accumulate") else FREE
 
 
 @cost("movement", "index_put _index_put_impl _unsafe_index_put")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -71,8 +72,9 @@ class Converter:
         self.parameters: dict[Resident | None, Fake] = {}  # the first over each storage
         self.has_wrappers = False
         self.adopted_trainable = False  # forward reached a real tensor that requires a gradient
-        self._resident: dict[int, tuple[Tensor, Fake]] = {}
-        self._views: dict[tuple[Any, ...], Fake] = {}  # the first over the same elements
+        self._resident: dict[int, tuple[Tensor, weakref.ref[Fake]]] = {}
+        self._views: dict[tuple[Any, ...], weakref.ref[Fake]] = {}  # the first over some elements
+        self._held: list[Fake] = []
         self._packed: dict[int, Packed] = {}
 
     def cast(self, dtype: torch.dtype) -> torch.dtype:
@@ -81,10 +83,11 @@ class Converter:
     def resident(self, tensor: Tensor, cast: bool = True) -> Fake:
         """Return the fake of a weight or a constant. It is always the same, so ties are kept."""
         known = self._resident.get(id(tensor))
-        if known is not None:
-            return known[1]
+        if known is not None and (alive := known[1]()) is not None:
+            return alive
         fake = self.make(tensor, None, cast)
-        self._resident[id(tensor)] = tensor, fake
+        self._resident[id(tensor)] = tensor, weakref.ref(fake)
+        self._held.append(fake)
         if isinstance(fake, FakeParameter):
             self.parameters.setdefault(fake.fx_storage.resident, fake)
         if self.dtype is not None and vars(tensor):
@@ -93,9 +96,15 @@ class Converter:
                 self.resident(carried, cast=isinstance(carried, nn.Parameter))
         return fake
 
-    def residents(self) -> list[Fake]:
-        """List the fakes of all weights and constants so far."""
-        return [fake for _, fake in self._resident.values()]
+    def residents(self) -> Iterator[tuple[Tensor, Fake]]:
+        """Yield the weights and constants that are in use, each with its fake."""
+        for tensor, reference in list(self._resident.values()):
+            if (fake := reference()) is not None:
+                yield tensor, fake
+
+    def let_go(self) -> None:
+        """Leave the fakes so far to the model's copy, so that one dies when `forward` drops it."""
+        self._held.clear()
 
     def make(self, tensor: Tensor, timeline: Timeline | None, cast: bool = True) -> Fake:
         """Make a tensor's fake. With no timeline, its memory is resident."""
@@ -124,13 +133,13 @@ class Converter:
         # It is equal for tensors over the very same elements of a storage.
         key = identity, offset, layout.numel if layout.strides == strides else strides, own_dtype
         is_shared = timeline is None and layout.numel
-        if is_shared and key in self._views:
-            return make_fake(layout, self._views[key].fx_storage, kind, tensor.requires_grad)
+        if is_shared and key in self._views and (first := self._views[key]()) is not None:
+            return make_fake(layout, first.fx_storage, kind, tensor.requires_grad)
         storage = Storage(layout.span, (_dense_source(tensor, layout), 0), timeline)
         storage.start = (identity, offset * dtype.itemsize) if layout.numel else (0, 0)
         fake = make_fake(layout, storage, kind, tensor.requires_grad)
         if is_shared:
-            self._views[key] = fake
+            self._views[key] = weakref.ref(fake)
         return fake
 
     def _unusual(self, tensor: Tensor, timeline: Timeline | None, cast: bool) -> Fake:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
 
 MOVES = frozenset({"cuda", "cpu", "xpu", "mtia", "pin_memory"})
 # What a tensor on a GPU answers.
@@ -32,14 +30,3 @@ def on_the_cpu(
         legacy = args[1] if isinstance(args[1], str) else f"torch.{args[1].__name__}"
         args = (args[0], legacy.replace(".cuda", ""), *args[2:])
     return args, kwargs
-
-
-def stop_offloading(copies: Iterable[nn.Module]) -> bool:
-    """Keep accelerate's hooks from reading weights from disk, and say whether any would have."""
-    hooks = [copy.__dict__["_hf_hook"] for copy in copies if "_hf_hook" in copy.__dict__]
-    for hook in hooks:
-        hooks += getattr(hook, "hooks", ())
-    offloading = [hook for hook in hooks if getattr(hook, "offload", False)]
-    for hook in offloading:
-        hook.offload = False
-    return bool(offloading)

@@ -70,6 +70,7 @@ class Effect:
     kernels: tuple[Call, ...]  # the operators that ran under it
     transient: int = 0  # the most bytes that it held at once, if that is more than its outputs
     is_random: bool = False
+    touches_operands: bool = False  # it writes to one, or returns a view
     is_idle: bool = False  # it only hands an operand back, as dropout does in inference
 
 

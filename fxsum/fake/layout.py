@@ -64,8 +64,8 @@ class Layout:
     """
 
     __slots__ = (
-        "dtype", "info", "is_contiguous", "metadata", "numel", "offset", "shape", "size", "span",
-        "state", "stored", "strides",
+        "dtype", "info", "is_contiguous", "metadata", "numel", "offset", "shape", "signs", "size",
+        "span", "state", "stored", "strides",
     )  # fmt: skip
 
     def __init__(
@@ -76,6 +76,7 @@ class Layout:
         offset: int,
         dtype: torch.dtype,
         stored: int | None = None,
+        signs: tuple[bool, bool] | None = None,
     ) -> None:
         self.shape, self.strides, self.offset, self.dtype = shape, strides, offset, dtype
         self.numel = numel = prod(shape)
@@ -83,6 +84,7 @@ class Layout:
             raise FxsumError(f"A tensor of {format_shape(shape)} is too large for torch.")
         self.size, self.state = torch.Size(shape), state
         self.stored = stored  # the elements that a sparse tensor holds; None for a dense one
+        self.signs = signs  # for a view that is lazily conjugated or negated, which of the two
         self.info = TensorInfo(shape, dtype_name(dtype), numel * dtype.itemsize)
         self.metadata: TensorMetadata | None = None  # made when a node needs it
         self.is_contiguous = strides == dense_strides(shape)  # in its dimensions of size 1 too
@@ -93,10 +95,12 @@ class Layout:
         """Make a meta tensor like it, over at least `nbytes`, with floats for quantised values."""
         dtype = torch.float32 if self.dtype in QUANTIZED else self.dtype
         if not self.offset and nbytes <= self.info.nbytes:
-            return torch.empty_strided(self.shape, self.strides, dtype=dtype, device="meta")
-        size = max(nbytes, self.span) // self.dtype.itemsize
-        flat = torch.empty(size, dtype=dtype, device="meta")
-        return flat.as_strided(self.shape, self.strides, self.offset)
+            meta = torch.empty_strided(self.shape, self.strides, dtype=dtype, device="meta")
+        else:
+            size = max(nbytes, self.span) // self.dtype.itemsize
+            flat = torch.empty(size, dtype=dtype, device="meta")
+            meta = flat.as_strided(self.shape, self.strides, self.offset)
+        return _torch.with_lazy_signs(meta, self.signs) if self.signs else meta
 
     def __repr__(self) -> str:
         return str(self.info)
@@ -121,4 +125,6 @@ class Layouts(dict[tuple[Any, ...], Layout]):
             return self[
                 shape, dense_strides(shape), 0, tensor.dtype, _torch.stored_elements(tensor)
             ]
-        return self[shape, tensor.stride(), tensor.storage_offset(), dtype or tensor.dtype]
+        key = shape, tensor.stride(), tensor.storage_offset(), dtype or tensor.dtype
+        signs = tensor.is_conj(), tensor.is_neg()
+        return self[(*key, None, signs) if True in signs else key]

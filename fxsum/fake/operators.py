@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxsum import _torch
-from fxsum._utils.process import own_torch_generator
+from fxsum._utils.random_state import own_torch_generator
 
 # They take only a shape and a dtype from their first operand.
 _SHAPE_ONLY = (
@@ -94,6 +94,15 @@ def traits_of(op: _torch.OpOverload) -> Traits:
         ignores_first=name.startswith("aten::") and name.endswith(_SHAPE_ONLY),
         overwrites_first=name in _OVERWRITING,
     )
+
+
+def unlisted_writes(name: str, args: tuple[Any, ...]) -> tuple[tuple[int, str], ...]:
+    """Return the arguments that an operator writes to although its schema does not say so."""
+    if name == "aten::native_batch_norm" and args[5]:
+        return (3, "running_mean"), (4, "running_var")
+    if name == "aten::batch_norm_update_stats":
+        return (1, "running_mean"), (2, "running_var")
+    return ()
 
 
 def drawing_from(

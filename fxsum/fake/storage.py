@@ -13,7 +13,7 @@ from fxsum.fake.addresses import Address
 from fxsum.fake.history import Contents
 
 # Each event is a block of memory, and the bytes that it gains or loses. A block is known by the
-# index of its first event.
+# index of its first event. A weight that is dropped has only that event, under `Resident.block`.
 Timeline: TypeAlias = list[tuple[int, int]]
 
 _storage_numbers = count(1)
@@ -22,7 +22,7 @@ _storage_numbers = count(1)
 class Resident:
     """The memory of a weight or a constant, which is there before and after the call."""
 
-    __slots__ = ("dtype", "element_bytes", "nbytes", "shape", "shards", "stored_as")
+    __slots__ = ("dtype", "element_bytes", "is_on_host", "nbytes", "shape", "shards", "stored_as")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -32,6 +32,11 @@ class Resident:
         self.shape: tuple[int, ...] | None = None
         self.dtype: torch.dtype | None = None
         self.shards = 1  # the devices that FSDP has split it over
+        self.is_on_host = False  # it is offloaded, and comes to the device only while it is used
+
+    @property
+    def block(self) -> int:
+        return -id(self)
 
 
 class Storage:
@@ -40,9 +45,11 @@ class Storage:
     # `__del__` is a slot that holds a builtin: Python code there would swallow a Ctrl-C.
     # `MethodType` binds its event to it as `partial` would, in a third of the time.
     __slots__ = (
-        "__del__", "block", "born", "contents", "handle", "nbytes", "parts", "resident",
-        "start", "timeline", "writer",
+        "__del__", "block", "born", "contents", "handle", "nbytes", "parts", "resident", "share",
+        "start", "timeline", "writer", "written_by",
     )  # fmt: skip
+
+    written_by: tuple[str, Any]  # in training: the function that last wrote to it, and its line
 
     def __init__(
         self, nbytes: int, contents: Contents, timeline: Timeline | None = None, born: int = -1
@@ -52,6 +59,7 @@ class Storage:
         self.start: tuple[int, int] | None = None  # its `Address`, once it has one
         self.handle: torch.UntypedStorage | None = None
         self.resident: Resident | None = None
+        self.share: Any = None  # its link to a NumPy array
         self.parts: tuple[Any, ...] = ()  # the indices and values that hold a sparse one's bytes
         if timeline is None:
             self.block, self.resident = -1, Resident(nbytes)
@@ -77,21 +85,17 @@ class Storage:
         self.__del__, self.timeline, self.resident = int, None, Resident(self.nbytes)
         self.block = self.born = self.writer = -1
 
+    def note_freeing(self, timeline: Timeline) -> None:
+        """Take a weight's bytes off a timeline once nothing holds it."""
+        if self.resident is not None and self.timeline is None:
+            event = self.resident.block, -self.resident.nbytes
+            self.__del__ = MethodType(timeline.append, event)
+
     def hand_over(self, successor: Storage) -> None:
-        """Let new memory be this weight. The old is on the timeline while anything still has it."""
-        timeline = successor.timeline
-        if self.resident is None or self.timeline is not None or timeline is None:
-            return
-        counted = min(successor.nbytes, self.resident.nbytes)  # as the weight, from now on
-        timeline.append((successor.block, -counted))
-        successor.__del__ = MethodType(
-            timeline.append, (successor.block, counted - successor.nbytes)
-        )
-        successor.timeline, successor.resident = None, self.resident
-        self.__del__()
-        self.timeline, self.block = timeline, len(timeline)
-        timeline.append((self.block, self.nbytes))
-        self.__del__ = MethodType(timeline.append, (self.block, -self.nbytes))
+        """Let new memory stand for this weight. Each of the two counts for as long as it lives."""
+        if self.resident and successor.timeline is not None and successor.resident is None:
+            successor.resident = self.resident
+            self.note_freeing(successor.timeline)
 
     def address(self) -> Address:
         self.start = self.start or (-next(_storage_numbers), 0)

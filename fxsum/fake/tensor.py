@@ -144,6 +144,8 @@ def make_fake(
         strides = None if layout.is_contiguous and not offset else layout.strides
         fake = _torch.make_wrapper(kind, layout.shape, strides, offset, None, layout.dtype)
         _torch.refuse_data_access(fake)
+        if layout.signs:
+            _torch.with_lazy_signs(fake, layout.signs)
     else:
         # C++ reads a sparse tensor's structure directly, so it has to be a real one.
         step, slot = storage.contents

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fxsum import _torch
-from fxsum._utils.process import gpu_stood_in, random_state_kept, registration_watched
+from fxsum._utils.process import gpu_stood_in, registration_watched
+from fxsum._utils.random_state import random_state_kept
 from fxsum._utils.trees import replaced
 from fxsum._utils.undo import Undo, applied
 from fxsum.errors import FxsumError

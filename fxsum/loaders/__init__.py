@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fxsum._utils.process import random_state_kept
+from fxsum._utils.random_state import random_state_kept
 from fxsum._utils.undo import applied
 from fxsum.errors import FxsumError
 from fxsum.loaders.inputs import choose_inputs

@@ -16,6 +16,7 @@ from fxsum.what_if.weights import share_of
 
 _PROFILE_POINTS = 600
 _WEIGHTS, _GRADIENTS, _STATE, _ACTIVATIONS, _TEMPORARIES = range(len(STEP_KINDS))
+_KINDS = {"buffers": _WEIGHTS} | {kind: number for number, kind in enumerate(STEP_KINDS)}
 
 
 class _Stretch(NamedTuple):
@@ -38,11 +39,11 @@ def _stretches(trace: Trace, step: Step) -> list[_Stretch]:
     if step.fused_bytes[0] and not step.updates:  # a fused optimizer allocates nothing
         found.append(_Stretch(len(trace.timeline), len(trace.timeline), "optimizer", ""))
     first_backward = min((start for start, *_ in found), default=len(trace.timeline))
-    for operation in trace.operations:
+    for start, operation in zip(trace.starts, trace.operations, strict=True):
         # A step function's own work between its backward pass and its optimizer, such as clipping.
         is_late = operation.start > first_backward and not (operation.call or operation.backward)
         phase: Phase = "optimizer" if is_late else "forward"
-        found.append(_Stretch(operation.start, operation.stop, phase, operation.module))
+        found.append(_Stretch(start, operation.stop, phase, operation.module))
     return sorted(found, key=lambda stretch: stretch[:2])
 
 
@@ -51,7 +52,7 @@ def _highs(trace: Trace, step: Step, weights: int, shed: dict[int, int]) -> Iter
     timeline, alive, position = trace.timeline, [0] * len(STEP_KINDS), 0
     kinds = dict.fromkeys(step.recomputed_blocks, _ACTIVATIONS)
     kinds |= dict.fromkeys(step.gradient_blocks, _GRADIENTS)
-    kinds |= {block: STEP_KINDS.index(kind) for block, kind in trace.buffer_kinds.items()}
+    kinds |= {block: _KINDS[kind] for block, kind in trace.buffer_kinds.items()}
     kinds |= dict.fromkeys(step.state_blocks, _STATE)  # which counts throughout, in `state_bytes`
     leaving: list[int] = []
 

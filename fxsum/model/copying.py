@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from enum import Enum
 from functools import partial
 from operator import itemgetter
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -32,17 +32,17 @@ from fxsum._utils.objects import (
     pickled_copy,
     slots_of,
 )
-from fxsum._utils.process import is_global_generator
+from fxsum._utils.random_state import is_global_generator, is_own_generator
 from fxsum._utils.trees import ATOMS, rebuilt, replaced
 from fxsum.fake.packed import holds_packed_weights
 from fxsum.fake.tensor import Fake
+from fxsum.model.functions import CALLABLES, FunctionCopier
+from fxsum.model.references import CONTAINERS
 from fxsum.spec import Spec
 
-_CONTAINERS = (list, dict, set, deque)
 _LEAVES = (Tensor, Spec)
 # What a function may refer to, and must not reach the original of.
-_STATEFUL = (nn.Module, nn.Parameter, torch.optim.Optimizer, torch.amp.GradScaler)
-_CALLABLES = (FunctionType, MethodType, partial)
+_STATEFUL = (nn.Module, nn.Parameter, torch.optim.Optimizer, torch.amp.GradScaler, torch.Generator)
 _CONSTANTS = (
     type,
     ModuleType,
@@ -64,13 +64,6 @@ _NOTHING: frozenset[str] = frozenset()
 _LARGEST_ARRAY_COPIED = 2**26
 
 
-def _global_names(code: CodeType) -> Iterable[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)
-
-
 def _array_copy(array: numpy.ndarray[Any, Any]) -> numpy.ndarray[Any, Any]:
     """Return a copy, or for a large array a view that refuses writes."""
     if array.nbytes <= _LARGEST_ARRAY_COPIED:
@@ -83,17 +76,6 @@ def _array_copy(array: numpy.ndarray[Any, Any]) -> numpy.ndarray[Any, Any]:
 def _is_unique(member: object) -> bool:
     """Whether it hashes by its identity, so that an unfilled copy can be a key."""
     return type(member).__hash__ in (object.__hash__, Tensor.__hash__)
-
-
-def _holds_weights(value: Any) -> bool:
-    if type(value) is weakref.ref:
-        value = value()
-    if isinstance(value, dict):
-        value = list(value.values())
-    elif not isinstance(value, list | tuple) and is_plain_object(value):
-        value = [value, *attributes_of(value).values()]
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, _STATEFUL) for item in items)
 
 
 def _is_hookless(attributes: dict[str, Any]) -> bool:
@@ -109,8 +91,10 @@ class Copier:
     def __init__(self, leaf: Callable[[Any], Any], outer: Copier | None = None) -> None:
         self.found: list[tuple[str, Any]] = []  # modules and parameters, and their names
         self.has_script_objects = False
-        self.sharded: dict[nn.Module, tuple[Any, ...]] = {}  # the copies of FSDP's units
-        self.gathered: dict[int, Any] = {}  # and their weights; see `_torch.fsdp_unit`
+        self.sharded: dict[nn.Module, _torch.FsdpUnit] = {}  # the copies of FSDP's units
+        self.gathered: dict[int, Any] = {}  # and their weights; see `_torch.FsdpUnit`
+        self.generators: list[Any] = []  # the copies of Python's and NumPy's
+        self.functions = FunctionCopier(self)
         unused: OrderedDict[int, Any] = OrderedDict()  # one for all, as no call reads them
         self._unused_tables = dict.fromkeys(_torch.SIDE_TABLES, unused)
         self._leaf, self._outer = leaf, outer
@@ -121,24 +105,44 @@ class Copier:
         self._unfilled: deque[Callable[[], None]] = deque()
         self._last: deque[Callable[[], None]] = deque()
 
-    def copy(self, root: Any, label: str = "") -> Any:
-        result = self._of(root, label)
+    def copy(self, root: Any, label: str = "", is_hook: bool = False) -> Any:
+        """Return a value's finished copy. `FunctionCopier` says what a hook is."""
+        result = self.functions.of(root, is_hook) if is_hook else self.of(root, label)
         while self._unfilled or self._last:
             (self._unfilled or self._last).popleft()()
         return result
 
-    def _remember(self, original: Any, copy: Any) -> Any:
+    def remember(self, original: Any, copy: Any) -> Any:
         self._copies[id(original)] = copy
         self._originals.append(original)
         return copy
 
-    def _of(self, value: Any, label: str = "") -> Any:
+    def forget(self) -> None:
+        """Let go of all copies, so that each lives only as long as the model holds it."""
+        self._copies, self._originals, self.found = {}, [], []
+
+    def has_copied(self, value: Any) -> bool:
+        return self._copies.get(id(value), value) is not value
+
+    def needs_copy(self, value: Any) -> bool:
+        """Whether code that runs in a trace must not reach the original of a value."""
+        if isinstance(value, (*_STATEFUL, RemovableHandle)) or is_own_generator(value):
+            return not is_global_generator(value)
+        return self.has_copied(value)
+
+    def at_last(self, fill: Callable[[], None]) -> None:
+        """Call `fill` once the model's own attributes are copied."""
+        self._last.append(fill)
+
+    def of(self, value: Any, label: str = "") -> Any:
         """Return a value's copy. A container is filled later, so that nothing recurses."""
         kind = type(value)
         if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, value))):
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
+        if kind in weakref.ProxyTypes:  # which `isinstance` would take for its target
+            return weakref.proxy(self.of(value.__repr__.__self__))
         if isinstance(value, nn.Module):
             return self._outer.copy(value) if self._outer else self._module(value, label)
         if isinstance(value, _LEAVES):
@@ -149,26 +153,28 @@ class Copier:
                 return copy
             if value.__dict__ and copy is not value and isinstance(copy, Fake):
                 self._unfilled.append(partial(self._fill_tensor, value, copy))
-            return self._remember(value, copy)
+            return self.remember(value, copy)
         if isinstance(value, tuple):
-            items = [self._of(item, label) for item in value]
+            items = [self.of(item, label) for item in value]
             is_same = all(new is old for new, old in zip(items, value, strict=True))
             return value if is_same else rebuilt(value, items)
-        if isinstance(value, _CONTAINERS):
+        if isinstance(value, CONTAINERS):
             return self._container(value, label)
-        if kind in _CALLABLES:
-            return self._callable(value, is_hook=False)
+        if kind in CALLABLES:
+            return self.functions.of(value)
         if kind is weakref.ref:
             target = value()
-            is_copied = isinstance(target, (Tensor, dict, *_STATEFUL))
-            return weakref.ref(self._of(target)) if is_copied else value
+            is_copied = isinstance(target, (Tensor, dict, *_STATEFUL)) or is_plain_object(target)
+            return weakref.ref(self.of(target)) if is_copied else value
+        if kind is weakref.WeakMethod and value():
+            return weakref.WeakMethod(self.of(value()))
         if is_plain_object(value) and kind not in _WEAK_CONTAINERS:
             if is_sentinel(value, self._files):
                 return value
             copy = blank_like(value)
             self._unfilled.append(partial(self._fill_attributes, value, copy))
-            return self._remember(value, copy)
-        return self._remember(value, self._native(value))
+            return self.remember(value, copy)
+        return self.remember(value, self._native(value))
 
     def _native(self, value: Any) -> Any:
         """Copy an object that is more than its attributes, if a run could change it."""
@@ -177,7 +183,7 @@ class Copier:
             return _array_copy(value)
         if kind is BuiltinMethodType:
             owner = value.__self__
-            return value if owner is None else getattr(self._of(owner), value.__name__, value)
+            return value if owner is None else getattr(self.of(owner), value.__name__, value)
         if kind in _WEAK_CONTAINERS:
             items = self.copy_now(list(value.items() if hasattr(value, "items") else value))
             return kind(items)
@@ -191,18 +197,21 @@ class Copier:
             return value.clone_state()
         if isinstance(value, _CONSTANTS) or kind is object or is_machinery(kind):
             return value
-        return pickled_copy(value, self.copy_now, self._is_part)
+        copy = pickled_copy(value, self.copy_now, self._is_part)
+        if copy is not value and is_own_generator(copy):
+            self.generators.append(copy)
+        return copy
 
     def _is_part(self, held: Any) -> bool:
         """Whether something inside a pickled object is this copier's to copy."""
         if type(held) is FunctionType:  # one that pickle can name may be the object's constructor
             return "<" in held.__qualname__
-        is_ours = isinstance(held, (*_LEAVES, *_CALLABLES, nn.Module, type)) or type(held) is object
+        is_ours = isinstance(held, (*_LEAVES, *CALLABLES, nn.Module, type)) or type(held) is object
         return is_ours or id(held) in self._copies or is_plain_object(held)
 
     def copy_now(self, value: Any) -> Any:
         """Return a value's copy with its containers filled, for a constructor that reads them."""
-        copy = self._of(value)
+        copy = self.of(value)
         while self._unfilled:
             self._unfilled.popleft()()
         return copy
@@ -211,22 +220,22 @@ class Copier:
         """Copy the attributes that were set on a tensor, which `forward` may change too."""
         for name, value in vars(original).items():
             if name in vars(copy) and not isinstance(value, Tensor):
-                vars(copy)[name] = self._of(value)
+                vars(copy)[name] = self.of(value)
 
     def _fill_attributes(self, original: Any, copy: Any) -> None:
         in_dict = own_dict(original)
         for name, value in attributes_of(original).items():
             if name in in_dict:
-                own_dict(copy)[name] = self._of(value, name)
+                own_dict(copy)[name] = self.of(value, name)
             else:
-                object.__setattr__(copy, name, self._of(value, name))
+                object.__setattr__(copy, name, self.of(value, name))
 
     def _container(self, original: Any, label: str) -> Any:
-        base: Any = next(kind for kind in (OrderedDict, *_CONTAINERS) if isinstance(original, kind))
+        base: Any = next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(original, kind))
         copy: Any
         if isinstance(original, defaultdict):
             copy = defaultdict.__new__(type(original))
-            copy.default_factory = original.default_factory
+            copy.default_factory = self.of(original.default_factory)
         else:
             copy = base.__new__(type(original))
         if base is deque:
@@ -235,23 +244,21 @@ class Copier:
         def fill() -> None:
             if isinstance(original, dict):
                 for key, value in list(base.items(original)):
-                    new_key = self._of(key) if _is_unique(key) else key
+                    new_key = self.of(key) if _is_unique(key) else key
                     base.__setitem__(
                         copy,
                         new_key,
-                        self._of(value, f"{label}_{key}" if type(key) is str else label),
+                        self.of(value, f"{label}_{key}" if type(key) is str else label),
                     )
             elif base is set:
-                set.update(
-                    copy, [self._of(item) if _is_unique(item) else item for item in original]
-                )
+                set.update(copy, [self.of(item) if _is_unique(item) else item for item in original])
             else:
-                base.extend(copy, [self._of(item, label) for item in original])
+                base.extend(copy, [self.of(item, label) for item in original])
             if type(original) is not base:
                 self._fill_attributes(original, copy)
 
         self._unfilled.append(fill)
-        return self._remember(original, copy)
+        return self.remember(original, copy)
 
     def _module(self, original: nn.Module, label: str) -> nn.Module:
         copy: nn.Module
@@ -262,7 +269,7 @@ class Copier:
             copy = self._any_module(original)
         if label:
             self.found.append((label, copy))
-        return self._remember(original, copy)  # type: ignore[no-any-return]
+        return self.remember(original, copy)  # type: ignore[no-any-return]
 
     def _any_module(self, original: nn.Module) -> nn.Module:
         """Copy a module whose class is new here, or needs more than its attributes copied."""
@@ -271,15 +278,13 @@ class Copier:
         if isinstance(original, torch.jit.ScriptModule):
             self.has_script_objects = True
             return _torch.copy_script_module(
-                original, partial(replaced, kind=Tensor, replace=self._of)
+                original, partial(replaced, kind=Tensor, replace=self.of)
             )
         copy = object.__new__(kind)
         if unit := _torch.fsdp_unit(original):
-            # Unless it is told otherwise, the outermost unit keeps its weights whole.
-            *first, reshards, replicas = unit[0]
-            reshards = bool(self.sharded) if reshards is None else reshards
-            self.sharded[copy] = (*first, reshards, replicas)
-            self.gathered |= unit[1]
+            self.sharded[copy] = unit
+            self.gathered |= unit.gathered
+        self._last.append(partial(self.functions.bind_methods, kind, partial(self._all_of, kind)))
         self._unfilled.append(partial(self._fill_module, original, copy))
         if hasattr(kind, "__slots__") or isinstance(copy, fx.GraphModule):
             self._unfilled.append(partial(self._fill_rest, original, copy))
@@ -287,8 +292,11 @@ class Copier:
             self._ordinary.add(kind)
         return copy
 
+    def _all_of(self, kind: type) -> list[Any]:
+        return [copy for copy in self._copies.values() if type(copy) is kind]
+
     def _fill_module(self, original: nn.Module, copy: nn.Module) -> None:
-        own, of = original.__dict__, self._of
+        own, of = original.__dict__, self.of
         attributes = own.copy()
         object.__setattr__(copy, "__dict__", attributes)
         done = _NOTHING
@@ -300,7 +308,9 @@ class Copier:
         for name, value in own.items():
             if name in done or type(value) in ATOMS:
                 continue
-            if name not in _torch.MODULE_INTERNALS:
+            if name == "forward":
+                attributes[name] = self.functions.of(value, is_hook=True)
+            elif name not in _torch.MODULE_INTERNALS:
                 attributes[name] = of(value, name)
             elif not value:
                 attributes[name] = type(value)()
@@ -310,7 +320,7 @@ class Copier:
                     members[key] = of(member)
             elif name in _torch.HOOKS:
                 hooks = attributes[name] = self._copies.get(id(value), type(value)())
-                self._remember(value, hooks)
+                self.remember(value, hooks)
                 self._last.append(partial(self._fill_hooks, value, hooks))
             else:
                 attributes[name] = of(value)
@@ -320,76 +330,11 @@ class Copier:
 
     def _fill_rest(self, original: nn.Module, copy: nn.Module) -> None:
         for name, value in slots_of(original).items():
-            object.__setattr__(copy, name, self._of(value, name))
+            object.__setattr__(copy, name, self.of(value, name))
         if isinstance(copy, fx.GraphModule):
             _torch.silence_graph_module(copy)
 
     def _fill_hooks(self, original: dict[int, Any], hooks: dict[int, Any]) -> None:
         for key, hook in original.items():
-            if _torch.is_sharding_hook(hook):
-                continue
-            is_function = type(hook) in _CALLABLES
-            hooks[key] = self._callable(hook, is_hook=True) if is_function else self._of(hook)
-
-    def _callable(self, original: Any, is_hook: bool) -> Any:
-        """Copy a function, so that where it refers to the model it refers to the copy.
-
-        A hook also gets copies of the objects it sees, where it would leave fake tensors.
-        """
-        if isinstance(original, MethodType):
-            return MethodType(original.__func__, self._of(original.__self__))
-        if isinstance(original, partial):
-            keywords = {name: self._of(value, name) for name, value in original.keywords.items()}
-            copy = partial(self._of(original.func), *self._of(original.args, "args"), **keywords)
-            vars(copy).update({name: self._of(value) for name, value in vars(original).items()})
-            return copy
-        if _torch.COMPILED_FROM in vars(original):
-            return self._of(vars(original)[_torch.COMPILED_FROM])
-        if (original.__module__ or "").startswith("torch.") and not original.__closure__:
-            return original
-
-        code, space = original.__code__, original.__globals__
-        helpers = {original}
-
-        def is_model(value: Any) -> bool:
-            if type(value) in ATOMS or isinstance(value, type | ModuleType):
-                return False
-            if is_hook and (isinstance(value, _CONTAINERS) or is_plain_object(value)):
-                return True
-            if type(value) is FunctionType and value.__globals__ is space and value not in helpers:
-                helpers.add(value)  # one of the same file may refer to the model in turn
-                if any(is_model(space.get(name)) for name in _global_names(value.__code__)):
-                    return True
-            is_bound = isinstance(getattr(value, "__self__", None), nn.Module)
-            is_handle = isinstance(value, RemovableHandle)
-            return is_bound or is_handle or id(value) in self._copies or _holds_weights(value)
-
-        names = [name for name in _global_names(code) if name in space and is_model(space[name])]
-        cells = list(original.__closure__ or ())
-        if not (names or cells or original.__defaults__):
-            return original
-        new_space = dict(space) if names else space
-        replacements = {}
-        for index, cell in enumerate(cells):
-            with suppress(ValueError):  # an empty cell
-                held = cell.cell_contents
-                if is_hook or callable(held) or is_model(held) or isinstance(held, _CONTAINERS):
-                    cells[index] = replacements[code.co_freevars[index]] = CellType(held)
-        function = FunctionType(code, new_space, original.__name__, None, tuple(cells))
-        function.__kwdefaults__ = original.__kwdefaults__
-        vars(function).update(vars(original))
-
-        def point_at_copy(value: Any, name: str) -> Any:
-            return self._of(value, name) if type(value) in _CALLABLES or is_model(value) else value
-
-        def fill() -> None:
-            for name in names:
-                new_space[name] = self._of(space[name], name)
-            for name, cell in replacements.items():
-                cell.cell_contents = point_at_copy(cell.cell_contents, name)
-            defaults = original.__defaults__ or ()
-            labels = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-            function.__defaults__ = tuple(map(point_at_copy, defaults, labels)) or None
-
-        self._last.append(fill)
-        return self._remember(original, function)
+            if not _torch.is_sharding_hook(hook):
+                hooks[key] = self.functions.of(hook, is_hook=True)

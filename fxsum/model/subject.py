@@ -17,7 +17,6 @@ from fxsum._utils.signatures import signature_of
 from fxsum.dag.records import ModuleInfo
 from fxsum.errors import FxsumError, named
 from fxsum.fake.conversion import Converter
-from fxsum.fake.devices import stop_offloading
 from fxsum.fake.history import Source
 from fxsum.fake.tensor import Fake, FakeParameter
 from fxsum.fake.wrappers import rebuilt_over
@@ -92,7 +91,6 @@ class Subject:
             if issubclass(kind, nn.SyncBatchNorm) and kind.forward is nn.SyncBatchNorm.forward:
                 # It insists on a GPU and on its peers, and counts as a plain batch norm does.
                 vars(module)["forward"] = MethodType(nn.BatchNorm2d.forward, module)
-        self.is_offloaded = stop_offloading(self.modules.values())
 
     def _holder(self) -> nn.Module:
         """Make a root for a function, which holds the modules and parameters that it refers to."""

@@ -8,6 +8,7 @@ from functools import lru_cache
 from types import FunctionType, MethodWrapperType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fxsum import _torch
@@ -115,3 +116,9 @@ def _property(func: Any, access: str) -> Function:
     elif access != "__get__":
         handling = Handling.REDIRECT
     return Function(func, name, name, handling, False, "call_function", getattr, name)
+
+
+def allowed_attention_kernels() -> tuple[bool, bool, bool]:
+    """Return the flags that `sdpa_kernel` sets: for flash, memory-efficient and cuDNN attention."""
+    flags = torch.backends.cuda
+    return flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.cudnn_sdp_enabled()

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from fxsum import _torch
-from fxsum._utils.process import own_torch_generator
+from fxsum._utils.random_state import own_torch_generator
 from fxsum._utils.trees import ATOMS, replaced, substituted, template_of
 from fxsum.errors import FxsumError
 from fxsum.fake.conversion import Converter
 from fxsum.fake.history import Call, Effect, Output, Step
 from fxsum.fake.layout import QUANTIZED, Layout, dense_strides
-from fxsum.fake.operators import Traits, traits_of
+from fxsum.fake.operators import Traits, traits_of, unlisted_writes
 from fxsum.fake.packed import Packed, quantized_outputs
 from fxsum.fake.storage import Storage, Timeline
 from fxsum.fake.tensor import USUAL_FAKES, Fake
@@ -32,6 +32,7 @@ from fxsum.shape_prop.effects import apply, outputs_of, step_of
 from fxsum.shape_prop.pairs import may_follow_values, pairs_in
 from fxsum.shape_prop.shapes import Alias, New
 from fxsum.shape_prop.values.replay import TooLarge, Values, run_for_real
+from fxsum.shape_prop.values.shared_arrays import SharedArrays
 
 MEMO_SIZE = 50_000  # effects remembered at each level; 0 turns remembering off
 # Operators that need more than a shape rule. `specials.py` adds them.
@@ -57,6 +58,8 @@ class Kernels:
         self.on_drawn = on_drawn
         # The latest effect, and the ids of its result and operands, which it must not keep alive.
         self.latest: tuple[Effect, list[int]] | None = None
+        self.shared = SharedArrays(values, converter.layouts, on_drawn)
+        self.on_write: Callable[[list[Storage]], None] | None = None
         self._memo: dict[tuple[Any, ...], Effect] = {}
 
     def begin(self) -> None:
@@ -70,8 +73,8 @@ class Kernels:
         self, op: _torch.OpOverload, traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """As `run`, for a caller that has the traits. An operator is slow to look up."""
-        if traits.has_out:
-            checks.refuse_overlap(kwargs.get("out"))
+        if traits.written:
+            checks.refuse_overlap(traits, args, kwargs)
         if traits.name in SPECIALS:
             result = SPECIALS[traits.name](self, op, *args, **kwargs)
             if result is not NotImplemented:
@@ -86,7 +89,15 @@ class Kernels:
         key = (
             traits,
             self.converter.cache_key((*args, kwargs) if kwargs else args, operands, uncacheable),
+            torch.get_default_dtype(),
+            traits.overwrites_first and _is_whole(operands[0]),
         )
+        # The memo of whole calls knows neither a storage's size nor any values.
+        if traits.overwrites_first and operands[0].fx_storage.born != self.node:
+            self.is_repeatable = False
+        if traits.name in checks.CHECKED_FOR_REAL:
+            self.is_repeatable = False
+            checks.run(op, traits, self.described_call(args, kwargs), operands, self.values)
         effect = None if uncacheable else self._memo.get(key)
         if effect is None:
             effect = self._learn(op, traits, (args, kwargs), operands)
@@ -123,6 +134,13 @@ class Kernels:
             self.read.add(id(operands[index].fx_storage))
         if effect.is_random:
             self.is_repeatable = False
+        if effect.writes and self.on_write:
+            written = [operands[index] for index in effect.writes]
+            self.on_write([fake.fx_storage for fake in written])
+            if effect.call.name.startswith(
+                "aten::_foreach"
+            ):  # whose kernels count their own writes
+                torch.autograd.graph.increment_version(written)
         return apply(effect, operands, self.timeline, self.node, step)[0]
 
     def described(self, arguments: Any) -> Any:
@@ -152,10 +170,10 @@ class Kernels:
         if _needs_a_real_run(traits, layouts, arguments[1]):
             return None
         described = args, kwargs = self.described_call(*arguments)
-        checks.run(op, traits, described, operands, self.values)
         quantized = _quantized_dtype(traits.name, args, layouts)
         rule = shapes.RULES.get(traits.name, shapes.elementwise if traits.is_elementwise else None)
-        if rule is not None and quantized is None and not traits.has_out:
+        is_plain = quantized is None and not any(layout.signs for layout in layouts)
+        if rule is not None and is_plain and not traits.has_out:
             result = rule(op, *args, **kwargs)
             if result is not NotImplemented:
                 return self._effect(op, traits, described, operands, *self._ruled(result, layouts))
@@ -180,7 +198,8 @@ class Kernels:
         template: Any,
         outputs: tuple[Output, ...],
     ) -> Effect:
-        writes = _written_operands(traits, described, len(operands)) if traits.written else ()
+        written = traits.written or unlisted_writes(traits.name, described[0])
+        writes = _written_operands(written, described, len(operands)) if written else ()
         layouts, is_view = [], bool(outputs) and not writes
         for output in outputs:
             layouts.append(output.layout)
@@ -219,9 +238,7 @@ class Kernels:
         template = template_of(result, tensors)
 
         def storage_of(tensor: Tensor) -> int:
-            # A lazily conjugated view has other values than its base, so it is taken as a copy.
-            is_plain = tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
-            return _torch.storage_identity(tensor) if is_plain else id(tensor)
+            return _torch.storage_identity(tensor) if tensor.layout is torch.strided else id(tensor)
 
         def describe(tensor: Tensor) -> tuple[Layout, int]:
             layout = self.converter.layouts.of(
@@ -283,11 +300,13 @@ def _needs_a_real_run(traits: Traits, layouts: list[Layout], kwargs: dict[str, A
     )
 
 
-def _written_operands(traits: Traits, described: Any, count: int) -> tuple[int, ...]:
-    if traits.written == ((0, "self"),) and described[0] and type(described[0][0]) is Layout:
+def _written_operands(
+    written: tuple[tuple[int, str], ...], described: Any, count: int
+) -> tuple[int, ...]:
+    if written == ((0, "self"),) and described[0] and type(described[0][0]) is Layout:
         return (0,)
     args, kwargs = substituted(described, Layout, [_Operand(n) for n in range(count)])
-    targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
+    targets = [args[at] if at < len(args) else kwargs.get(name) for at, name in written]
     found: list[int] = []
     replaced(targets, _Operand, lambda operand: found.append(int(operand)))
     return tuple(found)

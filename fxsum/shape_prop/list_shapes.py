@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fxsum.fake.layout import Layout
-from fxsum.shape_prop.shapes import like, shape_rule
+from fxsum.shape_prop.shapes import IN_PLACE, like, shape_rule
 
 _NAMES = "add sub mul div lerp addcmul addcdiv sqrt neg maximum reciprocal".split()
 
@@ -20,3 +20,13 @@ def _each(op: Any, tensors: list[Layout], *others: Any, **options: Any) -> Any:
     if not tensors or not is_usual or any(isinstance(other, Layout) for other in others):
         return NotImplemented
     return None if op.overloadpacket.__name__.endswith("_") else list(map(like, tensors))
+
+
+@shape_rule("aten::_amp_foreach_non_finite_check_and_unscale_")
+def _unscale(op: Any, *operands: Any) -> None:
+    return None
+
+
+@shape_rule("aten::_amp_update_scale_")
+def _update_scale(op: Any, *operands: Any) -> Any:
+    return IN_PLACE

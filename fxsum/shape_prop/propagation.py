@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
@@ -23,7 +24,7 @@ from fxsum.fake.storage import Resident
 from fxsum.fake.tensor import USUAL_FAKES, Fake
 from fxsum.shape_prop import kernels, specials  # noqa: F401  (it adds to the kernels)
 from fxsum.shape_prop.effects import apply, outputs_of
-from fxsum.shape_prop.functions import Function
+from fxsum.shape_prop.functions import Function, allowed_attention_kernels
 from fxsum.shape_prop.kernels import Kernels
 from fxsum.shape_prop.record import Operand, Record, operand_of
 
@@ -76,6 +77,10 @@ class Propagator(ShapeProp):
         super().__init__(module)
         self.node_count = 0
         self.weight_nodes: dict[Resident | None, fx.Node] = {}
+        # A remembered effect makes no true view and counts no write, which autograd would miss.
+        self.needs_true_views = False
+        self.missed_views = False  # autograd was turned on after one had been looked up
+        self._has_looked_up_views = False
         self._memo: dict[tuple[Any, ...], Effect] = {}
 
     @classmethod
@@ -90,12 +95,26 @@ class Propagator(ShapeProp):
         self, function: Function, arguments: tuple[Any, ...], tensors: list[Fake]
     ) -> tuple[tuple[Any, ...] | None, Effect | None]:
         """Return a call's key in the memo and its effect there, given its arguments' key."""
-        needs_grad = tuple(map(_requires_grad, tensors))
-        # Autograd has to see each operator for itself.
-        if _torch.any_autocast_enabled() or (True in needs_grad and torch.is_grad_enabled()):
+        needs_grad, has_autograd = tuple(map(_requires_grad, tensors)), torch.is_grad_enabled()
+        if has_autograd:
+            self.needs_true_views = True
+            self.missed_views = self._has_looked_up_views
+        # Autograd, autocast and a dispatch mode of the model's have to see each operator.
+        if (has_autograd and True in needs_grad) or _torch.any_autocast_enabled():
             return None, None
-        key = function, arguments, needs_grad, torch.get_default_dtype()
-        return key, self._memo.get(key)
+        if _torch.count_dispatch_modes() > 1:
+            return None, None
+        key: tuple[Any, ...] = function, arguments, needs_grad, torch.get_default_dtype()
+        if function.label == "attention":
+            key += allowed_attention_kernels()
+        effect = self._memo.get(key)
+        if effect is not None and effect.touches_operands:
+            if self.needs_true_views:
+                return None, None
+            if effect.writes and len({tensor.fx_storage for tensor in tensors}) < len(tensors):
+                return None, None
+            self._has_looked_up_views = True
+        return key, effect
 
     def add_call(self, call: TorchCall) -> fx.Node:
         """Append a call's node, with its operands in `env` until `run_node` takes them."""
@@ -188,6 +207,11 @@ class Propagator(ShapeProp):
             effect.is_idle = not ran and all(output.is_operand for output in outputs)
             effect.transient = high if high > sum([output.nbytes for output in outputs]) else 0
         if effect is not None and len(self._memo) < kernels.MEMO_SIZE:
+            aliases = any(
+                output.sibling is not None or (output.operand is not None and not output.is_operand)
+                for output in effect.outputs
+            )
+            effect.touches_operands = aliases or bool(effect.writes)
             self._memo[key] = effect
         return result, made, ran
 
@@ -202,17 +226,15 @@ class Propagator(ShapeProp):
 
     def _is_typical(self, made: list[Fake], operands: list[Fake], before: list[Any]) -> bool:
         """Whether any call with these layouts would relate its tensors as this one did."""
-        storages = [operand.fx_storage for operand in operands]
+        storages = Counter([operand.fx_storage for operand in operands])
         for operand, (layout, contents) in zip(operands, before, strict=True):
             is_written = operand.fx_storage.contents is not contents
             if operand.fx_layout is not layout or layout.stored is not None:
                 return False
-            if is_written and storages.count(operand.fx_storage) > 1:
+            if is_written and storages[operand.fx_storage] > 1:
                 return False
         return all(
-            storages.count(storage) == 1
-            if storage in storages
-            else storage.born == self.kernels.node
+            storages[storage] == 1 if storage in storages else storage.born == self.kernels.node
             for storage in map(_storage_of, made)
         )
 

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from fxsum import _torch
 from fxsum._torch import OpOverload
+from fxsum._utils.bytecode import may_be_caught
+from fxsum._utils.frames import caller_outside_fxsum
 from fxsum.errors import FxsumError
 from fxsum.fake.history import Call, Source
 from fxsum.fake.operators import traits_of
@@ -105,6 +107,25 @@ def _check_errors(kernels: Kernels, op: OpOverload, info: Fake, *args: Any, **kw
     if value is not None:
         with _torch.no_modes():
             op(value, *args, **kwargs)
+    is_assumed = value is None or isinstance(info.fx_storage.contents[0], Source)
+    if is_assumed and may_be_caught(caller_outside_fxsum()):
+        kernels.on_drawn("a condition")
+
+
+@special("_amp_foreach_non_finite_check_and_unscale_")
+def _unscale(kernels: Kernels, op: OpOverload, grads: Any, found: Fake, scale: Tensor) -> None:
+    """Take `GradScaler` to find no overflow, as in nearly every step of a run."""
+    before, kernels.is_repeatable = found.fx_storage.contents, False
+    kernels.run_plainly(op, traits_of(op), (grads, found, scale), {})
+    found.fx_storage.contents = before
+
+
+@special("multilabel_margin_loss_forward")
+def _multilabel_margin(kernels: Kernels, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Give one sample's loss no dimension, where the meta kernel gives it one."""
+    if kwargs or args[0].dim() > 1:
+        return NotImplemented
+    return kernels.run_plainly(op, traits_of(op), (*args[:2], 1), {})
 
 
 @special("_sparse_mm_reduce_impl_backward")
@@ -127,6 +148,7 @@ def _lift(kernels: Kernels, op: OpOverload, tensor: Tensor) -> Fake:
         return tensor
     with _torch.no_modes():
         fake = kernels.converter.make(tensor, kernels.timeline, cast=False)
+        kernels.shared.borrow(fake, tensor)
     # An empty one, with which each layer of a cache starts, is no more than its layout.
     kernels.is_repeatable &= not fake.fx_layout.numel and fake.fx_layout.stored is None
     fake.fx_storage.born = fake.fx_storage.writer = kernels.node

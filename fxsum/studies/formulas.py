@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import product
 from math import prod
 
+from fxsum._utils.numbers import is_whole
 from fxsum.errors import FxsumError
 
 Point = tuple[int, ...]
@@ -19,22 +20,34 @@ _POWERS = dict(enumerate(("", "", "²", "³", "⁴", "⁵", "⁶")))
 
 @dataclass(frozen=True)
 class Formula:
-    """A polynomial. Print it, or call it with a size for each name."""
+    """A polynomial. Print it, or call it with a size for each name.
+
+    A branch can hide at any size, so a call also traces that size, and fails if the two differ.
+    """
 
     names: tuple[str, ...]
     terms: dict[Point, Fraction]  # the coefficient for each tuple of the names' powers
-    steps: Point  # it holds where each size is a multiple of its step
+    steps: Point  # it holds where each size is a multiple of its step,
+    least: Point = ()  # from these sizes on,
+    most: Point = ()  # and was confirmed up to these
+    _confirm: Callable[[Formula, Point], None] | None = field(
+        default=None, compare=False, repr=False
+    )
 
     def __call__(self, **sizes: int) -> int:
-        if set(sizes) != set(self.names):
-            raise FxsumError(f"Pass a size for each of {', '.join(self.names)}, by name.")
-        for name, step in zip(self.names, self.steps, strict=True):
-            if sizes[name] % step:
+        if set(sizes) != set(self.names) or not all(map(is_whole, sizes.values())):
+            raise FxsumError(f"Pass a whole size for each of {', '.join(self.names)}, by name.")
+        point = tuple(int(sizes[name]) for name in self.names)
+        for name, size, step, least in zip(self.names, point, self.steps, self.least, strict=True):
+            if size % step or size < least:
+                holds = f"a multiple of {step}" if size % step else f"at least {least:,}"
                 raise FxsumError(
-                    f"The formula holds where {name} is a multiple of {step}. For "
-                    f"{name}={sizes[name]}, call fxsum.analyze."
+                    f"The formula holds where {name} is {holds}. For {name}={size}, call "
+                    "fxsum.analyze."
                 )
-        return round(value_at(self, tuple(sizes[name] for name in self.names)))
+        if self._confirm is not None:
+            self._confirm(self, point)
+        return round(value_at(self, point))
 
     def __str__(self) -> str:
         text = ""
@@ -50,6 +63,11 @@ class Formula:
             f"{name} a multiple of {step}"
             for name, step in zip(self.names, self.steps, strict=True)
             if step > 1
+        ]
+        limits += [
+            f"{name} ≥ {least:,}"
+            for name, step, least in zip(self.names, self.steps, self.least, strict=False)
+            if least > step
         ]
         text = (text[3:] if text.startswith(" + ") else "-" + text[3:]) if text else "0"
         return f"{text}, for {' and '.join(limits)}" if limits else text

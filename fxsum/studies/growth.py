@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from math import lcm
 from operator import mul
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +34,11 @@ _QUANTITIES = {"macs": "MACs", "cache_bytes": "Cache bytes"}
 _STEPS = (1, 32, 224, 512, 480, 640)
 _FAR_SIZES = (13, 251, 2_053, 32_771)  # for confirming a formula: the last that the model takes
 _FAR_OPERATIONS = 100_000  # the most that a loop may add to the trace for that
+_ALIGNED = 64
+
+
+def _with_size(point: Point, index: int, size: int) -> Point:
+    return (*point[:index], size, *point[index + 1 :])
 
 
 def _with_specs(arguments: Arguments, change: Callable[[Spec], Spec]) -> Arguments:
@@ -104,14 +111,37 @@ class Scaling:
         formula = fit(self._names, steps, measure)
         if formula is None:
             return None
-        for index in range(len(steps)):
+        most = []
+        for index, step in enumerate(steps):
             far = self._far_point(index, steps)
-            if far is None or value_at(formula, far) != measure(far):
+            if far is None or not self._holds(quantity, formula, far):
                 return None
-        # The samples began at two steps, and a window may close between one step and two.
-        if max(steps) > 1 and measure(steps) not in (None, value_at(formula, steps)):
-            return None
-        return formula
+            most.append(far[index])
+            # Code often has a path of its own for an aligned size, and no other sample is one.
+            aligned = _with_size(far, index, lcm(step, _ALIGNED))
+            if aligned < far and measure(aligned) not in (None, value_at(formula, aligned)):
+                return None
+        return replace(formula, most=tuple(most), _confirm=partial(self._confirm, quantity))
+
+    def _holds(self, quantity: str, formula: Formula, point: Point) -> bool:
+        sample = self._sample(point)
+        return not isinstance(sample, TraceError) and sample[quantity] == value_at(formula, point)
+
+    def _confirm(self, quantity: str, formula: Formula, point: Point) -> None:
+        """Raise an error unless a trace of these sizes agrees with the formula."""
+        if not self._holds(quantity, formula, point):
+            sample = self._sample(point)
+            sizes = ", ".join(
+                f"{name}={size}" for name, size in zip(self._names, point, strict=True)
+            )
+            if isinstance(sample, TraceError):
+                raise FxsumError(
+                    f"The formula cannot be confirmed for {sizes}. {sample}"
+                ) from sample
+            raise FxsumError(
+                f"The formula does not hold for {sizes}, where a trace gives {sample[quantity]:,}. "
+                "Call fxsum.analyze for such sizes."
+            )
 
     def _far_point(self, index: int, steps: Point) -> Point | None:
         """Pick a point off the samples, so far along one dimension that a window shows."""
@@ -140,7 +170,7 @@ class Scaling:
                 formulas[quantity] = self._fit(quantity, steps)
             if formulas["macs"] is not None:
                 return {
-                    name: formula and self._widened(name, formula)
+                    name: formula and self._with_range(name, formula)
                     for name, formula in formulas.items()
                 }
         errors = [sample for sample in self._samples.values() if isinstance(sample, TraceError)]
@@ -148,15 +178,26 @@ class Scaling:
             raise errors[0]
         return formulas
 
-    def _widened(self, quantity: str, formula: Formula) -> Formula:
-        """Drop the restriction to multiples for each dimension that does without, as a batch."""
-        steps = list(formula.steps)
-        for index, step in enumerate(formula.steps):
-            point = tuple(3 if n == index else 2 * other for n, other in enumerate(formula.steps))
-            sample = self._sample(point) if step > 1 else None
-            if isinstance(sample, dict) and sample[quantity] == value_at(formula, point):
-                steps[index] = 1
-        return replace(formula, steps=tuple(steps))
+    def _with_range(self, quantity: str, formula: Formula) -> Formula:
+        """Find each dimension's true step, and the least size from which the formula holds."""
+        sampled = tuple(2 * step for step in formula.steps)
+        steps, least = [], []
+        for index, coarse in enumerate(formula.steps):
+
+            def holds(size: int, index: int = index) -> bool:
+                return self._holds(quantity, formula, _with_size(sampled, index, size))
+
+            step = next(
+                step
+                for step in range(1, coarse + 1)
+                if coarse % step == 0
+                and (step == coarse or all(holds(2 * coarse + n * step) for n in (1, 2, 3)))
+            )
+            sizes = range(step, 2 * coarse, step)
+            first = 0 if holds(step) else bisect_left(sizes, True, key=holds)
+            steps.append(step)
+            least.append(step * (first + 1))
+        return replace(formula, steps=tuple(steps), least=tuple(least))
 
     def __str__(self) -> str:
         lines = []
@@ -166,6 +207,10 @@ class Scaling:
                 lines.append(f"{label:<13}no polynomial in {', '.join(self._names)} fits")
             elif formula.terms or quantity == "macs":
                 lines.append(f"{label:<13}{formula}")
+        if found := [formula for formula in self._formulas.values() if formula is not None]:
+            most = zip(self._names, *(formula.most for formula in found), strict=True)
+            ends = " and ".join(f"{name} {min(sizes):,}" for name, *sizes in most)
+            lines.append(f"Confirmed up to {ends}.")
         if not self._exact:
             lines.append("The traces were not exact. The notes of fxsum.analyze say why.")
         return "\n".join(lines)

@@ -6,6 +6,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,15 +16,18 @@ from torch import Tensor
 from fxsum import _torch
 from fxsum._utils.frames import failing_place
 from fxsum._utils.limits import LimitReached
-from fxsum._utils.process import host_random_state
+from fxsum._utils.random_state import host_random_state
+from fxsum._utils.undo import run_with
 from fxsum.errors import FxsumError, named
 from fxsum.model.inputs import Arguments
 from fxsum.spec import Spec, as_dtype
 from fxsum.tracing.decoding import decode
 from fxsum.tracing.overrides.fused import SecondDerivative
+from fxsum.tracing.readings import Steers
 from fxsum.tracing.run import Conditions, Run
+from fxsum.tracing.step.backward import Overwritten
 from fxsum.tracing.step.losses import RealLeaf
-from fxsum.tracing.trace import Failure, Observation, Port, Trace
+from fxsum.tracing.trace import Failure, Port, Trace
 
 _CHECKS_A_DTYPE = re.compile(r"dtype|float|\bint|long|bool|ind(ex|ices)", re.IGNORECASE)
 _MOST_CORRECTIONS = 12
@@ -41,35 +45,57 @@ def traced(
     random_state, context = host_random_state(), conditions.options["context"] or 0
     if context and conditions.options["generate"]:  # its prefill has run, so this very likely does
         trace = _attempt(model, arguments, conditions, context=context)
-        if trace.failure is None and not (trace.saw("invented") or trace.saw("grew")):
+        if trace.failure is None and not trace.saw("invented", "grew"):
             return trace
-    trace, conditions = _corrected(model, arguments, conditions, backward)
+    trace, conditions = _on_either_device(model, arguments, conditions, backward)
+    if trace.saw("missed-views"):
+        conditions = replace(conditions, needs_true_views=True)
+        trace = _attempt(model, arguments, conditions, backward)
     if trace.saw("stepped"):
         _refuse_changes_to_a_step(conditions.options)
     if trace.saw("grew") or trace.saw("stepped"):
         conditions = replace(conditions, warms_up=True, is_under_way=trace.saw("stepped"))
         trace = _attempt(model, arguments, conditions, backward)
+    elif trace.saw("kept") and conditions.options["accumulation"] == 1:
+        later = _attempt(model, arguments, replace(conditions, follows_a_step=True), backward)
+        # A model that carries its state on is reset by its user, or its next step is another job.
+        if later.failure is None and _macs(later, conditions) == _macs(trace, conditions):
+            trace = later
     if trace.failure is None and context:
         trace = _attempt(model, arguments, conditions, context=context)
         if trace.failure is not None:
             conditions = replace(conditions, masks_cover_context=False)
             other = _attempt(model, arguments, conditions, context=context)
             trace = trace if other.failure else other
-    if trace.failure is None and host_random_state() != random_state:
-        # The work may differ from call to call, as where layers are dropped at random.
-        others = (_attempt(model, arguments, conditions, context=context) for _ in range(_REPEATS))
-        work = _work(trace)
-        if any(_work(other) != work for other in others):
-            trace = replace(trace, observations=(*trace.observations, Observation("varies")))
-    if trace.failure is None and trace.saw("invented"):
-        other = _attempt(
-            model, arguments, replace(conditions, has_other_values=True), context=context
-        )
-        if other.failure is not None or _work(other) != _work(trace):
-            trace = replace(
-                trace, observations=(*trace.observations, Observation("guessed-values"))
+    if trace.failure is not None:
+        return trace
+
+    def again(**changes: Any) -> Trace:
+        return _attempt(model, arguments, replace(conditions, **changes), context=context)
+
+    def differs(other: Trace) -> bool:
+        return other.failure is not None or _work(other) != _work(trace)
+
+    # The work may differ from call to call, as where layers are dropped at random.
+    is_random = host_random_state() != random_state or trace.saw("own-draws")
+    if is_random and any(differs(again(seed=seed)) for seed in range(_REPEATS)):
+        trace = trace.noting("varies")
+    if trace.saw("invented") and differs(again(has_other_values=True)):
+        trace = trace.noting("guessed-values")
+    if trace.saw("drawn") and trace.saw("may-only-print"):
+        with suppress(Steers):
+            probing = _attempt(
+                model, arguments, replace(conditions, probes=True), backward, context
             )
+            if not (differs(probing) or probing.saw("drawn")):
+                others = [seen for seen in trace.observations if seen.finding != "drawn"]
+                trace = replace(trace, observations=tuple(others))
     return trace
+
+
+def _macs(trace: Trace, conditions: Conditions) -> int:
+    calls = (call for operation in trace.operations for call in operation.operators)
+    return sum(map(conditions.macs_of, calls))
 
 
 def _refuse_changes_to_a_step(options: Mapping[str, Any]) -> None:
@@ -90,14 +116,32 @@ def _attempt(
     context: int = 0,
 ) -> Trace:
     run = Run(model, conditions)
-    prepared = run.prepare(arguments)
-    if context:
-        decode(run, prepared, context)
-    else:
-        run.forward(prepared)
-    if backward and conditions.is_training and run.failure is None:
-        run.backward()
-    return run.finish()
+
+    def work() -> Trace:
+        prepared = run.prepare(arguments)
+        if context:
+            decode(run, prepared, context)
+        else:
+            run.forward(prepared)
+        del prepared
+        if backward and conditions.is_training and run.failure is None:
+            run.backward()
+        return run.finish()
+
+    return run_with([run.leftovers_removed], work)
+
+
+def _on_either_device(
+    model: Model, arguments: Arguments, conditions: Conditions, backward: bool = False
+) -> tuple[Trace, Conditions]:
+    """Take CUDA's side of a branch on the device, or the CPU's if only that one runs."""
+    on_gpu = _corrected(model, arguments, conditions, backward)
+    failure = on_gpu[0].failure
+    if failure is None or isinstance(failure.error, LimitReached | Overwritten):
+        return on_gpu
+    on_cpu = _corrected(model, arguments, replace(conditions, pretends_gpu=False), backward)
+    is_better = on_cpu[0].failure is None or _progress(on_cpu[0]) > _progress(on_gpu[0])
+    return on_cpu if is_better else on_gpu
 
 
 def _corrected(
@@ -138,6 +182,8 @@ def _corrections(trace: Trace, conditions: Conditions) -> Iterator[Conditions]:
     failure = trace.failure
     assert failure is not None
     error, text = failure.error, str(failure.error)
+    if isinstance(error, Overwritten):
+        return
     # The line of a bare `assert` is all that it says.
     place = None if failure.function else failing_place(error, in_libraries=True)
     said = f"{text} {linecache.getline(place.file, place.line)}" if place else text
@@ -154,7 +200,6 @@ def _corrections(trace: Trace, conditions: Conditions) -> Iterator[Conditions]:
         yield replace(conditions, needs_stand_ins=True)
     if _torch.WANTS_STAND_INS.search(said):
         yield replace(conditions, needs_stand_ins=True)
-        yield replace(conditions, needs_stand_ins=True, pretends_gpu=True)
     if not failure.function:
         ports = trace.inputs[::-1] if _CHECKS_A_DTYPE.search(said) else ()
         for dtype in torch.long, torch.bool:
@@ -198,8 +243,14 @@ def hint_for(model: Model, arguments: Arguments, conditions: Conditions, failure
     """If the model runs once a usual slip in the first input is mended, say so."""
     if failure.in_backward or isinstance(failure.error, LimitReached | FxsumError):
         return ""
+    first = arguments.args[0] if arguments.args else None
+    if isinstance(first, Tensor) and 0 not in first.shape and not first.is_nested:
+        # The mended input is dense and has no values, which alone may make it run.
+        plain = replace(arguments, args=(Spec(first.shape, first.dtype), *arguments.args[1:]))
+        if _on_either_device(model, plain, conditions)[0].failure is None:
+            return ""
     for mended, hint in _usual_slips(arguments):
-        if _corrected(model, mended, conditions)[0].failure is None:
+        if _on_either_device(model, mended, conditions)[0].failure is None:
             return hint
     return ""
 

@@ -163,10 +163,19 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
         raise _NoCache("this one returns none")
     _compact(run, cache)
     taker = _taker(signature, field)
+    # peft's wrapper adds its learnt prompt to each call, and `generate` to the first one only.
+    adapter: Any = getattr(entry, "active_peft_config", None)
+    learnt = adapter.num_virtual_tokens if getattr(adapter, "is_prompt_learning", False) else 0
+    if learnt:
+        run.subject.entry = inner
+    if hasattr(cache, "get_seq_length") and learnt:
+        context = cache.get_seq_length()
     masked = new + context * run.conditions.masks_cover_context
     longer = {name: _resized(run, tensors[name], masked) for name in masks}
     changes = {taker: cache, **longer}
     encoded = getattr(result, "encoder_last_hidden_state", None)
     if encoded is not None and "encoder_outputs" in signature.parameters:
         changes["encoder_outputs"] = _Encoded(encoded)  # it runs once, not at every step
+        if learnt and isinstance(given.get("attention_mask"), Fake):
+            changes["attention_mask"] = _resized(run, given["attention_mask"], encoded.shape[1])
     return arguments_with(changes), taker

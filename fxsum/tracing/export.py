@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import unicodedata
+from keyword import iskeyword
 from typing import Any
 
 import numpy
@@ -15,6 +17,8 @@ from fxsum.shape_prop.record import Record, record_of
 from fxsum.tracing.trace import Trace
 
 _META = torch.device("meta")
+_UNWRITABLE = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')
+_OWN_ATTRIBUTES = ("meta", "training")  # of a GraphModule, beside those of its class
 _PYTHON_DTYPES: dict[type, torch.dtype] = {int: torch.long, float: torch.double, bool: torch.bool}
 
 
@@ -29,7 +33,26 @@ def _writable(value: Any) -> Any:
 
 
 def _identifier(name: str) -> str:
-    return re.sub(r"\W|^(?=\d)", "_", name)
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+
+
+def _attribute_path(name: str) -> str:
+    """Return a weight's name, changed only where fx could not write it or would hide it."""
+    parts = [
+        f"{_identifier(part)}_"
+        if iskeyword(part)
+        or _UNWRITABLE.search(part)
+        or hasattr(fx.GraphModule, part)
+        or _is_changed_by_python(part)
+        else part
+        for part in name.split(".")
+    ]
+    return ".".join([f"{parts[0]}_" if parts[0] in _OWN_ATTRIBUTES else parts[0], *parts[1:]])
+
+
+def _is_changed_by_python(name: str) -> bool:
+    """Whether Python's parser would read another identifier, as it does for a ligature."""
+    return name.isidentifier() and unicodedata.normalize("NFKC", name) != name
 
 
 def _module_stack(trace: Trace, call: int | None) -> dict[str, tuple[str, type]]:
@@ -70,7 +93,8 @@ def graph_module(trace: Trace) -> fx.GraphModule:
     attributes: dict[str, Any] = {}
 
     def attribute(value: Any, name: str = "") -> fx.Node:
-        if not name or name in attributes or "<" in name:
+        name = _attribute_path(name) if name and "<unregistered>" not in name else ""
+        if not name or name in attributes:
             name = f"constant{len(attributes)}"
         attributes[name] = value
         node = graph.get_attr(name)

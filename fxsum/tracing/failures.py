@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from fxsum._utils.frames import failing_place
+from fxsum._utils.frames import Place, failing_place
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.signatures import named_parameters
 from fxsum.errors import FxsumError, TraceError, either, joined, message_of, printable
 from fxsum.shape_prop.shapes import Mismatch
 from fxsum.spec import spec_of
+from fxsum.tracing.step.backward import Overwritten
 from fxsum.tracing.trace import Failure, Trace
 
 _OPERANDS_SHOWN = 6
@@ -54,8 +55,7 @@ def _whereabouts(trace: Trace, failure: Failure) -> str:
             origins.append(f"the input {printable(trace.inputs[operand.source].path)}")
     places = [f"from {' and '.join(dict.fromkeys(origins))}"] if origins else []
     if place := failing_place(failure.error, in_libraries=True):
-        line = linecache.getline(place.file, place.line).strip()
-        places.append(f"at {place}: {line}" if line else f"at {place}")
+        places.append(_quoted(place).lstrip())
     return ", ".join(places)
 
 
@@ -69,14 +69,42 @@ def _call_hint(model: Callable[..., Any], failure: Failure) -> str:
     return f"{takes}Pass one input for each argument, and named ones " + by_name
 
 
+def _quoted(place: Place | None) -> str:
+    line = linecache.getline(place.file, place.line).strip() if place else ""
+    return f" at {place}: {line}" if line else f" at {place}" if place else ""
+
+
+def _overwritten(trace: Trace, error: Overwritten) -> TraceError:
+    """Return the error for a saved tensor that was changed, with the two lines that clash."""
+    saver = error.saver
+    module = trace.calls[saver.call].module if saver else ""
+    label, place = (saver.label, saver.place) if saver else ("An operation", None)
+    lines = [
+        f"In the backward pass, {_who(trace, module)} {error}. A real step fails in the same way.",
+        f"{label} saved it{_quoted(place)}",
+        f"{error.writer} changed it{_quoted(error.place)}",
+        "Make that change out of place, as in h = h + x, or after the backward pass.",
+    ]
+    made = TraceError("\n  ".join(lines), module)
+    made.__cause__ = error
+    return made
+
+
+def _who(trace: Trace, module: str) -> str:
+    return printable(
+        f"{_shortened(module)} ({trace.modules[module].type})" if module else trace.name
+    )
+
+
 def trace_error(model: Callable[..., Any], trace: Trace, hint: str = "") -> TraceError:
     """Return the error for a trace that failed. Its `partial` is left to the caller."""
     failure = trace.failure
     assert failure is not None
     error, module, operands = failure.error, failure.module, failure.operands
-    who = f"{_shortened(module)} ({trace.modules[module].type})" if module else trace.name
+    if isinstance(error, Overwritten):
+        return _overwritten(trace, error)
     phase = "In the backward pass, " if failure.in_backward else ""
-    lines = [f"{phase}{printable(who)} " + _reason(failure)]
+    lines = [f"{phase}{_who(trace, module)} " + _reason(failure)]
     if operands:
         shown = ", ".join(str(operand.tensor) for operand in operands[:_OPERANDS_SHOWN])
         lines.append(f"in {failure.label}({shown}{', ...' * (len(operands) > _OPERANDS_SHOWN)})")

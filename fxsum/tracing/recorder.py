@@ -23,6 +23,7 @@ from fxsum.fake.conversion import Converter
 from fxsum.fake.devices import ON_A_GPU, on_the_cpu
 from fxsum.fake.history import Call
 from fxsum.fake.operators import traits_of
+from fxsum.fake.storage import Storage
 from fxsum.fake.tensor import USUAL_FAKES, Fake, alias_of
 from fxsum.fake.wrappers import is_traced_through
 from fxsum.shape_prop.effects import take_over
@@ -30,7 +31,7 @@ from fxsum.shape_prop.functions import Function, Handling, function_of
 from fxsum.shape_prop.kernels import Kernels
 from fxsum.shape_prop.propagation import Propagator, Runner, TorchCall
 from fxsum.shape_prop.record import Record, operand_of
-from fxsum.shape_prop.values.reading import read
+from fxsum.shape_prop.values.reading import AS_ARRAY, read
 from fxsum.shape_prop.values.replay import Values
 from fxsum.tracing.overrides import (
     attention,
@@ -75,7 +76,11 @@ class Recorder(_torch.FunctionMode):
     """Sees torch's Python API; its `operators` mode sees the ATen calls underneath."""
 
     def __init__(
-        self, converter: Converter, macs_of: Callable[[Call], int], autocast: torch.dtype | None
+        self,
+        converter: Converter,
+        macs_of: Callable[[Call], int],
+        autocast: torch.dtype | None,
+        probes: bool,
     ) -> None:
         super().__init__()
         self.converter = converter
@@ -84,14 +89,14 @@ class Recorder(_torch.FunctionMode):
         )
         self.propagator = Propagator.of_new_graph(self.kernels)
         self.scopes = Scopes(self.kernels)
-        self.readings: Readings = Readings(self.scopes)
+        self.readings: Readings = Readings(self.scopes, probes)
         self.backward: BackwardLog | None = None  # in training
         self.on_backward: Callable[[Any, Callable[[], Any]], None] | None = None  # the model's own
         self.updates: list[Call] | None = None  # while an optimizer steps, its operators
         self.operators = _Operators(self._on_operator)
-        self.autocast = Autocast(autocast)
+        self.autocast = Autocast(autocast, partial(self.readings.note, "autocast"))
         self.substitutes = substitutes.Substitutes(self._real)
-        self.checks_large_indices = self.pretends_gpu = self.has_dtensors = False
+        self.checks_large_indices = self.has_dtensors = False
         self._has_sparse_gradients = False
         self.inside: Function | None = None  # the torch call that is under way
         self._other_calls = 0
@@ -109,11 +114,7 @@ class Recorder(_torch.FunctionMode):
         if self.has_dtensors and _torch.is_in_torchs_fake_mode():
             return func(*args, **kwargs)
         if handling is _PASS:
-            if (
-                self.pretends_gpu
-                and function.name in ON_A_GPU
-                and is_told_of_a_gpu(caller_outside_fxsum())
-            ):
+            if function.name in ON_A_GPU and is_told_of_a_gpu(caller_outside_fxsum()):
                 return ON_A_GPU[function.name]
             return func(*args, **kwargs)
         if handling is not _RECORD:
@@ -130,17 +131,17 @@ class Recorder(_torch.FunctionMode):
             if self.updates is not None and self._only_scales_an_update(function, fake):
                 return 1.0
             self.kernels.is_repeatable = False
+            self.kernels.shared.take_in([fake])
             self.readings.operations.add(fake.fx_source)
             if (
-                function.name in ("numpy", "array", "dlpack")
+                function.name in AS_ARRAY
                 and fake.fx_layout.numel > 1
                 and (fake.is_floating_point() or fake.is_complex())
             ):
                 here = self.scopes.module, self.readings.arrays_taken
                 self.readings.first_array = self.readings.first_array or here
-            return read(
-                function, fake, (args[1:], kwargs), self.kernels.values, self.readings.note_drawn
-            )
+            values, shared = self.kernels.values, self.kernels.shared
+            return read(function, fake, (args[1:], kwargs), values, shared, self.readings.answer)
         if handling is Handling.REDIRECT:
             return self._redirect(function, args, kwargs)
         if handling is Handling.SET_DATA:
@@ -160,7 +161,10 @@ class Recorder(_torch.FunctionMode):
     def _only_scales_an_update(self, function: Function, fake: Fake) -> bool:
         """Whether an optimizer reads a number such as a norm, which is slow to compute."""
         is_number = function.name in ("item", "float") and fake.is_floating_point()
-        return is_number and not self.kernels.values.is_cheap(fake, _INDICES_BYTES)
+        values = self.kernels.values
+        return is_number and not (
+            values.is_cheap(fake, _INDICES_BYTES) or values.follows_from_scalars(fake)
+        )
 
     def _redirect(self, function: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
         tensor, *rest = args
@@ -225,7 +229,12 @@ class Recorder(_torch.FunctionMode):
             result = self.kernels.run_known(op, traits, args, kwargs)
             self.backward.charge(tuple(self.kernels.ran))
             return result
-        self.readings.arrays_taken += op is _LIFT  # `torch.from_numpy` reaches no function mode
+        if op is _LIFT:  # `torch.from_numpy` reaches no function mode
+            self.readings.arrays_taken += 1
+            if not isinstance(args[0], Fake):
+                fake = self.converter.adopt(args[0])
+                with _torch.no_modes():
+                    self.kernels.shared.borrow(fake, args[0])
         function = function_of(op)
         if function.handling is _PASS:
             return self.kernels.run(op, args, kwargs)
@@ -238,7 +247,11 @@ class Recorder(_torch.FunctionMode):
         """Run a call of the model's. In the forward pass it becomes a node."""
         if torch.is_inference_mode_enabled():  # whose tensors could not be views of the others
             with _torch.inference_mode(False), torch.no_grad():
-                return self._record(function, args, kwargs, run)
+                first = self.kernels.node
+                result = self._record(function, args, kwargs, run)
+            if self.backward is not None and not self.backward.is_running:
+                self.backward.in_inference_mode.update(range(first, self.kernels.node))
+            return result
         tensors: list[Fake] = []
         uncacheable: list[Any] = []
         given = self.converter.cache_key((*args, kwargs) if kwargs else args, tensors, uncacheable)
@@ -251,7 +264,9 @@ class Recorder(_torch.FunctionMode):
             )
         if self.converter.has_wrappers and any(fake.fx_wrapper is not None for fake in tensors):
             uncacheable, run = tensors, partial(self._run_on_wrappers, run, tensors)
-        propagator = self.propagator
+        propagator, shared = self.propagator, self.kernels.shared
+        if shared.is_active:
+            shared.take_in(tensors)
         key, effect = (None, None) if uncacheable else propagator.look_up(function, given, tensors)
         call = TorchCall(function, args, kwargs, tensors, bool(uncacheable), run, key, effect)
         backward = self.backward if self.backward is not None and self.backward.is_running else None
@@ -270,17 +285,28 @@ class Recorder(_torch.FunctionMode):
             raise
         finally:
             self.inside = None
+        if shared.is_active:
+            shared.give_out(tensors)
         if record is not None:
             self._place(record, tensors)
             return result
-        if backward is not None:
-            backward.charge(operators)
-        elif self.updates is not None:
+        if self.updates is not None:
             self.updates += operators
+        elif backward is not None:
+            backward.charge(operators)
         self._other_calls += 1
         if self._other_calls > limits.OTHER_CALLS:
             raise LimitReached(f"did not end within the limit of {limits.OTHER_CALLS:,} calls")
         return result
+
+    def note_write(self, storages: list[Storage]) -> None:
+        """Remember the line that writes to some storages, in case autograd has saved one."""
+        label = "an operator" if self.inside is None else self.inside.label
+        if self.updates is not None:
+            label = "an optimizer's step"
+        written_by = label, self._places.calling(sys._getframe(1))
+        for storage in storages:
+            storage.written_by = written_by
 
     def launch(self, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
         """Record the launch of a Triton kernel."""

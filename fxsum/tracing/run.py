@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,15 +11,14 @@ from itertools import chain
 from math import prod
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
-from fxsum import _torch
 from fxsum._utils import process
 from fxsum._utils.limits import LimitReached
+from fxsum._utils.random_state import reseed, state_of
 from fxsum._utils.trees import is_mapping, tensors_by_path
-from fxsum._utils.undo import Change, run_with
+from fxsum._utils.undo import Change, Undo, run_with, unwind
 from fxsum.fake.conversion import Converter
 from fxsum.fake.history import Call
 from fxsum.fake.tensor import Fake
@@ -27,14 +27,16 @@ from fxsum.model.inventory import Inventory
 from fxsum.model.subject import Subject
 from fxsum.options import AnalysisOptions
 from fxsum.shape_prop.record import operand_of, record_of
-from fxsum.shape_prop.values.escaped import caches_cleared, escaped_value
+from fxsum.shape_prop.values.escaped import escaped_value
 from fxsum.tracing.arguments import Inputs
+from fxsum.tracing.leftovers import Leftovers
 from fxsum.tracing.recorder import FAILED_CALL, Recorder
 from fxsum.tracing.scopes import FAILED_MODULE, Scopes
 from fxsum.tracing.step import losses
 from fxsum.tracing.step.training import TrainingStep
 from fxsum.tracing.step.updates import Updates
 from fxsum.tracing.trace import Failure, Finding, Observation, Port, Step, Trace
+from fxsum.what_if.buffers import Kind
 from fxsum.what_if.changes import Changes, autocast_of
 
 
@@ -49,11 +51,15 @@ class Conditions:
     arrays_as_tensors: bool = False
     needs_autograd: bool = False  # in an inference call, as for forces from an energy
     needs_stand_ins: bool = False
-    pretends_gpu: bool = False
+    pretends_gpu: bool = True  # unless the model runs only on the CPU's side of its branches
+    needs_true_views: bool = False  # as autograd is turned on in the middle of an inference call
     is_unfused: bool = False  # attention and recurrent layers are written out
     hooks_saved_tensors: bool = True  # which torch.func forbids
     warms_up: bool = False  # a first call builds some of the model, and is not recorded
     is_under_way: bool = False  # the function steps by itself, so a first call makes its state
+    follows_a_step: bool = False  # an unrecorded step first leaves what the model keeps
+    seed: int | None = None  # for the model's own random generators
+    probes: bool = False  # drawn values are `Probe`s, and the run ends if one is used
     has_other_values: bool = False  # than ones, in the integer inputs that state none
     masks_cover_context: bool = True  # a state-space model's cover only the new tokens
 
@@ -70,10 +76,14 @@ class Run:
         converter = Converter(escaped_value, options["dtype"])
         self.conditions = conditions
         self.subject = Subject(model, converter)
-        self.recorder = Recorder(converter, conditions.macs_of, autocast_of(options))
+        self.recorder = Recorder(
+            converter, conditions.macs_of, autocast_of(options), conditions.probes
+        )
         self.recorder.checks_large_indices = conditions.checks_large_indices
         self.recorder.substitutes.is_unfused = conditions.is_unfused
-        self.recorder.pretends_gpu = conditions.pretends_gpu
+        self.recorder.propagator.needs_true_views = (
+            conditions.is_training or conditions.needs_autograd or conditions.needs_true_views
+        )
         self.recorder.has_dtensors = bool(self.subject.dtensors)
         timeline = self.recorder.kernels.timeline
         self._changes = Changes(self.subject, converter, timeline, options)
@@ -88,6 +98,18 @@ class Run:
         self._outputs: list[Port] = []
         self._step: Step | None = None
         self._has_stepped = self._has_new_parameters = self._grew = False
+        self._loss = self.subject.copier.copy(options["loss"], is_hook=True)
+        self._built_weights: list[Fake] = []
+        generators = self.subject.copier.generators
+        if conditions.seed is not None:
+            for number, generator in enumerate(generators):
+                reseed(generator, conditions.seed * len(generators) + number)
+        self._generator_states = list(map(state_of, generators))
+
+    def leftovers_removed(self, undo: Undo) -> None:
+        """Afterwards, take back what the run has left outside the model's copy."""
+        undo.append(partial(unwind, self.recorder.kernels.shared.undo))
+        Leftovers(self.subject, self.recorder.converter.state).removed(undo)
 
     def prepare(self, arguments: Arguments) -> Arguments:
         """Make the model ready to be called, and return the arguments with fake tensors."""
@@ -101,13 +123,34 @@ class Run:
 
         if conditions.is_training:
             self._training = TrainingStep(recorder, self.updates, self._changes, conditions.options)
+            self._training.copy_hooks(subject.copier)
         if conditions.warms_up and not conditions.is_under_way:
             self._warm_up(copied(Inputs(subject, recorder)))
         if conditions.is_under_way or (conditions.options["accumulation"] or 1) > 1:
             self._earlier_step(copied(Inputs(subject, recorder)))
+        elif conditions.follows_a_step and self._training is not None:
+            self._earlier_step(copied(Inputs(subject, recorder)))
+            self._training.drop_gradients()
         for name, module in subject.modules.items():
             recorder.scopes.watch(name, module)
-        return copied(self.inputs)
+        prepared = copied(self.inputs)
+        self._let_go_of_weights()
+        return prepared
+
+    def _let_go_of_weights(self) -> None:
+        """Let each weight that `forward` drops be freed, and count that on the timeline."""
+        converter, timeline = self.recorder.converter, self.recorder.kernels.timeline
+        self.subject.copier.forget()
+        converter.let_go()
+        if self._training is None:  # in training, an optimizer holds the parameters
+            self.inventory.parameters.clear()
+            for resident in self.inventory.weights:
+                converter.parameters.pop(resident, None)
+        for _, fake in converter.residents():
+            fake.fx_storage.note_freeing(timeline)
+        for fake in self._built_weights:
+            fake.fx_storage.note_freeing(timeline)
+        self._built_weights.clear()
 
     def _warm_up(self, arguments: Arguments) -> None:
         """Call the model once, unrecorded, and take what that builds as part of it."""
@@ -133,6 +176,7 @@ class Run:
         for tensor in chain(subject.root.parameters(), subject.root.buffers()):
             if isinstance(tensor, Fake) and tensor.fx_storage.resident is None:
                 tensor.fx_storage.make_resident()
+                self._built_weights.append(tensor)
         self.inventory = Inventory(subject, self.recorder.converter)
 
     def _built_parameters(self) -> Iterator[bool]:
@@ -153,6 +197,7 @@ class Run:
 
     def _stand_ins(self) -> list[Change]:
         changes: list[Change] = [self.recorder.autocast.follow_regions, self.updates.watch]
+        changes += process.gpu_stood_in, process.other_accelerators_hidden
         if self.conditions.needs_stand_ins:
             changes += [process.stand_ins, partial(process.launches_taken_by, self.recorder.launch)]
         if self.conditions.pretends_gpu:
@@ -161,9 +206,8 @@ class Run:
 
     def call(self, work: Callable[[], Any]) -> Any:
         """Call `work` in the state that `forward` runs in."""
-        recorder, subject, conditions = self.recorder, self.subject, self.conditions
+        recorder, conditions = self.recorder, self.conditions
         changes = self._stand_ins()
-        changes.append(partial(caches_cleared, subject.entry, subject.modules.values()))
         changes.append(
             lambda undo: process.registration_watched(undo, "parameter", self._note_parameter)
         )
@@ -196,7 +240,7 @@ class Run:
         call = partial(subject.entry, *arguments.args, **arguments.kwargs)
         if subject.entry is not subject.root:
             call = partial(recorder.scopes.run, "", subject.entry, arguments.args, arguments.kwargs)
-        loss = subject.copier.copy(self.conditions.options["loss"])
+        loss = self._loss
         outputs = self._outputs = []
 
         def work() -> Any:
@@ -282,18 +326,17 @@ class Run:
 
     def _observations(self) -> Iterator[Observation]:
         state, subject = self.recorder.converter.state, self.subject
-        # An array that is handed straight back to the caller steered nothing.
-        leaves = _torch.tree_leaves(self._result) if self.recorder.readings.observations else ()
-        returned = {id(leaf) for leaf in leaves if isinstance(leaf, numpy.ndarray)}
-        for observation, answer in self.recorder.readings.observations:
-            if id(answer) not in returned:
-                yield observation
+        readings = self.recorder.readings
+        yield from readings.observations
         is_full_training = self.conditions.is_training and not self.conditions.options["lora"]
         flags: dict[Finding, bool] = {
             "strays": state.has_strays,
             "addresses": state.gave_addresses,
             "arrays": self.inputs.has_arrays,
-            "offloaded": subject.is_offloaded,
+            "offloaded": self._changes.is_offloaded,
+            "own-draws": list(map(state_of, subject.copier.generators)) != self._generator_states,
+            "may-only-print": readings.may_only_print,
+            "missed-views": self.recorder.propagator.missed_views,
             "invented": self.recorder.kernels.values.gave_invented,
             "grew": self._grew,
             "no-loss": self._step is not None and not self._step.loss,
@@ -310,6 +353,45 @@ class Run:
         if not subject.is_function:
             yield from (Observation("unregistered", owner) for owner in self.inventory.unregistered)
 
+    def _with_dropped_weights(
+        self, timeline: Sequence[tuple[int, int]], kinds: dict[int, Kind]
+    ) -> tuple[tuple[int, int], ...]:
+        """Give their kinds to the weights that `forward` dropped, and to those in their place."""
+        weights, nodes = self.inventory.weights, self.recorder.propagator.weight_nodes
+        used = (resident for resident, node in nodes.items() if resident and node.users)
+        for resident in (*weights, *used):
+            if not resident.is_on_host:
+                is_parameter = resident in weights and not weights[resident].is_buffer
+                kinds[resident.block] = "weights" if is_parameter else "buffers"
+        root = self.subject.root
+        kind: Kind
+        for kind, tensors in ("buffers", root.buffers()), ("weights", root.parameters()):
+            for tensor in tensors:
+                if isinstance(tensor, Fake) and tensor.fx_storage.born >= len(self.inputs.ports):
+                    kinds[tensor.fx_storage.block] = kind
+        # A constant that nothing used was never counted.
+        return tuple(
+            (block, nbytes if block >= 0 or block in kinds else 0) for block, nbytes in timeline
+        )
+
+    def _leaves_tensors(self, trace: Trace) -> bool:
+        """Whether any of a step's activations outlives its result and its arguments."""
+        assert self._step is not None
+        self._result = self._arguments = None
+        others = {*self._step.gradient_blocks, *self._step.state_blocks, *trace.buffer_kinds}
+        timeline = self.recorder.kernels.timeline
+
+        def is_any_alive() -> bool:
+            return (
+                sum([nbytes for block, nbytes in timeline if block >= 0 and block not in others])
+                > 0
+            )
+
+        if not is_any_alive():
+            return False
+        gc.collect(0)  # a real run's collector would free what only a cycle holds
+        return is_any_alive()
+
     def finish(self) -> Trace:
         """Close the graph, and return what the run has left. The run is useless afterwards."""
         recorder, subject, propagator = self.recorder, self.subject, self.recorder.propagator
@@ -317,6 +399,9 @@ class Run:
             if resident not in propagator.weight_nodes:
                 propagator.add_weight(layout, resident)
         propagator.add_output(_in_plain_containers(self._result))
+        timeline, kinds = tuple(recorder.kernels.timeline), self._changes.buffers.kinds
+        if timeline and min(timeline)[0] < 0:
+            timeline = self._with_dropped_weights(timeline, kinds)
         trace = Trace(
             name=subject.name,
             graph=propagator.graph,
@@ -326,15 +411,17 @@ class Run:
             weights=self.inventory.weights,
             inputs=tuple(self.inputs.ports),
             outputs=tuple(self._outputs),
-            timeline=tuple(recorder.kernels.timeline),
+            timeline=timeline,
             callers_blocks=self.inputs.blocks,
             read_by_python=frozenset(recorder.readings.operations),
             observations=tuple(dict.fromkeys(self._observations())),
-            buffer_kinds=self._changes.buffers.kinds,
+            buffer_kinds=kinds,
             settings=self._changes.settings,
             step=self._step,
             failure=self.failure,
         )
+        if self._step is not None and self._leaves_tensors(trace):
+            trace = trace.noting("kept")
         # Break the cycles, as the garbage collector takes twice as long to free the rest.
         for module in subject.modules.values():
             Scopes.unwatch(module)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from itertools import islice
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from torch import nn
@@ -57,6 +58,12 @@ def _each_nested(
     return tuple(found)
 
 
+def _has_global_hooks() -> bool:
+    """Whether there is a hook for all modules, besides that of `process.module_calls_watched`."""
+    first, second, third, fourth = _torch.GLOBAL_HOOKS
+    return len(first) > 1 or bool(second or third or fourth)
+
+
 class Scopes:
     def __init__(self, kernels: Kernels) -> None:
         self.calls: list[ModuleCall] = []
@@ -72,6 +79,7 @@ class Scopes:
         attributes = module.__dict__
         watcher = _Watcher(self, name, module, getattr(module, "forward", None))
         attributes[_torch.CALL_OVERRIDE], attributes["forward"] = watcher.with_hooks, watcher
+        attributes["__getstate__"] = watcher.state_for_a_copy
         if isinstance(module, LazyModuleMixin):
             attributes["initialize_parameters"] = self.muted()(module.initialize_parameters)
 
@@ -80,6 +88,7 @@ class Scopes:
         attributes = module.__dict__
         attributes.pop(_torch.CALL_OVERRIDE, None)
         attributes.pop("forward", None)
+        attributes.pop("__getstate__", None)
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -164,7 +173,7 @@ class _Watcher:
 
     def with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
         attributes = self._module.__dict__
-        has_hooks = any(_torch.own_hooks(attributes)) or any(_torch.GLOBAL_HOOKS)
+        has_hooks = any(_torch.own_hooks(attributes)) or _has_global_hooks()
         if attributes.get("forward") is self and not has_hooks:
             return self._scopes.run(self._name, self.__wrapped__, args, kwargs)
         self._is_entered = True
@@ -180,10 +189,35 @@ class _Watcher:
             return self.__wrapped__(*args, **kwargs)
         return self._scopes.run(self._name, self.__wrapped__, args, kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Watcher:
-        """Watch a copy that `forward` makes of a module, under the original's name."""
-        module, forward = deepcopy((self._module, self.__wrapped__), memo)
-        return _Watcher(self._scopes, self._name, module, forward)
+    def state_for_a_copy(self) -> Any:
+        """Stand in for `__getstate__`, so that a copy that `forward` makes is in no cycle."""
+        module = self._module
+        state = getattr(type(module), "__getstate__", vars)(module).copy()
+        state.pop("__getstate__", None)
+        if state.get("forward") is self:
+            state["forward"] = self.__wrapped__
+            if getattr(self.__wrapped__, "__func__", None) is type(module).forward:
+                del state["forward"]
+        state[_torch.CALL_OVERRIDE] = _CallOfACopy(self._scopes, self._name, weakref.ref(module))
+        return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return deepcopy(self.__wrapped__, memo)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
+class _CallOfACopy(NamedTuple):
+    """Records the calls of a module that `forward` has copied, under the original's name."""
+
+    scopes: Scopes
+    name: str
+    module: weakref.ref[nn.Module]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        hooked = MethodType(_torch.call_with_hooks, self.module())
+        return self.scopes.run(self.name, hooked, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _CallOfACopy:
+        return self._replace(module=weakref.ref(memo[id(self.module())]))

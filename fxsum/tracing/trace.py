@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
@@ -19,6 +19,11 @@ from fxsum.shape_prop.record import Operand, Record
 Finding = Literal[
     "drawn",  # a drawn value steered the run; the detail says what was asked for
     "varies",  # another run, on other draws of Python's or NumPy's, went otherwise
+    "own-draws",  # a generator of the model's own was drawn from
+    "may-only-print",  # all drawn values went to Python, which may only have printed them
+    "missed-views",  # autograd was turned on after a view had been looked up
+    "kept",  # a training step left tensors behind, which the next one will find
+    "autocast",  # whether a region of autocast is on had to be guessed; the detail is the guess
     "strays",  # another thread worked on the fake tensors
     "invented",  # the ones in an integer input that has no `fill` were read; see `attempts`
     "guessed-values",  # and other values in their place changed the work
@@ -102,7 +107,7 @@ class Trace:
     callers_blocks: Mapping[int, Literal["inputs", "cache"]]  # those that the call was given
     read_by_python: frozenset[int]  # the operations whose values Python asked for
     observations: Sequence[Observation]
-    buffer_kinds: Mapping[int, str]  # of the blocks that sharding holds, as `StepPeak` names them
+    buffer_kinds: Mapping[int, str]  # of the blocks that hold no activations
     settings: Mapping[str, object]  # options that follow from how the user has spread the model
     step: Step | None = None
     failure: Failure | None = None
@@ -148,13 +153,28 @@ class Trace:
         return list(accumulate(map(itemgetter(1), self.activity), initial=0))
 
     @cached_property
+    def starts(self) -> list[int]:
+        """Where each operation starts on the timeline, with the buffers made just before it."""
+        starts = [operation.start for operation in self.operations]
+        for number, operation in enumerate(self.operations[1:] if self.buffer_kinds else (), 1):
+            gap = self.operations[number - 1].stop
+            if any(self.buffer_kinds.get(at) == "weights" for at in range(gap, operation.start)):
+                starts[number] = gap
+        return starts
+
+    @cached_property
     def activity(self) -> Sequence[tuple[int, int]]:
         """The timeline, with no bytes for gradients, their buffers and the optimizer's state."""
         if self.step is None:
             return self.timeline
-        buffers = {block for block, kind in self.buffer_kinds.items() if kind != "weights"}
+        buffers = {
+            block for block, kind in self.buffer_kinds.items() if kind not in ("weights", "buffers")
+        }
         others = self.step.gradient_blocks | self.step.state_blocks | buffers
         return [(block, 0 if block in others else nbytes) for block, nbytes in self.timeline]
 
-    def saw(self, finding: Finding) -> bool:
-        return any(observation.finding == finding for observation in self.observations)
+    def saw(self, *findings: Finding) -> bool:
+        return any(observation.finding in findings for observation in self.observations)
+
+    def noting(self, finding: Finding) -> Trace:
+        return replace(self, observations=(*self.observations, Observation(finding)))

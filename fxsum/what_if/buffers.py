@@ -9,7 +9,7 @@ from fxsum import _torch
 from fxsum.fake.storage import Storage, Timeline
 from fxsum.fake.tensor import Fake
 
-Kind = Literal["weights", "gradients", "temporaries"]
+Kind = Literal["weights", "buffers", "gradients", "temporaries"]
 
 
 class Buffers:

@@ -18,8 +18,9 @@ from fxsum.what_if import tensor_parallel
 from fxsum.what_if.buffers import Buffers
 from fxsum.what_if.checkpointing import checkpoint_blocks
 from fxsum.what_if.collectives import Group
-from fxsum.what_if.fsdp import Fsdp, Policy
+from fxsum.what_if.fsdp import Fsdp, Policy, policy_of
 from fxsum.what_if.lora import add_adapters
+from fxsum.what_if.offloading import follow_offloading
 from fxsum.what_if.quantisation import quantise
 from fxsum.what_if.weights import resident_of
 
@@ -66,20 +67,20 @@ class Changes:
         tensor_parallel.add_collectives(splits, Group(split_over, split_over))
         if options["checkpointing"]:
             checkpoint_blocks(root)
+        is_training = options["mode"] == "train"
+        self.is_offloaded = follow_offloading(subject.modules.values(), self.buffers, is_training)
         self._spread(subject, converter, options)
 
     def _spread(self, subject: Subject, converter: Converter, options: Mapping[str, Any]) -> None:
         devices, sharding, root = options["devices"], options["sharding"], subject.root
         group = Group(devices, devices * options["tensor_parallel"])
-        policies = {
-            module: Policy(Group(shards, reach), *rest)
-            for module, (shards, reach, *rest) in subject.copier.sharded.items()
-        }
+        policies = {module: policy_of(unit) for module, unit in subject.copier.sharded.items()}
         if policies:
             if devices > 1:
                 message = named("devices") + " cannot change a model that is under FSDP already."
                 raise FxsumError(message, option="devices")
-            first = next(iter(policies.values()))
+            self.is_offloaded |= any(policy.offloads for policy in policies.values())
+            first = max(policies.values(), key=lambda policy: policy.group.devices)
             self.settings = {"devices": first.group.devices * first.replicas, "sharding": "fsdp"}
         elif devices > 1 and sharding == "fsdp":
             # Gradients are sent in the dtype of the weights' shards.
@@ -88,8 +89,7 @@ class Changes:
             )
             policy = Policy(group, options["autocast"], master if options["autocast"] else None)
             outer = [root] if subject.entry is root else list(root.children())
-            policies = dict.fromkeys(repeated_blocks(root), policy)
-            policies |= dict.fromkeys(outer, policy._replace(reshards=False))
+            policies = dict.fromkeys([*repeated_blocks(root), *outer], policy)
         elif devices > 1 and options["mode"] == "train":
             weights = (weight for weight in root.parameters() if isinstance(weight, Fake))
             nbytes = sum(resident_of(weight).nbytes for weight in weights if weight.requires_grad)

@@ -26,8 +26,35 @@ class Policy(NamedTuple):
     group: Group
     dtype: torch.dtype | None = None  # that its weights are gathered in
     reduce_dtype: torch.dtype | None = None  # that its gradients are sent in; None for their own
-    reshards: bool = True  # after the forward pass
+    output_dtype: torch.dtype | None = None
+    casts_inputs: bool = True
+    # The devices that share a weight after forward. By default all do, unless it is the root's.
+    reshards_to: int | None = None
     replicas: int = 1
+    offloads: bool = False  # shards, their gradients and the optimizer are on the host
+    key: int | None = None  # the same for modules that are gathered together
+    forward_prefetch: tuple[int, ...] = ()  # other modules' keys
+    backward_prefetch: tuple[int, ...] = ()
+
+
+def policy_of(unit: _torch.FsdpUnit) -> Policy:
+    """Return the policy of a module that the user has given to `fully_shard`."""
+    mixed = unit.policy
+    return Policy(
+        Group(unit.shards, unit.reach), mixed.param_dtype, mixed.reduce_dtype, mixed.output_dtype,
+        mixed.cast_forward_inputs, unit.reshards_to, unit.replicas, unit.offloads, unit.key,
+        unit.forward_prefetch, unit.backward_prefetch,
+    )  # fmt: skip
+
+
+@dataclass(eq=False)
+class _Streams:
+    """What the units under one root share."""
+
+    order: list[_Unit] = field(default_factory=list)  # as their forward passes ended
+    depth: int = 0
+    last_arrived: Storage | None = None  # which is kept while the next one is fetched
+    last_sent: Storage | None = None
 
 
 @dataclass(eq=False)
@@ -35,11 +62,17 @@ class _Unit:
     """The weights that are gathered together."""
 
     policy: Policy
+    streams: _Streams
+    reshards_to: int
+    modules: list[nn.Module] = field(default_factory=list)
+    to_run: set[nn.Module] = field(default_factory=set)  # those of them that forward has yet to end
     weights: list[Fake] = field(default_factory=list)
     gathered_bytes: int = 0
     arriving: Storage | None = None  # the all-gather's own buffer
     whole: Storage | None = None
+    part: Storage | None = None  # what is kept after forward, if fewer devices share it then
     gradients: Storage | None = None  # this device's shards
+    turns: list[int] = field(default_factory=list)  # its places in the streams' order
     is_in_backward: bool = False
 
 
@@ -70,17 +103,26 @@ class Fsdp:
     ) -> None:
         self.gradient_bytes: dict[Resident, int] = {}  # of this device's shards
         self._buffers = buffers
-        self._units = {module: _Unit(policy) for module, policy in policies.items()}
-        self._order: list[_Unit] = []  # as their forward passes ended
-        self._depth = 0
-        self._last_arrived: Storage | None = None  # which is kept while the next one is fetched
-        self._last_sent: Storage | None = None
+        self._units: dict[nn.Module, _Unit] = {}
+        self._by_key: dict[int, _Unit] = {}
+        self._add_units(root, policies)
         halves: dict[int, Fake] = {}
         for weight, unit in self._owners(root):
             self._shard(weight, unit, converter, halves)
         replace_weights(root, halves)
-        for module, unit in self._units.items():
-            vars(module)["forward"] = partial(self._forward, unit, module.forward)
+        for module in self._units:
+            vars(module)["forward"] = partial(self._forward, module, module.forward)
+
+    def _add_units(self, root: nn.Module, policies: dict[nn.Module, Policy]) -> None:
+        pending: list[tuple[nn.Module, _Streams | None]] = [(root, None)]
+        for module, streams in pending:
+            if (policy := policies.get(module)) and module not in self._units:
+                reshards_to = policy.reshards_to or (policy.group.devices if streams else 1)
+                new = _Unit(policy, streams or _Streams(), reshards_to)
+                unit = self._units[module] = self._by_key.setdefault(policy.key or id(module), new)
+                unit.modules.append(module)
+                streams = unit.streams
+            pending += [(child, streams) for child in module.children()]
 
     def _owners(self, root: nn.Module) -> Iterable[tuple[Fake, _Unit]]:
         """Give each weight to the nearest unit around it. A tied one goes to the outermost."""
@@ -100,6 +142,7 @@ class Fsdp:
         resident, shape, policy = resident_of(weight), weight.fx_layout.shape, unit.policy
         shard = gathered = share_of(resident.nbytes, shape, policy.group.devices)
         resident.nbytes, resident.dtype, resident.shards = shard, weight.dtype, policy.group.devices
+        resident.is_on_host = policy.offloads
         if policy.dtype not in (None, weight.dtype) and weight.is_floating_point():
             assert policy.dtype is not None
             half = halves[id(weight)] = new_weight(
@@ -112,47 +155,66 @@ class Fsdp:
         unit.gathered_bytes += gathered * policy.group.devices
 
     def _fetch(self, unit: _Unit) -> None:
-        if unit.whole is None and unit.arriving is None:
+        if unit.weights and unit.whole is None and unit.arriving is None:
             unit.arriving = self._buffers.new(unit.gathered_bytes, "weights")
-            unit.policy.group.send("all_gather", unit.gathered_bytes)
+            group = unit.policy.group
+            group = group if unit.part is None else Group(unit.reshards_to, unit.reshards_to)
+            group.send("all_gather", unit.gathered_bytes)
+
+    def _prefetch(self, keys: Iterable[int]) -> None:
+        for unit in filter(None, map(self._by_key.get, keys)):
+            self._fetch(unit)
 
     def _gather(self, unit: _Unit, is_forward: bool) -> None:
         self._fetch(unit)
         if unit.arriving is not None:
-            self._last_arrived = None
-            unit.whole = self._buffers.new(unit.gathered_bytes, "weights")
-            self._last_arrived, unit.arriving = unit.arriving if is_forward else None, None
+            unit.whole, unit.part = self._buffers.new(unit.gathered_bytes, "weights"), None
+            unit.streams.last_arrived, unit.arriving = unit.arriving if is_forward else None, None
 
-    def _forward(self, unit: _Unit, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (dtype := unit.policy.dtype) is not None:
-            args, kwargs = replaced(
-                (args, kwargs), Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x
-            )
+    def _forward(
+        self, module: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        unit = self._units[module]
+        policy, streams = unit.policy, unit.streams
+        if policy.casts_inputs:
+            args, kwargs = _cast((args, kwargs), policy.dtype)
         if unit.is_in_backward:  # checkpointing runs it again
-            return plain(*args, **kwargs)
-        self._gather(unit, is_forward=True)
-        args, kwargs = self._watched(unit, (args, kwargs))
-        self._depth += 1
+            return _cast(plain(*args, **kwargs), policy.output_dtype)
+        if not unit.to_run:
+            unit.to_run.update(unit.modules)
+            self._gather(unit, is_forward=True)
+            args, kwargs = self._watched(unit, (args, kwargs))
+            self._prefetch(policy.forward_prefetch)
+        streams.depth += 1
         try:
             result = plain(*args, **kwargs)
         finally:
-            self._depth -= 1
-        if not self._depth:
-            self._last_arrived = None
-        if unit.policy.reshards:
+            streams.depth -= 1
+            unit.to_run.discard(module)
+        if not unit.to_run:
+            self._after_forward(unit, result)
+        return _cast(result, policy.output_dtype)
+
+    def _after_forward(self, unit: _Unit, result: Any) -> None:
+        if 1 < unit.reshards_to < unit.policy.group.devices:
+            unit.part = self._buffers.new(unit.gathered_bytes // unit.reshards_to, "weights")
+        if unit.reshards_to > 1:
             unit.whole = None
-        self._order.append(unit)
+        if not unit.streams.depth:
+            unit.streams.last_arrived = None
+        if unit.weights:
+            unit.turns.append(len(unit.streams.order))
+            unit.streams.order.append(unit)
         for _, output in tensors_by_path(result) if torch.is_grad_enabled() else ():
             if output.requires_grad:
                 output.register_hook(lambda grad: self._before_backward(unit))
-        return result
 
     def _watched(self, unit: _Unit, arguments: Any) -> Any:
         """Return the arguments with tensors whose gradients mark the end of the unit's backward."""
         tensors: list[Fake] = []
         replaced(arguments, Fake, tensors.append)
         learnt = {id(tensor): tensor for tensor in tensors if tensor.requires_grad}
-        if not (learnt and torch.is_grad_enabled()):
+        if not (learnt and unit.weights and torch.is_grad_enabled()):
             return arguments
         marked = _AfterBackward.apply(partial(self._after_backward, unit), *learnt.values())
         by_id = dict(zip(learnt, marked, strict=True))
@@ -162,10 +224,9 @@ class Fsdp:
         if not unit.is_in_backward:
             unit.is_in_backward = True
             self._gather(unit, is_forward=False)
-            while unit in self._order and self._order.pop() is not unit:
-                pass
-            if self._order:
-                self._fetch(self._order[-1])
+            self._prefetch(unit.policy.backward_prefetch)
+            if not unit.policy.backward_prefetch and unit.turns and (turn := unit.turns.pop()):
+                self._fetch(unit.streams.order[turn - 1])
 
     def _after_backward(self, unit: _Unit) -> None:
         """Free the unit's whole weights, and swap its whole gradients for this device's shards."""
@@ -176,7 +237,7 @@ class Fsdp:
         ]
         for weight in learnt:
             resident = resident_of(weight)
-            self.gradient_bytes[resident] = resident.nbytes
+            self.gradient_bytes[resident] = 0 if policy.offloads else resident.nbytes
             assert resident.dtype is not None
             kept += resident.nbytes
             sent += (
@@ -186,19 +247,30 @@ class Fsdp:
             )
         if not learnt:
             return
-        self._last_sent = None
-        self._last_sent = self._buffers.new(sent * policy.group.devices, "temporaries")
+        unit.streams.last_sent = None
+        unit.streams.last_sent = self._buffers.new(sent * policy.group.devices, "temporaries")
         for weight in learnt:
             self._buffers.drop_gradient(weight)
         arrived = self._buffers.new(kept, "gradients")
-        unit.gradients = unit.gradients or arrived
+        unit.gradients = None if policy.offloads else unit.gradients or arrived
         policy.group.send("reduce_scatter", sent * policy.group.devices)
         if policy.replicas > 1:
             Group(policy.replicas, policy.replicas * policy.group.reach).send("all_reduce", sent)
 
     def end_backward(self) -> None:
-        for unit in self._units.values():
+        for unit in self._by_key.values():
             self._after_backward(unit)
-            unit.arriving = None
-        self._last_sent = None
-        self._order.clear()
+        for unit in self._by_key.values():
+            unit.arriving = unit.part = unit.streams.last_sent = None
+            unit.streams.order.clear()
+            unit.turns.clear()
+
+    def drop_gradients(self) -> None:
+        for unit in self._by_key.values():
+            unit.gradients = None
+
+
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return value
+    return replaced(value, Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x)

@@ -209,6 +209,9 @@ NO_PRODUCTS = {
     "scatter that adds": Case(
         lambda x, index: x.scatter(0, index, 2.0, reduce="add"), [(N, K), indices(M, B)],
         other=M * B),
+    "put that adds": Case(
+        lambda x, index, values: x.put(index, values, accumulate=True), [(N, K), indices(M), (M,)],
+        0, M),
     "scatter": Case(lambda x, index: x.scatter(0, index, 2.0), [(N, K), indices(M, B)]),
     "indexed write that adds": Case(
         lambda x, rows, columns, value: x.index_put_((rows, columns), value, accumulate=True),

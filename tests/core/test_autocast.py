@@ -46,7 +46,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_dtypes_are_cudas(name, dtype):
     function = FUNCTIONS[name]
-    with FakeTensorMode(), applied(autocast.Autocast(torch.bfloat16).turn_on):
+    with FakeTensorMode(), applied(autocast.Autocast(torch.bfloat16, print).turn_on):
         x, y = (torch.empty(4, 4, dtype=each, device="cuda") for each in (dtype, torch.float32))
         expected = function(x, y).dtype
     report = fxsum.analyze(function, fxsum.Spec((4, 4), dtype), (4, 4), autocast=torch.bfloat16)
@@ -126,7 +126,7 @@ def test_saved_bytes_are_cudas(layer, half):
 
     hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
     weights = dict(layer.named_parameters())
-    with FakeTensorMode(), applied(autocast.Autocast(half).turn_on), hooks:
+    with FakeTensorMode(), applied(autocast.Autocast(half, print).turn_on), hooks:
         on_gpu = {name: nn.Parameter(torch.empty(32, device="cuda")) for name in weights}
         x = torch.empty(8, 32, device="cuda", dtype=half, requires_grad=True)
         _kept = torch.func.functional_call(layer.train(), on_gpu, x)

@@ -148,4 +148,5 @@ def test_torchs_samples_of_every_operator_and_module():
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["good"] > 2000 and found["bad"] >= 688
     assert (found["wrong"], found["refused"], found["uncounted"]) == ([], [], [])
-    assert len(found["accepted"]) <= 15, found["accepted"]
+    # Those that remain mix a meta tensor with a real one, as a weightless model does.
+    assert set(found["accepted"]) <= {"gradient"}

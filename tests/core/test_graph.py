@@ -129,3 +129,12 @@ def test_the_dag_is_as_networkx_would_build_it():
     rebuilt.add_edges_from(graph.edges(data=True))
     assert graph.number_of_edges() > 20
     assert (graph.pred, graph.succ, graph.nodes) == (rebuilt.pred, rebuilt.succ, rebuilt.nodes)
+
+
+@pytest.mark.parametrize(
+    "name", ['12" wafer', "a\\b", "two\nlines", "class", "graph", "meta", "ﬁt", "a-b"]
+)
+def test_trace_takes_any_name(name):
+    model = nn.Sequential()
+    model.add_module(name, nn.Linear(4, 2))
+    assert fxsum.trace(model, (3, 4))(torch.empty(3, 4, device="meta")).shape == (3, 2)

@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import itertools
+import queue
 import random
 import sys
 import threading
@@ -132,10 +133,10 @@ def test_a_cache_beside_the_model_is_left_empty():
 
 
 def test_a_leaked_activation_never_passes_for_real():
-    leaked = []
-    fxsum.analyze(lambda x: leaked.append(x * 2), (4,))
+    leaked = queue.SimpleQueue()
+    fxsum.analyze(lambda x: leaked.put(x * 2), (4,))
     with pytest.raises(fxsum.FxsumError, match="has no values"):
-        leaked[0] + 1
+        leaked.get() + 1
 
 
 def test_threads():

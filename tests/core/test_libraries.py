@@ -65,7 +65,7 @@ class Repacking(nn.Module):
 
 def test_an_alias_of_a_weight_of_its_own_class_is_that_weight():
     report = fxsum.analyze(Repacking(), (3, 4))
-    assert (report.peak.weights, report.peak.buffers, report.notes) == (8, 2 * 4, ())
+    assert (report.peak.weights, report.peak.buffers, report.notes) == (8, 0, ())
 
 
 def test_an_object_that_a_weight_carries_is_left_alone():

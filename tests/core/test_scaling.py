@@ -33,8 +33,8 @@ def test_a_language_models_formulas(llama):
 
 def test_strides_restrict_a_formula():
     found = fxsum.scaling(nn.Conv2d(3, 8, 3, 2, 1), Spec(("batch", 3, "side", "side")))
-    assert str(found.macs) == "54·batch·side², for side a multiple of 32"
-    with pytest.raises(FxsumError, match="multiple of 32"):
+    assert str(found.macs) == "54·batch·side², for side a multiple of 2"
+    with pytest.raises(FxsumError, match="multiple of 2"):
         found.macs(batch=1, side=33)
 
 
@@ -118,9 +118,34 @@ def test_a_window_in_a_loop_restricts_a_formula():
         return [x[max(n - 49, 0) : n + 1] @ x[n] for n in range(len(x))]
 
     found = fxsum.scaling(windowed, Spec(("n", 8))).macs
-    assert str(found) == f"-{8 * 49 * 25:,} + 400·n, for n a multiple of 224"
+    assert str(found) == f"-{8 * 49 * 25:,} + 400·n, for n ≥ 49"
 
 
 def test_a_stride_of_three():
     found = fxsum.scaling(nn.Conv1d(1, 6, 3, 3), Spec((1, 1, "n")))
     assert found.macs(n=4800) == 6 * 4800
+
+
+def test_a_formula_knows_its_true_step():
+    def blocky(self, x):
+        return self.layer(x + nn.functional.max_pool1d(x, 8).repeat_interleave(8, -1))
+
+    found = fxsum.scaling(Fn(blocky, layer=nn.Conv1d(1, 4, 1)), Spec((1, 1, "n"))).macs
+    assert (found.steps, found(n=40)) == ((8,), 4 * 40)
+
+
+@pytest.mark.parametrize(
+    ("is_special", "size"),
+    [(lambda n: n == 1, 1), (lambda n: n == 77, 77), (lambda n: n > 5e4, 10**5)],
+)
+def test_a_formula_refuses_a_size_that_takes_another_branch(is_special, size):
+    model = Fn(lambda m, x: x if is_special(len(x)) else m.layer(x), layer=nn.Linear(8, 8))
+    found = fxsum.scaling(model, Spec(("n", 8))).macs
+    assert found(n=40_000) == 64 * 40_000
+    with pytest.raises(FxsumError, match=f"n={size}"):
+        found(n=size)
+
+
+def test_a_path_for_aligned_sizes_is_no_polynomial_of_every_size():
+    model = Fn(lambda m, x: m.layer(x) if len(x) % 16 else x, layer=nn.Linear(8, 8))
+    assert "64·n" not in str(fxsum.scaling(model, Spec(("n", 8))))

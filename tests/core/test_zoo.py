@@ -14,7 +14,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 import fxsum
 from fxsum.shape_prop import kernels
 from tests import zoo
-from tests.core.checks import node_sums
+from tests.core.checks import leaves_no_trace, node_sums
 
 for library in ("torchvision", "timm", "transformers", "diffusers"):
     pytest.importorskip(library)
@@ -46,6 +46,13 @@ def test_published_numbers(name):
     model, args, kwargs = zoo.build(name)
     sums = node_sums(fxsum.trace(model, args=args, kwargs=kwargs))
     assert sums == {figure: getattr(report, figure) for figure in sums}
+
+
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_no_original_module_runs_and_no_fake_tensor_is_left(name):
+    model, args, kwargs = zoo.build(name)
+    with leaves_no_trace(model):
+        fxsum.analyze(model, args=args, kwargs=kwargs)
 
 
 def test_resnet50_activations():

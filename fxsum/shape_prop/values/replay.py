@@ -6,6 +6,7 @@ copies of the user's tensors. The originals are only ever copied from.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -54,15 +55,17 @@ def _is_opaque(layout: Layout) -> bool:
     return layout.stored is not None or layout.dtype in QUANTIZED
 
 
-def _view(value: Tensor, layout: Layout) -> Tensor:
+def view_of(value: Tensor, layout: Layout) -> Tensor:
     """Return a view with `layout` of the storage that starts where `value` does."""
     if layout.stored is not None:
         return value
     offset = value.storage_offset() * value.element_size() // layout.dtype.itemsize + layout.offset
     if value.dtype is layout.dtype:
-        return value.as_strided(layout.shape, layout.strides, offset)
-    empty = torch.empty(0, dtype=layout.dtype)
-    return empty.set_(value.untyped_storage(), offset, layout.shape, layout.strides)
+        view = value.as_strided(layout.shape, layout.strides, offset)
+    else:
+        view = torch.empty(0, dtype=layout.dtype)
+        view.set_(value.untyped_storage(), offset, layout.shape, layout.strides)
+    return _torch.with_lazy_signs(view, layout.signs) if layout.signs else view
 
 
 def _unexpanded(value: Tensor) -> Tensor:
@@ -77,7 +80,7 @@ def _original(step: Step) -> Tensor | None:
 
 def _copied(original: Tensor, layout: Layout) -> Tensor:
     """Copy the elements of a user's tensor that `layout` covers."""
-    return _unexpanded(_view(original.detach(), layout)).clone().expand(layout.shape)
+    return _unexpanded(view_of(original.detach(), layout)).clone().expand(layout.shape)
 
 
 def _is_ready(step: Step) -> bool:
@@ -95,7 +98,7 @@ def _laid_out(value: Tensor, layout: Layout, nbytes: int) -> Tensor:
     if value.stride() == layout.strides and value.dtype is layout.dtype and not layout.offset:
         return value.resolve_conj()
     flat = _blank(layout, nbytes)
-    _view(flat, layout).copy_(value)
+    view_of(flat, layout).copy_(value)
     return flat
 
 
@@ -109,6 +112,17 @@ def _draw(dtype: torch.dtype, count: int, generator: torch.Generator, positive: 
     return (torch.rand if positive else torch.randn)(count, generator=generator).to(dtype)
 
 
+def _has(reads: tuple[int, ...], index: int) -> bool:
+    """Search sorted operand numbers. An optimizer's operators have thousands."""
+    at = bisect_left(reads, index)
+    return reads[at : at + 1] == (index,)
+
+
+def _read_of(step: Step, index: int) -> Contents:
+    assert step.effect is not None
+    return step.reads[bisect_left(step.effect.reads, index)]
+
+
 def _slots(step: Step) -> list[tuple[Layout, int]]:
     """List the layout and the bytes of each output of a step, and then of each write."""
     if isinstance(step, Source):
@@ -119,8 +133,8 @@ def _slots(step: Step) -> list[tuple[Layout, int]]:
         operands = operands_of(step.effect.call)
         for index in step.effect.writes:
             nbytes = operands[index].span
-            if index in step.effect.reads:
-                earlier, slot = step.reads[step.effect.reads.index(index)]
+            if _has(step.effect.reads, index) and operands[index].stored is None:
+                earlier, slot = _read_of(step, index)
                 nbytes = max(nbytes, _size(earlier, slot))
             slots.append((operands[index], nbytes))
     return slots
@@ -133,9 +147,9 @@ def _size(step: Step, slot: int) -> int:
         if step.values is not None:
             return step.values[slot].untyped_storage().nbytes()
         index = step.effect.writes[slot - len(step.effect.outputs)]
-        if index not in step.effect.reads:
+        if not _has(step.effect.reads, index):
             return max(nbytes, operands_of(step.effect.call)[index].span)
-        step, slot = step.reads[step.effect.reads.index(index)]
+        step, slot = _read_of(step, index)
     return step.layout.span if isinstance(step, Source) else step.effect.outputs[slot].nbytes  # type: ignore[union-attr]
 
 
@@ -209,7 +223,7 @@ class Values:
             if step.values is None:
                 self._replay(step)
             assert step.values is not None
-            value = _view(step.values[slot], layout)
+            value = view_of(step.values[slot], layout)
             self.gave_invented |= step.invented
             self._small.forget_oldest()
             self._large.forget_oldest()
@@ -224,6 +238,20 @@ class Values:
                 return False
             trail += [earlier for earlier, _ in step.reads]
         return 0 < fake.fx_layout.span <= most_bytes
+
+    def follows_from_scalars(self, fake: Fake) -> bool:
+        """Whether only known single numbers lie behind a tensor, as behind a count of steps."""
+        pending = [fake.fx_storage.contents[0]]
+        seen = set(pending)
+        for step in pending:
+            if step.values is not None and step.known:
+                continue
+            if not step.known or any(layout.numel > 1 for layout, _ in _slots(step)):
+                return False
+            new = {earlier: None for earlier, _ in step.reads if earlier not in seen}
+            seen.update(new)
+            pending += new
+        return True
 
     def if_stated(self, fake: Fake, most_bytes: int) -> Tensor | None:
         """Return a tensor's values if they are cheap, and neither drawn nor invented."""
@@ -324,26 +352,26 @@ class Values:
     def _run(self, step: Step, effect: Effect) -> list[Tensor]:
         step.invented = any(earlier.invented for earlier, _ in step.reads)
         held: dict[int, Contents] = dict(zip(effect.reads, step.reads, strict=True))
-        operands, written = [], {}
+        operands, written, writes = [], {}, set(effect.writes)
         for index, layout in enumerate(operands_of(effect.call)):
             if index in held:
                 earlier, slot = held[index]
                 value = _original(earlier)
-                if value is not None and index not in effect.writes:
+                if value is not None and index not in writes:
                     operands.append(_operand_from(value, layout, effect))
                     continue
                 if value is None:
                     assert earlier.values is not None
                     value = earlier.values[slot]
                 step.drawn |= earlier.drawn
-                if index in effect.writes:
+                if index in writes:
                     count = _size(earlier, slot) // value.element_size()
                     flat = value if _is_opaque(layout) else value.as_strided((count,), (1,))
                     value = written[index] = flat.clone()
-                operands.append(_view(value, layout))
-            elif index in effect.writes:
+                operands.append(view_of(value, layout))
+            elif index in writes:
                 written[index] = _blank(layout, 0)
-                operands.append(_view(written[index], layout))
+                operands.append(view_of(written[index], layout))
             else:
                 operands.append(torch.zeros((), dtype=layout.dtype).expand(layout.shape))
         generator = self._generator(step) if effect.is_random else None
@@ -361,16 +389,16 @@ class Values:
                 first = effect.outputs[output.sibling]
                 whole = _blank(first.layout, first.nbytes)
                 if values[output.sibling].numel() != whole.numel():
-                    _view(whole, first.layout).copy_(results[output.sibling])
+                    view_of(whole, first.layout).copy_(results[output.sibling])
                     values[output.sibling] = whole
-                _view(values[output.sibling], output.layout).copy_(result)
+                view_of(values[output.sibling], output.layout).copy_(result)
         return values + [written[index] for index in effect.writes]
 
 
 def _operand_from(original: Tensor, layout: Layout, effect: Effect) -> Tensor:
     """Return what a replayed call gets for a tensor of the user's."""
     if effect.kernels and all(kernel.name in _ROW_COPIES for kernel in effect.kernels):
-        return _view(original.detach(), layout)
+        return view_of(original.detach(), layout)
     if min(layout.info.nbytes, layout.span) > CAP_BYTES:
         raise TooLarge(layout)
     return _copied(original, layout)

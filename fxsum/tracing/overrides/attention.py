@@ -12,7 +12,7 @@ from fxsum._utils.units import format_shape
 from fxsum.fake.layout import Layout
 from fxsum.fake.operators import define
 from fxsum.shape_prop.shapes import Mismatch, New, broadcast, like, shape_rule
-from fxsum.tracing.overrides.fused import refuse_second_derivative
+from fxsum.tracing.overrides.fused import refuse_second_derivative, show_to_policies
 
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask, *, bool is_causal=False"
 define(f"attention({_OPERANDS}) -> (Tensor, Tensor)")
@@ -20,6 +20,9 @@ define(f"attention_backward(Tensor grad, {_OPERANDS}) -> Tensor[]")
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDEST_FLASH_HEAD = 256
 _ALIGNMENT = 16  # in bytes, of a head in the memory-efficient kernel
+_MASK_ALIGNMENT = 8  # in elements, of a mask's rows there
+# From then on that kernel takes grouped queries, and both take inputs that have no batch.
+_IS_2_14 = torch.__version__ >= "2.14"
 
 
 @shape_rule("fxsum::attention")
@@ -77,40 +80,56 @@ class _Attention(torch.autograd.Function):
         return (*found, None, None)[:5]
 
 
-def allowed_kernels() -> tuple[bool, ...]:
-    """Return the flags that `sdpa_kernel` sets for the fused kernels."""
-    flags = torch.backends.cuda
-    return flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled(), flags.cudnn_sdp_enabled()
-
-
-def _has_kernel(
+def _kernel_for(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
     is_causal: bool,
     is_grouped: bool,
-) -> bool:
-    """Whether the flash or the memory-efficient kernel takes these, on an A100 or later."""
+    allowed: tuple[bool, bool, bool],
+) -> _torch.OpOverload | None:
+    """Return the flash or the memory-efficient kernel, if one takes these on an A100 or later."""
     parts = query, key, value
-    if any(part.dim() != 4 or not part.numel() or len(part) != len(query) for part in parts):
-        return False
-    if key.shape[1] != value.shape[1] or not (is_grouped or key.shape[1] in (1, query.shape[1])):
-        return False
+    ranks = (3, 4) if _IS_2_14 else (4,)
+    if query.dim() not in ranks or any(
+        part.dim() != query.dim() or not part.numel() or part.shape[:-3] != query.shape[:-3]
+        for part in parts
+    ):
+        return None
+    heads, key_heads = query.shape[-3], key.shape[-3]
+    is_grouped |= _IS_2_14 and key_heads == 1
+    if key_heads != value.shape[-3] or not (is_grouped or key_heads == heads):
+        return None
     strided = parts if mask is None or mask.dtype is torch.bool else (*parts, mask)
     if any(part.stride(-1) != 1 != part.shape[-1] for part in strided):
-        return False
-    widths = {part.shape[-1] for part in parts}
-    if mask is None and query.dtype in _HALVES and len(widths) == 1:
-        is_square = not is_causal or query.shape[2] == key.shape[2]
+        return None
+    widths, (flash, efficient, cudnn) = {part.shape[-1] for part in parts}, allowed
+    if (flash or cudnn) and mask is None and query.dtype in _HALVES and len(widths) == 1:
+        is_square = not is_causal or query.shape[-2] == key.shape[-2]
         if is_square and max(widths) <= _WIDEST_FLASH_HEAD:
-            return True
-    is_aligned = not any(width * query.element_size() % _ALIGNMENT for width in widths)
-    return is_aligned and query.dtype in (*_HALVES, torch.float32)
+            return _torch.FLASH_ATTENTION
+    if any(width * query.element_size() % _ALIGNMENT for width in widths):
+        return None
+    if query.dtype not in (*_HALVES, torch.float32) or not (_IS_2_14 or key_heads == heads):
+        return None
+    return _torch.EFFICIENT_ATTENTION if efficient or cudnn else None
+
+
+def _as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """Make a mask what the memory-efficient kernel takes: additive, and with aligned rows."""
+    bias = mask.to(query.dtype) if mask.dtype is torch.bool else mask
+    if bias.dim() and any(step % _MASK_ALIGNMENT for step in bias.stride()[:-1]):
+        keys = bias.shape[-1]
+        bias = torch.constant_pad_nd(bias, (0, _MASK_ALIGNMENT - keys % _MASK_ALIGNMENT))[
+            ..., :keys
+        ]
+    # The kernel gives a gradient for each sample and head, which autograd then adds up.
+    return bias.expand(*query.shape[:-1], key.shape[-2]) if bias.requires_grad else bias
 
 
 def attention(
-    may_fuse: bool,
+    allowed: tuple[bool, bool, bool],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -120,7 +139,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Stand in for `scaled_dot_product_attention`."""
+    """Stand in for `scaled_dot_product_attention`, given the fused kernels that are `allowed`."""
     heads = [part.shape[-3] if part.dim() > 2 else 1 for part in (query, key)]
     if not enable_gqa and 1 not in heads and heads[0] != heads[1]:
         raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
@@ -128,12 +147,13 @@ def attention(
         raise Mismatch(f"needs a dropout_p from 0 to 1, and has {dropout_p}")
     if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias, which is a flag and no tensor
         attn_mask = None
-    is_fused = may_fuse and _has_kernel(query, key, value, attn_mask, is_causal, enable_gqa)
+    kernel = _kernel_for(query, key, value, attn_mask, is_causal, enable_gqa, allowed)
+    if kernel is not None:
+        bias = None if attn_mask is None else _as_bias(attn_mask, query, key)
+        show_to_policies(torch.ops.fxsum.attention.default, kernel)
+        return _Attention.apply(query, key, value, bias, bool(is_causal))[0]
     if attn_mask is not None and attn_mask.dtype is torch.bool:
-        # Every kernel takes an additive mask, so a real call makes a copy of this size too.
-        attn_mask = attn_mask.to(query.dtype) if is_fused else _additive(attn_mask, query.dtype)
-    if is_fused:
-        return _Attention.apply(query, key, value, attn_mask, bool(is_causal))[0]
+        attn_mask = _additive(attn_mask, query.dtype)
     operands = query, key, value, attn_mask
     if not _torch.under_functorch():
         _attention_shape(None, *(getattr(part, "fx_layout", None) for part in operands))

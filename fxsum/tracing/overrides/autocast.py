@@ -6,15 +6,20 @@ or `sum`. The rules are for operators, so they hold under every function that en
 
 from __future__ import annotations
 
+import ast
+import inspect
+import textwrap
 import threading
 from collections.abc import Callable
 from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxsum import _torch
+from fxsum._utils.frames import is_torchs
 from fxsum._utils.process import autocast_followed
 from fxsum._utils.trees import replaced
 from fxsum._utils.undo import Undo
@@ -86,17 +91,43 @@ def is_autocast_on() -> bool:
     return _torch.any_autocast_enabled() and all(map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
 
+def _enabled_in_decorator(function: Any, kind: type) -> bool | None:
+    """Read `enabled` from a function's `@torch.autocast(...)`. Return None if it is not there."""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        calls = (each for each in definition.decorator_list if isinstance(each, ast.Call))
+        [call] = (each for each in calls if "autocast" in ast.unparse(each.func))
+        keywords: Any = {keyword.arg: keyword.value for keyword in call.keywords}
+        given = inspect.signature(kind).bind(*call.args, **keywords).arguments.get("enabled")
+        if isinstance(given, ast.Name):
+            return bool(inspect.unwrap(function).__globals__[given.id])
+        return given is None or bool(ast.literal_eval(given))
+    except (OSError, SyntaxError, TypeError, ValueError, AttributeError, KeyError):
+        return None
+
+
 class Autocast:
     """The casts of one trace. With `dtype`, all of the forward pass is a region of autocast."""
 
-    def __init__(self, dtype: torch.dtype | None) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype | None, on_guess: Callable[[str], None]) -> None:
+        self._dtype, self._on_guess = dtype, on_guess
         self._weights: dict[int, tuple[Tensor, Tensor]] = {}
+        self._decorators = cache(_enabled_in_decorator)
 
     def follow_regions(self, undo: Undo) -> None:
         """Take each `torch.autocast` that the model enters as CUDA's."""
         undo.append(self._weights.clear)
-        autocast_followed(self._weights.clear, undo)
+        autocast_followed(self._weights.clear, self._was_meant_on, undo)
+
+    def _was_meant_on(self, region: torch.autocast, caller: FrameType) -> bool:
+        """Whether a region that is off, on a machine with no GPU, was asked to be on."""
+        decorated = caller.f_locals.get("func") if is_torchs(caller) else None
+        kind: Any = type(region)
+        is_on = None if decorated is None else self._decorators(decorated, kind)
+        if is_on is None:
+            is_on = decorated is None or region.fast_dtype is not torch.float16
+            self._on_guess("on" if is_on else "off")
+        return is_on
 
     def turn_on(self, undo: Undo) -> None:
         """Enter the outer region, if there is one."""
@@ -124,7 +155,8 @@ class Autocast:
     def _lowered(self, tensor: Tensor) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu")
         is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype is torch.float32
-        if not is_weight or tensor.fx_source >= 0 or _torch.is_view(tensor):  # type: ignore[attr-defined]
+        is_weight = is_weight and tensor.fx_source < 0  # type: ignore[attr-defined]
+        if not (is_weight and torch.is_autocast_cache_enabled()) or _torch.is_view(tensor):
             return tensor.to(dtype)
         if id(tensor) not in self._weights:
             self._weights[id(tensor)] = tensor, tensor.to(dtype)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fxsum import _torch
 from fxsum.errors import FxsumError
 from fxsum.fake.layout import Layout
 from fxsum.fake.operators import define, implement
@@ -32,9 +33,25 @@ class SecondDerivative(FxsumError):
     """A gradient was to be differentiated again, which only the written-out forms allow."""
 
 
+class _Policy(NamedTuple):
+    plain: Callable[..., Any]
+    operators: dict[_torch.OpOverload, _torch.OpOverload]
+
+    def __call__(self, context: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.plain(context, self.operators.get(op, op), *args, **kwargs)
+
+
 def refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise SecondDerivative("a second derivative passes through a fused kernel.")
+
+
+def show_to_policies(ours: _torch.OpOverload, cudas: _torch.OpOverload) -> None:
+    """Let the policy of a selective checkpoint take an operator of fxsum's for CUDA's."""
+    for mode in _torch.selective_checkpoints():
+        if not isinstance(mode.policy_fn, _Policy):
+            mode.policy_fn = _Policy(mode.policy_fn, {})
+        mode.policy_fn.operators[ours] = cudas
 
 
 def dropout(plain: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -94,6 +111,7 @@ def rms_norm(
     shape = tuple(normalized_shape)
     fits = shape and input.shape[-len(shape) :] == shape and input.is_floating_point()
     if fits and (weight is None or (weight.shape, weight.dtype) == (shape, input.dtype)):
+        show_to_policies(torch.ops.fxsum.rms_norm.default, _torch.FUSED_RMS_NORM)
         return _RmsNorm.apply(input, len(shape), weight, eps)
     return plain(input, normalized_shape, weight, eps)
 

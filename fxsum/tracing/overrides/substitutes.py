@@ -14,7 +14,7 @@ from fxsum._utils.trees import replaced
 from fxsum._utils.undo import run_with
 from fxsum.fake.devices import MOVES
 from fxsum.fake.tensor import Fake
-from fxsum.shape_prop.functions import Function
+from fxsum.shape_prop.functions import Function, allowed_attention_kernels
 from fxsum.shape_prop.values.replay import TooLarge
 from fxsum.tracing.overrides import attention, fused, sparse_gradients
 
@@ -178,7 +178,7 @@ class Substitutes:
 
     def __init__(self, real: Real) -> None:
         self.is_unfused = False  # for derivatives that the fused operators do not have
-        self._real, self._ambient_kernels = real, attention.allowed_kernels()
+        self._real, self._ambient_kernels = real, allowed_attention_kernels()
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, plain = function.name, function.callable
@@ -196,9 +196,10 @@ class Substitutes:
                 return fused.recurrent(*args)
             return _written_out_recurrent(self._real, plain, *args)
         # Only the model's own `sdpa_kernel` counts, and not one around the analysis.
-        allowed = attention.allowed_kernels()
-        may_fuse &= any(allowed) or allowed == self._ambient_kernels
-        return attention.attention(may_fuse, *args, **kwargs)
+        allowed = allowed_attention_kernels()
+        if not may_fuse or allowed == self._ambient_kernels:
+            allowed = may_fuse, may_fuse, may_fuse
+        return attention.attention(allowed, *args, **kwargs)
 
 
 def run_control_flow(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +19,30 @@ from fxsum.fake.storage import Storage
 from fxsum.fake.tensor import Fake, alias_of
 from fxsum.shape_prop.kernels import Kernels
 from fxsum.shape_prop.record import BackwardStep, Record
+from fxsum.shape_prop.shapes import Mismatch
 from fxsum.tracing.scopes import Scopes
 from fxsum.tracing.step.losses import autograd_nodes
 from fxsum.tracing.step.offloading import following_moves
 
 # The backward pass numbers its calls from here, apart from the operations of any forward pass.
 _FIRST_NUMBER = 2**40
+
+
+class _Saved(NamedTuple):
+    tensor: Fake
+    counter: Tensor  # a plain tensor that shares the original's count of writes
+    version: int
+    number: int  # of the operation that saved it
+
+
+class Overwritten(RuntimeError):
+    """The backward pass needs a tensor that has been changed in place since it was saved."""
+
+    def __init__(self, tensor: Fake, saver: Record | None) -> None:
+        super().__init__(f"needs a {tensor.fx_layout} tensor that was changed in place afterwards")
+        self.saver = saver
+        written_by: tuple[str, Any] = getattr(tensor.fx_storage, "written_by", ("a call", None))
+        self.writer, self.place = written_by
 
 
 class BackwardLog:
@@ -45,6 +63,8 @@ class BackwardLog:
         self._has_other_hooks = self._has_packed = False
         self._next_number, self._forward_number = _FIRST_NUMBER, 0
         self.recomputed_blocks: set[int] = set()  # what checkpointing makes again
+        self.in_inference_mode: set[int] = set()  # the operations that ran under it
+        self._selected: dict[int, Any] = {}  # the stores of selective checkpoints
 
     @property
     def has_operations(self) -> bool:
@@ -74,28 +94,48 @@ class BackwardLog:
             self.own_hooks is None or _torch.saved_tensor_hooks() != self.own_hooks
         )
         self._has_packed |= _torch.saved_tensor_hooks() is not None
+        if _torch.count_dispatch_modes() > 1 and not self.is_running:
+            self._selected |= {id(mode): mode.storage for mode in _torch.selective_checkpoints()}
 
     @contextmanager
     def hooks(self, is_inside_a_call: Callable[[], bool]) -> Iterator[None]:
         """Note each tensor that autograd saves inside the block."""
         with torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: self._save(tensor, is_inside_a_call()), lambda kept: kept
+            lambda tensor: self._save(tensor, is_inside_a_call()), self._unpack
         ):
             self.own_hooks = _torch.saved_tensor_hooks()
             yield
 
-    def _save(self, tensor: Tensor, is_inside_a_call: bool) -> Tensor:
+    def _save(self, tensor: Tensor, is_inside_a_call: bool) -> Tensor | _Saved:
         """Note a tensor that autograd saves, and return what it is to keep."""
         if not isinstance(tensor, Fake):
             if _torch.is_dtensor(tensor):
                 local = self._kernels.converter.adopt(_torch.local_part(tensor))
                 self._saved.append((self._kernels.node, weakref.ref(local)))
             return tensor
-        with _torch.no_function_modes():
+        if tensor.fx_storage.born in self.in_inference_mode:
+            raise Mismatch(
+                f"cannot save {tensor.fx_layout} for the backward pass, as it was made under "
+                "torch.inference_mode()",
+                "Use torch.no_grad() there, or clone() the tensor.",
+            )
+        with _torch.no_modes():
             alias = alias_of(tensor)  # the tensor itself would close a cycle through its grad_fn
+            counter = Tensor.detach(tensor) if tensor.fx_layout.stored is None else alias
+            version = _torch.version_of(counter)
         # A custom autograd function saves its tensors after its last operation is over.
-        self._saved.append((self._kernels.node - (not is_inside_a_call), weakref.ref(alias)))
-        return alias
+        number = self._kernels.node - (not is_inside_a_call)
+        self._saved.append((number, weakref.ref(alias)))
+        return _Saved(alias, counter, version, number)
+
+    def _unpack(self, saved: Tensor | _Saved) -> Tensor:
+        """Return a saved tensor. Autograd leaves it to hooks to check that it is as it was."""
+        if not isinstance(saved, _Saved):
+            return saved
+        with _torch.no_function_modes():
+            if _torch.version_of(saved.counter) != saved.version:
+                raise Overwritten(saved.tensor, self._records.get(saved.number))
+        return saved.tensor
 
     def _saved_past_our_hooks(self, outputs: Iterable[Tensor]) -> Iterator[tuple[int, Any]]:
         """Yield what autograd's nodes hold, where the model has its own hooks or allows none."""
@@ -114,6 +154,10 @@ class BackwardLog:
         can_look = _torch.SHOWS_PACKED or not self._has_packed
         if self._has_other_hooks and can_look and not self._scopes.is_muted:
             self._saved += self._saved_past_our_hooks(outputs)
+        for _, kept in tensors_by_path(self._selected):
+            if isinstance(kept, Fake):
+                self._saved.append((kept.fx_storage.born, weakref.ref(kept)))
+        self._selected.clear()
         counted: set[Storage] = set()
         for number, reference in self._saved if self._owners else ():
             alias = reference()

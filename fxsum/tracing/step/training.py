@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxsum import _torch
 from fxsum._utils.undo import run_with
 from fxsum.errors import FxsumError, named
 from fxsum.fake.storage import Resident, Storage
 from fxsum.fake.tensor import Fake
+from fxsum.model.copying import Copier
 from fxsum.options import OptimizerFactory
 from fxsum.tracing.recorder import Recorder
 from fxsum.tracing.step import optimizers
@@ -26,6 +29,11 @@ _ZERO = ("zero1", "zero2")
 
 def _storages(tensor: Fake) -> list[Storage]:
     return [part.fx_storage for part in tensor.fx_storage.parts or (tensor,)]
+
+
+def _is_stepped_on_host(weight: Fake) -> bool:
+    resident = weight.fx_storage.resident
+    return resident is not None and resident.is_on_host and resident.dtype is not None
 
 
 def _summed(losses: Sequence[Tensor]) -> list[Tensor]:
@@ -50,7 +58,27 @@ class TrainingStep:
         self._changes = changes
         self._gradient_blocks: set[int] = set()
         self._fused_bytes = self._updated_bytes = 0
-        recorder.on_backward = self._own_backward
+        recorder.on_backward, recorder.kernels.on_write = self._own_backward, recorder.note_write
+
+    def copy_hooks(self, copier: Copier) -> None:
+        """Give the fake weights the gradient hooks of the real ones."""
+        fake: Any
+        for real, fake in self._recorder.converter.residents():
+            before, after = _torch.gradient_hooks(real)
+            if (before or after) and fake.requires_grad:
+                for hook in (before or {}).values():
+                    fake.register_hook(copier.copy(hook, is_hook=True))
+                # Those that follow may step an optimizer, and drop the gradient.
+                fake.register_post_accumulate_grad_hook(lambda done: self._note_gradients([done]))
+                for hook in (after or {}).values():
+                    fake.register_post_accumulate_grad_hook(copier.copy(hook, is_hook=True))
+
+    def drop_gradients(self) -> None:
+        """Do as `zero_grad` does between two steps."""
+        for weight in self._trainable():
+            self._changes.buffers.drop_gradient(weight)
+        if self._changes.fsdp:
+            self._changes.fsdp.drop_gradients()
 
     def _own_backward(self, outputs: Iterable[Tensor], work: Callable[[], Any]) -> None:
         self._run_backward(outputs, work)
@@ -67,16 +95,22 @@ class TrainingStep:
                     self.gradients[resident] = [Gradient((), nbytes, -1)]
         finally:
             self.log.end()
-        # A parameter that `forward` has pointed elsewhere is known by its first memory.
-        first = {id(fake): was for was, fake in self._recorder.converter.parameters.items()}
+        self._note_gradients(self._trainable())
+
+    @cached_property
+    def _first_memory(self) -> dict[int, Resident | None]:
+        """Each parameter's memory before `forward` could point it elsewhere, by its id."""
+        return {id(fake): was for was, fake in self._recorder.converter.parameters.items()}
+
+    def _note_gradients(self, parameters: Iterable[Fake]) -> None:
         found: dict[Resident | None, list[Gradient]] = {}  # two parameters may share their memory
-        for parameter in self._trainable():
+        for parameter in parameters:
             if (gradient := self._changes.buffers.gradient_of(parameter)) is not None:
                 storages = _storages(gradient)
                 nbytes = sum(storage.nbytes for storage in storages)
                 if gradient.fx_storage.parts:  # the indices may be a view of a larger input
                     nbytes = sum(part.fx_layout.info.nbytes for part in gradient.fx_storage.parts)
-                memory = first.get(id(parameter), parameter.fx_storage.resident)
+                memory = self._first_memory.get(id(parameter), parameter.fx_storage.resident)
                 found.setdefault(memory, []).append(
                     Gradient(gradient.fx_layout.shape, nbytes, storages[-1].block)
                 )
@@ -86,7 +120,7 @@ class TrainingStep:
     def _trainable(self) -> list[Fake]:
         """List the weights that need a gradient, whether or not a module lists them."""
         listed = {weight.fx_storage.resident for weight in self.parameters}
-        others = self._recorder.converter.residents()
+        others = (fake for _, fake in self._recorder.converter.residents())
         weights = [*self.parameters, *(w for w in others if w.fx_storage.resident not in listed)]
         if (
             self._options["tensor_parallel"] > 1
@@ -117,7 +151,7 @@ class TrainingStep:
                 option="optimizer",
             )
         with self._recorder.scopes.muted():
-            weights = list(map(self._as_stepped, self._trainable()))
+            weights = [self._as_stepped(w) for w in self._trainable() if not _is_stepped_on_host(w)]
         factory, traced, name, fused = optimizers.planned(optimizer, weights, table_shapes)
         fused = [weight for weight in fused if weight.grad is not None]
         self._fused_bytes = optimizers.fused_state_bytes(name, fused)
