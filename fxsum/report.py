@@ -201,10 +201,13 @@ class Report:
     def diagram(self, **options: Unpack[DiagramOptions]) -> graphviz.Digraph:
         """The data flow, with modules as frames. `depth`, `fold` and `focus` are as in `tree`.
 
-        `direction` is "down" or "right". `heat` names a cost to colour the boxes by. `frames=False`
-        leaves frames only around repeats, and `aspect`, a width over a height, wraps a long chain.
+        `style="paper"` draws a figure that fits a page, with each block once and layers named as
+        papers name them. `labels` renames boxes, as in `{"Bottleneck": "Residual block"}`.
+        `direction` is "down", "up" or "right". `heat` names a cost to colour the boxes by.
+        `frames=False` leaves frames only around repeats, and `aspect` is the shape to aim for, as a
+        width over a height.
         """
-        from fxsum.views.diagram.drawing import diagram_of
+        from fxsum.views.diagram.styles import diagram_of
 
         view = checked(self._measurements, options, DiagramOptions.__annotations__, "diagram()")
         return diagram_of(self._measurements, view)

@@ -15,7 +15,7 @@ from fxsum.dag.measurements import SUMMED
 from fxsum.errors import FxsumError, did_you_mean, flag_of
 from fxsum.options import OPTIONS
 from fxsum.studies.room import as_room
-from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH
+from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH, STYLES
 
 # A flag that was not given is None, and stands under the name of the option that it sets.
 BUILD_OPTIONS = ("batch", "seq", "infer_inputs", "config")
@@ -33,6 +33,8 @@ VIEW_OPTIONS = (
     "expand",
     "frames",
     "aspect",
+    "style",
+    "labels",
 )
 
 _USAGE = """fxsum MODEL [options]
@@ -72,6 +74,13 @@ class _Parser(argparse.ArgumentParser):
         raise FxsumError(message.removeprefix("argument ") + ending)
 
 
+class _Update(argparse.Action):
+    """Gathers the pairs of a repeated flag in a dict."""
+
+    def __call__(self, parser: Any, given: argparse.Namespace, pair: Any, flag: Any = None) -> None:
+        setattr(given, self.dest, (getattr(given, self.dest) or {}) | dict([pair]))
+
+
 def chosen(given: argparse.Namespace, options: Sequence[str]) -> dict[str, Any]:
     """Those of some options that a flag has set."""
     return {name: value for name in options if (value := getattr(given, name)) is not None}
@@ -95,6 +104,13 @@ def _choice(choices: Sequence[str], text: str) -> str:
         hint = did_you_mean(word, choices)
         raise FxsumError(f"{text!r} is unknown. Pass one of {', '.join(choices)}.{hint}")
     return word
+
+
+def _label_from(text: str) -> tuple[str, str]:
+    name, equals, label = (part.strip() for part in text.partition("="))
+    if not (name and equals):
+        raise FxsumError(f"{text!r} is not NAME=TEXT. Write it like 'Bottleneck=Residual block'.")
+    return name, label
 
 
 def _parser() -> _Parser:
@@ -208,7 +224,15 @@ def _parser() -> _Parser:
     takes("--sort", "COLUMN", "put the costliest first", partial(_choice, SUMMED))
     sets("rounded", False, "print every digit")
     takes("--width", "N", "the most characters in a line", least(MIN_WIDTH))
-    takes("--direction", "WAY", "of a diagram: down or right", partial(_choice, DIRECTIONS))
+    takes("--style", "STYLE", "of a diagram: detailed or paper", partial(_choice, STYLES))
+    takes(
+        "--labels",
+        "NAME=TEXT",
+        "rename a diagram's boxes, by a module's name, pattern or type; repeat it for more",
+        _label_from,
+        action=_Update,
+    )
+    takes("--direction", "WAY", "of a diagram: down, up or right", partial(_choice, DIRECTIONS))
     takes("--heat", "COLUMN", "colour a diagram by this cost", partial(_choice, SUMMED))
     sets("frames", False, "draw frames only around repeats")
     takes("--aspect", "W:H", "wrap a diagram to a page of this shape, such as 3:2", ratio_from)

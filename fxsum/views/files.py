@@ -41,7 +41,7 @@ def _as_page(measurements: Measurements, view: View) -> str:
 
 
 def _as_picture(format: str, measurements: Measurements, view: View) -> str | bytes:
-    from fxsum.views.diagram.drawing import diagram_of
+    from fxsum.views.diagram.styles import diagram_of
     from fxsum.views.diagram.engine import pictures
 
     diagram = diagram_of(measurements, view)

@@ -12,7 +12,8 @@ from fxsum.dag.measurements import SUMMED, Measurements
 from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either, named
 
 COLUMNS = ("input", "output", "weight", "kernel", *SUMMED, "bound", "share")
-DIRECTIONS = ("down", "right")
+DIRECTIONS = ("down", "right", "up")
+STYLES = ("detailed", "paper")
 MIN_WIDTH = 40
 _NEED_TRAINING = ("backward_macs", "backward_flops", "saved_bytes")
 _NEED_A_GPU = ("seconds", "bound")
@@ -49,6 +50,8 @@ class DiagramOptions(OutlineOptions, total=False):
     heat: str | None
     frames: bool
     aspect: float | None
+    style: str
+    labels: Mapping[str, str] | None
 
 
 class PlotOptions(OutlineOptions, total=False):
@@ -75,6 +78,8 @@ class View:
     expand: Sequence[str] | None = None
     frames: bool = True
     aspect: float | None = None
+    style: str = "detailed"
+    labels: Mapping[str, str] | None = None
 
     @property
     def fitted(self) -> bool:
@@ -112,6 +117,7 @@ def checked(
         if not isinstance(flag, bool):
             raise bad_option(name, flag, "is not a flag", "True or False")
     _check_choice("direction", view.direction, DIRECTIONS)
+    _check_choice("style", view.style, STYLES)
     for name, cost in (("sort", view.sort), ("heat", view.heat)):
         if cost is not None:
             check_column(measurements, name, cost, SUMMED)
@@ -134,22 +140,48 @@ def checked(
         if not (is_list and all(isinstance(name, str) for name in view.expand)):
             raise bad_option("expand", view.expand, "is not a list", "one such as ['encoder']")
         modules_to_expand(measurements, view.expand)
+    if view.labels is not None:
+        _check_labels(measurements, view.labels)
     return view
+
+
+def _check_labels(measurements: Measurements, labels: object) -> None:
+    is_mapping = isinstance(labels, Mapping) and all(
+        isinstance(text, str) for pair in labels.items() for text in pair
+    )
+    if not (is_mapping and isinstance(labels, Mapping)):
+        expected = "one such as {'Bottleneck': 'Residual block'}"
+        raise bad_option("labels", labels, "is not a dict of texts", expected)
+    labels_by_module(measurements, labels)
+
+
+def labels_by_module(measurements: Measurements, labels: Mapping[str, str]) -> dict[str, str]:
+    """Return the label of each module that `labels` renames. A name wins over a type or pattern."""
+    ends = {node["name"] or node["kind"] for node in measurements.inputs + measurements.outputs}
+    found = {}
+    for key in sorted(labels, key=measurements.modules.__contains__):
+        if key in measurements.modules or key not in ends:
+            found |= dict.fromkeys(_modules_named(measurements, "labels", key), labels[key])
+    return found
+
+
+def _modules_named(measurements: Measurements, option: str, pattern: str) -> list[str]:
+    """Return the modules that a name, a pattern of names or a type stands for."""
+    modules = measurements.modules
+    # A star stands for a part of one name, and never for a dot.
+    glob = re.compile("[^.]*".join(map(re.escape, pattern.split("*"))))
+    names = [name for name in modules if glob.fullmatch(name) or modules[name].type == pattern]
+    if not names:
+        hint = did_you_mean(pattern, {*modules, *(module.type for module in modules.values())})
+        raise bad_option(option, pattern, "names no module", "a qualified name or a type", hint)
+    return names
 
 
 def modules_to_expand(measurements: Measurements, patterns: Sequence[str]) -> set[str]:
     """Return the modules that names, patterns of names or types stand for, and all above them."""
     modules, found = measurements.modules, set[str]()
     for pattern in patterns:
-        # A star stands for a part of one name, and never for a dot.
-        glob = re.compile("[^.]*".join(map(re.escape, pattern.split("*"))))
-        names = [name for name in modules if glob.fullmatch(name) or modules[name].type == pattern]
-        if not names:
-            hint = did_you_mean(pattern, {*modules, *(module.type for module in modules.values())})
-            raise bad_option(
-                "expand", pattern, "names no module", "a qualified name or a type", hint
-            )
-        for name in names:
+        for name in _modules_named(measurements, "expand", pattern):
             above: str | None = name
             while above is not None and above not in found:
                 found.add(above)

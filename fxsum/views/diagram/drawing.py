@@ -8,8 +8,6 @@ from itertools import pairwise
 from math import log
 from operator import itemgetter
 
-from fxsum._utils.process import collector_paused
-from fxsum._utils.undo import under
 from fxsum._utils.units import format_count, format_shape
 from fxsum.dag.measurements import Measurements
 from fxsum.views.diagram.boxes import (
@@ -55,8 +53,7 @@ _ARROWS = {
 }
 
 
-@under(collector_paused)
-def diagram_of(measurements: Measurements, view: View) -> Diagram:
+def detailed_diagram(measurements: Measurements, view: View) -> Diagram:
     """Build the Graphviz graph of a report. Only a search for an aspect lays it out."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
     boxes = Flow(outline, signal_nodes(measurements)).for_view(view)

@@ -39,6 +39,8 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
 
     arrows = arrow_levels = 0  # the number of arrows, and of ranks that they cross in total
 
+    is_placed = False  # every node and arrow has its position already
+
     def check_size(self) -> None:
         """Refuse a drawing that Graphviz would take minutes to lay out."""
         if self.arrows > limits.ARROWS:
@@ -118,6 +120,12 @@ def aspect_of(diagram: Diagram) -> float:
     return float(width) / float(height)
 
 
+def layout_of(diagram: Diagram) -> dict[str, Any]:
+    """Lay a diagram out, and return Graphviz's json of it."""
+    diagram.check_size()
+    return dict(json.loads(_drawn([diagram.source], "json", diagram.engine)[0]))
+
+
 def pictures(diagrams: Sequence[Diagram], format: str, engine: str | None = None) -> list[bytes]:
     """Lay each diagram out, move its labels clear, and return the files' bytes."""
     for diagram in diagrams:
@@ -125,9 +133,11 @@ def pictures(diagrams: Sequence[Diagram], format: str, engine: str | None = None
     sources, engine = [diagram.source for diagram in diagrams], engine or diagrams[0].engine
     if format.partition(":")[0] not in _PICTURES:
         return _drawn(sources, format, engine)
-    laid_out = [source.decode() for source in _drawn(sources, "dot", engine)]
-    layouts = list(map(json.loads, _drawn(laid_out, "json", "nop2")))
-    drawn = _drawn(list(map(untangled, laid_out, layouts)), format, "nop2")
+    is_placed = all(diagram.is_placed for diagram in diagrams)
+    if not is_placed:
+        sources = [source.decode() for source in _drawn(sources, "dot", engine)]
+    layouts = list(map(json.loads, _drawn(sources, "json", "nop2")))
+    drawn = _drawn(sources if is_placed else list(map(untangled, sources, layouts)), format, "nop2")
     if format != "svg":
         return drawn
     pairs = zip(drawn, layouts, strict=True)

@@ -17,15 +17,24 @@ SPACE = "&#160;"
 _LOOSE_SPACE = re.compile(r"^ | $|(?<= ) ")  # spaces that SVG would drop
 
 
-def styled(words: str, size: int = SIZE, colour: str = INK, *, bold: bool = False) -> str:
-    """Escape and style text for a Graphviz HTML-like label, shortening it if it is long."""
-    words = printable(words)
-    if len(words) > _LONGEST_TEXT and size == SIZE:
-        words = f"{words[: _LONGEST_TEXT // 2]}…{words[1 - _LONGEST_TEXT // 2 :]}"
+def shortened(words: str) -> str:
+    """Cut the middle out of a text that is too long for a box."""
+    if len(words) <= _LONGEST_TEXT:
+        return words
+    return f"{words[: _LONGEST_TEXT // 2]}…{words[1 - _LONGEST_TEXT // 2 :]}"
+
+
+def escaped(words: str) -> str:
+    """Escape text for a Graphviz HTML-like label."""
     # Graphviz expands escapes such as \N here too, and decodes entities twice. A zero-width space
     # after the ampersand stops the second pass.
     words = escape(words.replace("&", "&\u200b") if ";" in words else words).replace("\\", "\\\\")
-    words = _LOOSE_SPACE.sub(SPACE, words) or SPACE
+    return _LOOSE_SPACE.sub(SPACE, words) or SPACE
+
+
+def styled(words: str, size: int = SIZE, colour: str = INK, *, bold: bool = False) -> str:
+    """Escape and style text for a Graphviz HTML-like label, shortening it if it is long."""
+    words = escaped(shortened(printable(words)) if size == SIZE else printable(words))
     return (
         f'<font point-size="{size}" color="{colour}">{f"<b>{words}</b>" if bold else words}</font>'
     )

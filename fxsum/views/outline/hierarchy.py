@@ -12,13 +12,12 @@ from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
-from operator import attrgetter, itemgetter
 
-from fxsum.dag.measurements import SUMMED, Measurements
+from fxsum.dag.blocks import Blocks, wiring
+from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node, TensorInfo, Weight, tensors_in
 from fxsum.views.outline.parts import (
     AT,
-    AVERAGED,
     MACS,
     PARAMS,
     Figures,
@@ -28,17 +27,9 @@ from fxsum.views.outline.parts import (
     listed,
 )
 from fxsum.views.outline.repeats import range_label, repeats, stem
-from fxsum.views.outline.runs import relative_edges, runs_by_flow, runs_by_lap
+from fxsum.views.outline.runs import runs_by_flow, runs_by_lap, span_of
 from fxsum.views.outline.tidying import tidied
 
-# Parameters are left out: a module's second call counts none, yet repeats its first.
-_likeness_of = itemgetter(
-    "name",
-    "inputs",
-    "outputs",
-    *(name for name in SUMMED if "param" not in name and name not in AVERAGED),
-)
-_build_of = attrgetter("shape", "dtype", "trainable")
 _CONTAINERS = ("ModuleList", "ModuleDict")
 _IMPORTANCE = {MACS: 94, PARAMS: 5, AT["activation_bytes"]: 1}
 
@@ -64,6 +55,7 @@ class Outline:
         self._importance = _IMPORTANCE if cost is None else {AT[cost]: 1}
         self._runs = partial(runs_by_flow, measurements) if by_flow else runs_by_lap
         self._nodes = measurements.nodes
+        self._blocks = Blocks(measurements)
         self._figures: list[Figures] = list(measurements.figures)
         zeros = [0] * (len(self._nodes) + 1)
         self._running = [
@@ -134,50 +126,26 @@ class Outline:
                 active.add(module.parent)
         return active
 
-    @cached_property
+    @property
     def weights(self) -> dict[str, list[Weight]]:
         """Each module's own parameters. A tied parameter is listed under every owner."""
-        found = defaultdict(list)
-        for weight in self.measurements.weights:
-            if not weight.is_buffer:
-                found[weight.module].append(weight)
-                for alias in weight.aliases:
-                    found[alias.rpartition(".")[0]].append(weight)
-        return found
+        return self._blocks.weights
 
     def _number(self, value: Hashable) -> int:
         return self._numbers.setdefault(value, len(self._numbers))
-
-    @cached_property
-    def _module_keys(self) -> dict[str, int]:
-        """An id for each module, equal for modules with the same type, weights and children."""
-        keys: dict[str, int] = {}
-        weights = self.weights
-        inside: dict[str | None, list[Hashable]] = defaultdict(list)
-        for name, module in reversed(self.measurements.modules.items()):
-            own = map(_build_of, weights.get(name, ()))
-            keys[name] = self._number((module.type, module.kernel, *own, *inside.pop(name, ())))
-            inside[module.parent].append((name.rpartition(".")[2], keys[name]))
-        return keys
-
-    @cached_property
-    def _node_keys(self) -> list[int]:
-        numbers: dict[Hashable, int] = {}
-        return [numbers.setdefault(key, len(numbers)) for key in map(_likeness_of, self._nodes)]
 
     def _key(self, part: Part, name: str) -> int:
         """Return an id that is equal for parts that count as repeats of each other."""
         if part.kind == "parameter":
             return self._number((name, part.figures, *self.outputs(part)))
-        build = self._module_keys[part.module] if part.kind == "module" else None
-        return self._number((name, build, *self._node_keys[part.span.start : part.span.stop]))
+        module = part.module if part.kind == "module" else None
+        return self._number((name, self._blocks.sizes(part.span, module)))
 
     def likeness(self, part: Part) -> Hashable:
         """Return a key that is equal for parts with the same weights, operations and edges."""
         pieces = part.first_pieces()
-        return *(self._key(piece, "") for piece in pieces), relative_edges(
-            self.measurements, pieces
-        )
+        edges = wiring(self.measurements, span_of(pieces))
+        return *(self._key(piece, "") for piece in pieces), edges
 
     def _module(self, name: str, under: str, span: range, call: int | None) -> Part:
         held = self._held.get(name if call is None else call, ())

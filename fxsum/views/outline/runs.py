@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
+from fxsum.dag.blocks import wiring
 from fxsum.dag.measurements import Measurements
 from fxsum.views.outline.parts import Part, runs_of
 from fxsum.views.outline.repeats import repeats
@@ -16,7 +17,8 @@ def _cut(members: Sequence[Part], period: int) -> list[Sequence[Part]]:
     return [members[at : at + period] for at in range(0, len(members), period)]
 
 
-def _span(parts: Sequence[Part]) -> range:
+def span_of(parts: Sequence[Part]) -> range:
+    """Return the nodes from the first of some adjacent parts to the last."""
     spans = [part.span for part in parts if part.span]
     return range(spans[0].start, spans[-1].stop) if spans else range(0)
 
@@ -35,7 +37,7 @@ def runs_by_lap(members: Sequence[Part], period: int) -> list[Part]:
 def runs_by_flow(measurements: Measurements, members: Sequence[Part], period: int) -> list[Part]:
     """Fold only repeats that are connected alike, since a diagram draws just the first."""
     sources = measurements.graph.pred
-    spans = [_span(repeat) for repeat in _cut(members, period)]
+    spans = [span_of(repeat) for repeat in _cut(members, period)]
     if len(spans) <= _MOST_APART and _are_parallel(measurements, spans):
         feeds = {
             frozenset(
@@ -46,15 +48,8 @@ def runs_by_flow(measurements: Measurements, members: Sequence[Part], period: in
         if len(feeds) > 1:  # folded, two towers would seem to mix their inputs
             return list(members)
     numbers: dict[Hashable, int] = {}
-    keys = []
-    for span in spans:
-        inner = frozenset(
-            (source - span.start, node - span.start)
-            for node in span
-            for source in sources[node]
-            if source in span
-        )
-        keys.append(numbers.setdefault(inner, len(numbers)))
+    wirings = (wiring(measurements, span, inner=True) for span in spans)
+    keys = [numbers.setdefault(key, len(numbers)) for key in wirings]
     parts: list[Part] = []
     for start, length, count in repeats(keys, lambda *_: 2):
         alike = members[start * period : (start + length * count) * period]
@@ -62,22 +57,11 @@ def runs_by_flow(measurements: Measurements, members: Sequence[Part], period: in
     return parts
 
 
-def relative_edges(measurements: Measurements, parts: Sequence[Part]) -> Hashable:
-    """Return the edges into some parts' nodes, numbered alike for parts that are wired alike."""
-    span, sources = _span(parts), measurements.graph.pred
-    outside: dict[int, int] = {}
-    return tuple(
-        (source - span.start if source in span else ~outside.setdefault(source, len(outside)), at)
-        for at, node in enumerate(span)
-        for source in sources[node]
-    )
-
-
 def is_parallel(measurements: Measurements, part: Part) -> bool:
     """Whether a part is a run of parallel branches, rather than a sequential stack."""
     if part.kind != "run":
         return False
-    return _are_parallel(measurements, list(map(_span, _cut(part.members, len(part.period)))))
+    return _are_parallel(measurements, list(map(span_of, _cut(part.members, len(part.period)))))
 
 
 def _are_parallel(measurements: Measurements, spans: Sequence[range]) -> bool:

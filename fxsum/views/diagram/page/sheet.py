@@ -1,0 +1,84 @@
+"""Arranges an overview, its insets and a caption on one page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from math import log
+
+from fxsum.views.diagram.page.canvas import LINE, SMALL, Arrow, Canvas, frame_of, text_of
+
+WIDTH, HEIGHT, PAD = 7 * 72, 9 * 72, 4
+LEAST_TYPE = 7.0
+_SPACE, _MARGIN, _NARROWEST_CAPTION = 18.0, 9.0, 190.0
+
+
+def scale_of(canvas: Canvas) -> float:
+    """Return the factor, at most 1, by which a drawing has to shrink to fit the page."""
+    bounds = canvas.bounds()
+    room = WIDTH - 2 * PAD - 1, HEIGHT - 2 * PAD - 1
+    return min(room[0] / max(bounds.width, 1), room[1] / max(bounds.height, 1), 1)
+
+
+def fits(canvas: Canvas) -> bool:
+    return scale_of(canvas) * SMALL >= LEAST_TYPE
+
+
+def misfit(canvas: Canvas, aspect: float) -> float:
+    """Return how far a drawing is from a shape, as the logarithm of a ratio."""
+    bounds = canvas.bounds()
+    return abs(log(max(bounds.width, 1) / max(bounds.height, 1) / aspect))
+
+
+def _copied(canvas: Canvas) -> Canvas:
+    shapes = {shape: copy(shape) for shape in canvas.shapes}
+    arrows = [Arrow(shapes[a.source], shapes[a.target], a.points, a.role) for a in canvas.arrows]
+    return Canvas(list(shapes.values()), arrows)
+
+
+def framed(canvas: Canvas, title: str) -> Canvas:
+    """Put a frame around a drawing, and a title above that."""
+    bounds, text = canvas.bounds(), text_of(title, "title", wrap=32)
+    half = max(bounds.width / 2 + _MARGIN, text.width / 2)
+    frame = frame_of(bounds.x - half, bounds.top - 6, bounds.x + half, bounds.bottom + 6)
+    canvas.shapes.append(frame)
+    canvas.put(text, frame.x, frame.top - 3 - text.height / 2)
+    return canvas
+
+
+def _shelved(insets: Sequence[Canvas], across: int) -> Canvas:
+    """Set insets in rows of so many."""
+    canvas, top = Canvas(), 0.0
+    for start in range(0, len(insets), across):
+        left = 0.0
+        for inset in insets[start : start + across]:
+            canvas.add_at(_copied(inset), left, top)
+            left += inset.bounds().width + _SPACE * 0.7
+        top = canvas.bounds().bottom + _SPACE * 0.7
+    return canvas
+
+
+def _captioned(canvas: Canvas, caption: str) -> Canvas:
+    bounds = canvas.bounds()
+    letters = int(max(bounds.width, _NARROWEST_CAPTION) / (SMALL * 0.56))
+    left = min(bounds.left, bounds.x - _NARROWEST_CAPTION / 2)
+    for at, line in enumerate(text_of(caption, wrap=letters).lines if caption else ()):
+        text = text_of(line)
+        text.look = "caption"
+        canvas.put(text, left + text.width / 2, bounds.bottom + 14 + at * SMALL * LINE * 1.1)
+    return canvas
+
+
+def arrangements(overview: Canvas, insets: Sequence[Canvas], caption: str) -> Iterator[Canvas]:
+    """Yield the ways to set the insets beside the overview or under it."""
+    if not insets:
+        yield _captioned(_copied(overview), caption)
+    bounds = overview.bounds()
+    for across in range(len(insets), 0, -1):
+        beside, shelf = _copied(overview), _captioned(_shelved(insets, across), caption)
+        top = max(bounds.y - shelf.bounds().height / 2, bounds.top)
+        beside.add_at(shelf, bounds.right + _SPACE, top)
+        yield beside
+        under, shelf = _copied(overview), _shelved(insets, across)
+        under.add_at(shelf, bounds.x - shelf.bounds().width / 2, bounds.bottom + _SPACE * 0.7)
+        yield _captioned(under, caption)

@@ -1,0 +1,167 @@
+"""Finds each attention with its projections, whether it is fused or written out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import isqrt
+
+from fxsum.views.diagram.kernels import is_causal
+from fxsum.views.diagram.paper.layers import (
+    Layer,
+    Targets,
+    grown,
+    merged,
+    pruned,
+    sources_of,
+    targets_of,
+    whole,
+)
+from fxsum.views.diagram.paper.reading import Reader
+from fxsum.views.diagram.streams import name_of
+
+_PROJECTIONS = ("linear", "convolution")
+_ORDERING = ("le", "ge", "lt", "gt")
+_WINDOW_RANK = 6  # batch, windows and their size along two axes, and channels
+_STEPS_TO_SCORES = 5
+
+
+def _core(layer: Layer, targets: Targets) -> list[Layer]:
+    """Return a fused attention, or a softmax of products with the product that it weighs."""
+    if layer.kind == "attention":
+        return [layer]
+    if layer.kind != "softmax" or [later.kind for later in targets[layer]] != ["product"]:
+        return []
+    before = [layer]
+    for _ in range(_STEPS_TO_SCORES):
+        before = sources_of(before)
+        if any(source.kind == "product" for source in before):
+            return [layer, targets[layer][0]]
+    return []
+
+
+def _with_projections(core: Sequence[Layer], targets: Targets, taken: set[Layer]) -> list[Layer]:
+    """Extend a core by what only feeds it, in the innermost module that has a projection."""
+    path, group = core[0].path, list(core)
+    while path and not any(layer.kind in _PROJECTIONS for layer in group):
+        host, path = path, path[:-1]
+        group = grown(
+            core,
+            targets,
+            lambda layer, host=host: layer.path[: len(host)] == host and layer not in taken,  # type: ignore[misc]
+        )
+    # What comes before the projections, such as a norm, is not part of the attention.
+    kept: list[Layer] = []
+    for layer in group:
+        is_own = layer.kind in (*_PROJECTIONS, "product") or layer in core
+        if is_own or any(source in kept for source in layer.sources):
+            kept.append(layer)
+    following = targets[core[-1]]
+    if len(following) == 1 and following[0].kind == "multiply":  # a gate on the heads
+        gate = grown(
+            [*kept, *following], targets, lambda layer: layer.kind in ("activation", "linear")
+        )
+        if sources_of(gate) == sources_of(kept):
+            kept, following = gate, targets[following[0]]
+    if len(following) == 1 and following[0].kind in _PROJECTIONS:
+        kept.append(following[0])
+    return kept
+
+
+class _Constants:
+    """What the masks and tables that enter some operations were made from."""
+
+    def __init__(self, reader: Reader) -> None:
+        nodes, sources = reader.nodes, reader.measurements.graph.pred
+        self._sources, is_data = sources, reader.streams.is_data
+        self._traits: dict[int, set[str]] = {}
+        for number, node in enumerate(nodes):
+            # A learnt bias may compare positions too, to choose its rows.
+            if node["kind"] == "operation" and not is_data[number] and not node["weights"]:
+                traits = self._traits[number] = self.of([number])
+                name = name_of(node)
+                is_pair = len(node["inputs"]) == 2
+                is_table = name == "eq" and not reader.streams.origins[number] and not is_pair
+                if name in ("triu", "tril") or (name in _ORDERING and is_pair):
+                    traits.add("causal")
+                elif is_table and len(set(node["outputs"][0].shape) - {1}) == 1:
+                    traits.update(["causal"] if node["outputs"][0].shape[-2:-1] > (1,) else [])
+                elif name in ("cos", "polar"):
+                    traits.add("rotary")
+
+    def of(self, numbers: Iterable[int]) -> set[str]:
+        sources = (source for number in numbers for source in self._sources[number])
+        return {trait for source in sources for trait in self._traits.get(source, ())}
+
+
+def _described(group: Sequence[Layer], core: Layer, reader: Reader, constants: _Constants) -> Layer:
+    sources = sources_of(group)
+    node = reader.nodes[core.nodes[0]]
+    layer = whole(group, "attention", "self-attention")
+    if sources:
+        layer.extent = sources[0].extent
+    start = max((source.nodes[-1] for source in sources), default=layer.nodes[0] - 1)
+    numbers = [n for n in range(start + 1, core.nodes[0] + 1) if reader.streams.is_data[n]]
+    nodes = [reader.nodes[number] for number in numbers]
+    traits, query = constants.of(numbers), node["inputs"][0].shape
+    heads = query[-3] if len(query) > 3 else 1
+    if len(query) == 3:  # the heads were folded into the batch
+        heads = max(query[0] // (reader.measurements.batch or 1), 1)
+    layer.detail = f"{heads} heads" if heads > 1 else ""
+    shared = node["inputs"][1].shape[-3] if core.kind == "attention" and query[3:] else heads
+    if shared < heads:
+        layer.detail += f", {shared} KV"
+    is_windowed = any(len(t.shape) == _WINDOW_RANK for each in nodes for t in each["outputs"])
+    if sources[1:] and not any(member.kind == "concatenate" for member in group):
+        layer.name = "cross-attention"
+    elif sources[1:]:
+        layer.name = "joint attention"
+    elif is_windowed and isqrt(query[-2]) ** 2 == query[-2]:
+        is_shifted = any(each["name"] == "roll" for each in nodes)
+        layer.name = "shifted window attention" if is_shifted else "window attention"
+        layer.kernel = f"{isqrt(query[-2])}×{isqrt(query[-2])}"
+    else:
+        # A projection that feeds another, through a norm, compresses the keys and the values.
+        is_latent = any(
+            member.kind == "linear" and source.kind == "norm" and source in group
+            for member in group[:-1]
+            for source in member.sources
+        )
+        layer.name = "latent attention" if is_latent else layer.name
+        if is_causal(node) or "causal" in traits or core.detail == "masked":
+            layer.name = f"masked {layer.name}"
+    layer.aside = "RoPE" if "rotary" in traits else ""
+    return layer
+
+
+def _drop_masks(group: Sequence[Layer], core: Layer) -> None:
+    """Cut off the inputs that reach the scores through no projection, as a float mask does."""
+    if not any(layer.kind in _PROJECTIONS for layer in group[:-1]):
+        return
+    for layer in group:
+        data = [source for source in layer.sources if source.kind != "input"]
+        if data and layer.kind not in _PROJECTIONS and layer.kind != "product":
+            for mask in set(layer.sources) - set(data):
+                core.detail = "masked" if mask.extent[-1:] in ((), (mask.channels,)) else ""
+            layer.sources = data
+
+
+def with_attention(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
+    """Replace each attention's operations with one layer."""
+    targets, constants = targets_of(layers), _Constants(reader)
+    groups: dict[Layer, Sequence[Layer]] = {}
+    taken: set[Layer] = set()
+    for layer in layers:
+        core = _core(layer, targets)
+        if core and taken.isdisjoint(core):
+            group = _with_projections(core, targets, taken)
+            _drop_masks(group, core[0])
+            groups[_described(group, core[0], reader, constants)] = group
+            taken.update(group)
+    layers = merged(layers, groups)
+    for layer in layers:
+        # A context that is a bare input needs no tower.
+        given = [source for source in layer.sources[1:] if source.kind == "input"]
+        if layer.kind == "attention" and given:
+            layer.aside = given[0].name
+            layer.sources = [source for source in layer.sources if source not in given]
+    return pruned(layers)

@@ -1,0 +1,196 @@
+"""Finds the groups of layers that papers draw as one box, such as a feed-forward network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from math import prod
+from typing import TypeAlias
+
+from fxsum.views.diagram.paper.attention import with_attention
+from fxsum.views.diagram.paper.layers import (
+    Layer,
+    Targets,
+    grown,
+    merged,
+    sources_of,
+    stride_between,
+    targets_of,
+    whole,
+)
+from fxsum.views.diagram.paper.reading import Reader
+from fxsum.views.diagram.streams import name_of
+
+Found: TypeAlias = "tuple[Layer, Sequence[Layer]] | None"
+Rule: TypeAlias = Callable[[Reader, Layer, Targets], Found]
+
+_GATES = {"SiLU": "SwiGLU", "GELU": "GEGLU", "ReLU": "ReGLU"}
+_SQUASHING = ("Sigmoid", "Hard sigmoid", "Tanh", "Erf")
+_CHOOSING = ("topk", "argmax", "max")
+
+
+def _applied(layers: Sequence[Layer], rule: Callable[[Layer, Targets], Found]) -> list[Layer]:
+    """Merge the groups that a rule finds. It is given the last layer of each, the latest first."""
+    targets = targets_of(layers)
+    groups: dict[Layer, Sequence[Layer]] = {}
+    taken: set[Layer] = set()
+    for layer in reversed(layers):
+        found = None if layer in taken else rule(layer, targets)
+        if found and taken.isdisjoint(found[1]):
+            groups[found[0]] = found[1]
+            taken.update(found[1])
+    return merged(layers, groups)
+
+
+def _written_out(reader: Reader, last: Layer, targets: Targets) -> Found:
+    """Find a norm or an activation that is written as arithmetic on one tensor."""
+    if last.kind != "multiply":
+        return None
+
+    def accepts(layer: Layer) -> bool:
+        is_centring = layer.kind == "add" and any(s.kind == "reduction" for s in layer.sources)
+        return is_centring or layer.kind == "reduction" or layer.name in _SQUASHING
+
+    group = grown([last], targets, accepts)
+    if len(group) < 2 or len(sources_of(group)) > 1:
+        return None
+    reductions = [layer.name for layer in group if layer.kind == "reduction"]
+    if reductions:
+        name = "layer" if reductions[1:] else "RMS" if reductions == ["average pool"] else "L2"
+        layer, source = whole(group, "norm", f"{name} norm"), sources_of(group)[0]
+        return replace(layer, channels=source.channels, extent=source.extent), group
+    # x·sigmoid(1.702x) and the forms with tanh or erf all approximate GELU.
+    before = reader.nodes[group[0].nodes[0] - 1]
+    name = "SiLU" if group[0].name == "Sigmoid" and name_of(before) != "mul" else "GELU"
+    return whole(group, "activation", "Hardswish" if "Hard" in group[0].name else name), group
+
+
+def _feed_forward(reader: Reader, last: Layer, targets: Targets) -> Found:
+    """Find two linear layers around an activation or a gate, on a branch that is added back."""
+    if last.kind != "linear":
+        return None
+    inner = grown([last], targets, lambda layer: layer.kind in ("activation", "multiply", "norm"))
+    firsts = sources_of(inner)
+    activations = [layer.name for layer in inner if layer.kind == "activation"]
+    if not activations or any(f.kind != "linear" or set(targets[f]) - set(inner) for f in firsts):
+        return None
+    group = sorted([*firsts, *inner], key=lambda layer: layer.nodes[-1])
+    sources, later = sources_of(group), last
+    while len(targets[later]) == 1 and (later is last or later.kind in ("norm", "modulation")):
+        later = targets[later][0]
+    if len(sources) > 1 or later.kind != "add" or later.aside:
+        return None
+    layer = replace(whole(group, "feed forward", "feed forward"), extent=sources[0].extent)
+    layer.width = str(reader.nodes[last.nodes[0]]["inputs"][0].shape[-1])
+    is_gated = any(member.kind == "multiply" for member in inner)
+    layer.after = (_GATES.get(activations[0], "GLU") if is_gated else activations[0],)
+    return layer, group
+
+
+def _excitation(reader: Reader, last: Layer, targets: Targets) -> Found:
+    """Find a gate on the channels that is computed from their means."""
+    if last.kind != "multiply":
+        return None
+    steps = ("activation", "linear", "convolution", "norm")
+    gate = grown([last], targets, lambda layer: layer.kind in steps and prod(layer.extent) == 1)
+    group = grown(gate, targets, lambda layer: layer.name == "average pool")
+    if len(group) == len(gate) or len(gate) < 3 or len(sources_of(group)) > 1:
+        return None
+    return whole(group, "other", "squeeze and excite"), group
+
+
+def _patch_merging(reader: Reader, last: Layer, targets: Targets) -> Found:
+    """Find a linear layer over neighbouring patches that were stacked along the channels."""
+    if last.kind != "linear" or len(last.extent) != 2:
+        return None
+    group = grown([last], targets, lambda layer: layer.kind == "norm")
+    source, given = sources_of(group)[0], reader.nodes[last.nodes[0]]["inputs"][0].shape
+    stride = stride_between(source.extent, last.extent)
+    if stride != "/2" or given[-1] != 4 * source.channels:
+        return None
+    return replace(whole(group, "linear", "patch merging"), width=last.width, stride=stride), group
+
+
+def _modulation(reader: Reader, last: Layer, targets: Targets) -> Found:
+    if last.kind != "modulation" or last.name != "shift":
+        return None
+    group = grown(
+        [last], targets, lambda layer: layer.name == "scale" and layer.aside == last.aside
+    )
+    if group[1:]:
+        return replace(whole(group, "modulation", "scale and shift"), aside=last.aside), group
+    return replace(last, kind="add", name="+"), group
+
+
+def _add_and_norm(reader: Reader, last: Layer, targets: Targets) -> Found:
+    """Find the norm of a residual sum, in the module that makes the sum."""
+    if last.kind != "norm" or "batch" in last.name or "group" in last.name:
+        return None
+    add = last.sources[0]
+    is_sum = add.name == "+" and add.sources[1:] and not add.aside and targets[add] == [last]
+    if not (is_sum and add.path in (last.path, last.path[:-1])):
+        return None
+    if any(source.kind == "embedding" for source in add.sources):
+        return None
+    return replace(whole([add, last], "norm", "Add & Norm"), is_residual=True), [add, last]
+
+
+def _mixture(reader: Reader, number: int) -> tuple[int, int, int] | None:
+    """For an operation that picks experts, return the call that runs them, and k of n."""
+    nodes, calls, node = reader.nodes, reader.measurements.calls, reader.nodes[number]
+    if name_of(node) not in _CHOOSING or not (node["inputs"] and node["inputs"][0].shape):
+        return None
+    scores, picked = node["inputs"][0].shape, node["outputs"][-1].shape
+    at = node["call"]
+    while at is not None:
+        call = calls[at]
+        routers = [nodes[n] for n in range(call.start, number) if nodes[n]["macs"]]
+        if routers and any(nodes[n]["macs"] for n in range(number, call.stop)):
+            is_router = any(router["outputs"][0].shape[-1:] == scores[-1:] for router in routers)
+            picks = picked[-1] if len(picked) == len(scores) else 1
+            return (at, picks, scores[-1]) if is_router and at else None
+        at = call.parent
+    return None
+
+
+def _with_experts(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
+    """Replace each router and its experts with one layer."""
+    if not reader.measurements.inactive_params:
+        return list(layers)
+    choices = {
+        found[0]: (number, *found[1:])
+        for number in range(len(reader.nodes))
+        if (found := _mixture(reader, number))
+    }
+    groups: dict[Layer, Sequence[Layer]] = {}
+    for host, inside in groupby(layers, lambda l: next((c for c in l.path if c in choices), None)):
+        group = list(inside)
+        if host is None or any(layer.kind == "attention" for layer in group):
+            continue
+        choice, picks, among = choices[host]
+        chosen, sources = {choice}, reader.measurements.graph.pred
+        for number in range(choice, reader.measurements.calls[host].stop):
+            if not chosen.isdisjoint(sources[number]):
+                chosen.add(number)
+        products = [n for member in group for n in member.nodes if reader.nodes[n]["macs"]]
+        layer = whole(group, "feed forward", f"{picks} of {among} experts")
+        source = sources_of(group)[0]
+        layer.channels, layer.extent = source.channels, source.extent
+        if routed := [reader.nodes[n] for n in products if n in chosen]:
+            layer.width = str(routed[-1]["inputs"][0].shape[-1])
+            # Two products besides the router's are an expert that every token visits.
+            layer.detail = "and a shared one" if len(products) - len(routed) > 2 else ""
+        groups[layer] = group
+    return merged(layers, groups)
+
+
+def with_compounds(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
+    """Replace each well-known group of layers with one."""
+    layers = _applied(layers, partial(_written_out, reader))
+    layers = _with_experts(with_attention(layers, reader), reader)
+    rules: list[Rule] = [_excitation, _feed_forward, _patch_merging, _modulation, _add_and_norm]
+    for rule in rules:
+        layers = _applied(layers, partial(rule, reader))
+    return list(layers)

@@ -1,0 +1,121 @@
+"""Names one operation as a paper would, from its shapes and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+
+from fxsum._utils.units import format_shape
+from fxsum.dag.records import Node, Weight
+from fxsum.views.diagram.kernels import window_of
+from fxsum.views.diagram.paper.layers import Kind, Layer, stride_between
+from fxsum.views.diagram.streams import name_of
+
+_SPELLINGS = "ReLU ReLU6 GELU SiLU ELU SELU CELU PReLU RReLU GLU Mish Tanh Sigmoid Softplus Erf"
+ACTIVATIONS = {name.lower(): name for name in _SPELLINGS.split()} | {
+    "leaky_relu": "Leaky ReLU",
+    "hardswish": "Hardswish",
+    "hardsigmoid": "Hard sigmoid",
+    "hardtanh": "Clipped ReLU",
+    "softsign": "Softsign",
+    "log_sigmoid": "Log sigmoid",
+}
+_JOINS: dict[str, Kind] = {
+    **dict.fromkeys(("add", "sub", "rsub", "addcmul", "lerp", "index_add"), "add"),
+    **dict.fromkeys(("mul", "div"), "multiply"),
+    **dict.fromkeys(("cat", "concat", "concatenate", "stack"), "concatenate"),
+}
+_SIGNS = {"add": "+", "multiply": "×", "concatenate": "‖"}
+_RESIZING = ("interpolate", "upsample", "pixel_shuffle", "pixel_unshuffle")
+_SCORING = {"softmax": "softmax", "log_softmax": "log softmax"}
+_REDUCTIONS = {"mean": "average pool", "amax": "max pool", "topk": "top-k"}
+_SILENT = ("view", "movement", "creation", "elementwise", "collective")
+
+
+def _spaced(name: str) -> str:
+    return name.replace("_", " ").strip()
+
+
+def _convolution(node: Node, weight: Sequence[int]) -> Layer:
+    given, made = node["inputs"][0].shape, node["outputs"][0].shape
+    axes = max(len(weight) - 2, 1)
+    before, after, channels = given[-axes:], made[-axes:], made[-axes - 1]
+    layer = Layer("convolution", "conv", channels=channels, extent=after, width=str(channels))
+    layer.kernel = format_shape(weight[2:]) if axes > 1 else ""
+    if axes == 1 and weight:
+        layer.name = f"conv, kernel {weight[2]}"
+    layer.stride = stride_between(before, after)
+    if "transpose" in node["name"]:
+        layer.kind, layer.name = "resize", f"transposed {layer.name}"
+    elif weight and weight[1] < given[-axes - 1]:
+        if weight[1] == 1:
+            layer.name, layer.width = f"depthwise {layer.name}", ""
+        else:
+            layer.detail = f"{given[-axes - 1] // weight[1]} groups"
+    # An unpadded kernel can shrink a small map by as much as a stride would.
+    if weight and all(b - a == k - 1 for b, a, k in zip(before, after, weight[2:], strict=False)):
+        layer.stride = ""
+    return layer
+
+
+def _pool(node: Node) -> Layer:
+    given, made, name = node["inputs"][0].shape, node["outputs"][0].shape, name_of(node)
+    stride = stride_between(given[2:], made[2:])
+    if name.startswith(_RESIZING):
+        verb = "downsample" if stride.startswith("/") else "upsample" if stride else "resize"
+        return Layer("resize", verb, stride=stride, channels=made[1], extent=made[2:])
+    if "pool" not in name:
+        return Layer("other", _spaced(name))
+    layer = Layer("pool", "max pool" if "max" in name else "average pool")
+    axes, window = max(len(made) - 2, 1), window_of(node)
+    side = round(window ** (1 / axes))
+    if prod(made[2:]) > 1:
+        layer.stride = stride
+        layer.kernel = format_shape([side] * axes) if axes > 1 and side**axes == window > 1 else ""
+    return layer
+
+
+def layer_of(node: Node, weights: Mapping[str, Weight], operands: int) -> Layer | None:
+    """Name an operation on `operands` streams of data. Reshapes and scalings get no layer."""
+    name, family = name_of(node), node["family"]
+    if not node["outputs"]:
+        return None
+    made = node["outputs"][0].shape
+    shapes = [weights[used].shape for used in node["weights"] if used in weights]
+    weight = max(shapes, key=len, default=())
+    if family == "convolution" and node["inputs"] and len(made) > max(len(weight) - 2, 1):
+        return _convolution(node, weight if len(weight) > 2 else ())
+    if family == "linear" and node["macs"]:
+        if operands > 1 or not (weight or node["params"] or name == "linear"):
+            return Layer("product", "matrix product")
+        width = made[-1] if made else 1
+        return Layer("linear", "linear", channels=width, extent=made[1:-1], width=str(width))
+    if family in ("embedding", "recurrent") and made:
+        kind: Kind = "embedding" if family == "embedding" else "recurrent"
+        layer = Layer(kind, "embedding", channels=made[-1], extent=made[1:-1], width=str(made[-1]))
+        if family == "recurrent":
+            layer.name = name.partition("_")[0].upper()
+            state = node["outputs"][-1].shape
+            if len(state) == 3 and state[-1]:
+                ways = 2 if made[-1] == 2 * state[-1] else 1
+                layer.name = f"bidirectional {layer.name}" if ways == 2 else layer.name
+                layer.width, layer.count = str(state[-1]), max(state[0] // ways, 1)
+        return layer
+    if family == "attention":
+        return Layer("attention", "attention")
+    if name in _SCORING:
+        return Layer("softmax", _SCORING[name])
+    if family == "normalization":
+        return Layer("norm", _spaced(name).removeprefix("native ").replace("rms", "RMS"))
+    if family == "pooling" and len(made) > 1 and node["inputs"]:
+        return _pool(node)
+    if name in ACTIVATIONS:
+        return Layer("activation", ACTIVATIONS[name])
+    if operands > 1 and name in _JOINS:
+        sign = {"sub": "−", "rsub": "−", "div": "÷"}.get(name, _SIGNS[_JOINS[name]])
+        return Layer(_JOINS[name], sign)
+    if family == "reduction":
+        return Layer("reduction", _REDUCTIONS.get(name, _spaced(name)))
+    if operands > 1 or family not in _SILENT:
+        return Layer("other", "merge" if family == "movement" else _spaced(name))
+    return None
