@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, product
 
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError, named
 from fxsum.views.diagram.engine import Diagram
+from fxsum.views.diagram.lettering import uncapitalised
 from fxsum.views.diagram.page.canvas import Canvas
 from fxsum.views.diagram.page.column import column_of
 from fxsum.views.diagram.page.panel import Panel, opened
@@ -16,23 +17,28 @@ from fxsum.views.diagram.page.ranked import ranked
 from fxsum.views.diagram.page.sheet import arrangements, fits, framed, misfit, scale_of
 from fxsum.views.diagram.page.ushape import u_of
 from fxsum.views.diagram.palette import heat_fill
-from fxsum.views.diagram.paper.grouping import closed_at, squeezed, with_runs
-from fxsum.views.diagram.paper.insets import insets_of
+from fxsum.views.diagram.paper.followers import without_leading_norms
+from fxsum.views.diagram.paper.grouping import blockless_calls, closed, squeezed, with_runs
+from fxsum.views.diagram.paper.insets import Inset, insets_of
 from fxsum.views.diagram.paper.layers import Layer
 from fxsum.views.diagram.paper.model import Model
 from fxsum.views.options import View, modules_to_expand
 from fxsum.views.outline import facts
 from fxsum.views.outline.cells import HEADINGS, format_figure
+from fxsum.views.outline.parts import AT
 
-_MOST_IN_PLACE, _MOST_BOXES, _MOST_RANKED, _MOST_INSETS, _MOST_STRIPS = 3, 120, 60, 6, 6
+_MOST_IN_PLACE, _MOST_INSETS, _MOST_STRIPS, _MOST_CLOSED = 3, 6, 6, 8
+_MOST_BOXES, _MOST_RANKED = 120, 45
 
 
 class _Pages:
     """Yields a model's possible pages, from the most detailed to the coarsest."""
 
-    def __init__(self, model: Model, view: View) -> None:
-        self._model, self._view = model, view
-        self._expanded = modules_to_expand(model.measurements, view.expand or ())
+    def __init__(self, model: Model, view: View, remarks: Sequence[str]) -> None:
+        self._model, self._view, self._remarks = model, view, remarks
+        expanded = modules_to_expand(model.measurements, view.expand or ())
+        calls = model.measurements.calls
+        self._expanded = {number for number, call in enumerate(calls) if call.module in expanded}
 
     def _drawings(self, panel: Panel) -> Iterator[Canvas]:
         """Yield a panel as a U or in ever more strips, or failing those as `dot` would draw it."""
@@ -49,55 +55,72 @@ class _Pages:
         if canvas is None and len(panel.layers) <= _MOST_RANKED:
             yield ranked(panel, direction)
 
-    def _pages(self, panel: Panel, insets: Sequence[Canvas], more: Sequence[str]) -> list[Canvas]:
-        caption = " ".join([*self._model.caption, *more])
-        return [
-            page
-            for overview in self._drawings(panel)
-            for page in arrangements(overview, insets, caption)
-        ]
+    def _pages(
+        self, panel: Panel, insets: Sequence[Inset] = (), sentences: Sequence[str] = ()
+    ) -> list[Canvas]:
+        """Return the ways to set one overview and its insets."""
+        overviews, direction = list(self._drawings(panel)), self._view.direction
+        drawn, shown = [], list(panel.layers)
+        for title, layers in insets if overviews else ():
+            inner = Panel(with_runs(layers, by_stage=False), has_shapes=False)
+            drawn.append(framed(column_of(inner, direction) or ranked(inner, direction), title))
+            shown += layers
+        caption = " ".join([*self._model.caption(shown), *sentences, *self._remarks])
+        return [page for each in overviews for page in arrangements(each, drawn, caption)]
 
-    def _with_insets(self, runs: list[Layer], most: int) -> list[Canvas]:
-        calls = self._model.measurements.calls
-        asked = [
-            r for r in runs if r.inner and r.path and calls[r.path[-1]].module in self._expanded
-        ]
+    def _staged(self, blocks: Sequence[Layer], most: int) -> tuple[Panel, list[Inset], list[str]]:
+        """Return an overview of stages, with the insets and the sentences that it needs."""
+        runs = with_runs(blocks, by_stage=True)
+        asked = [run for run in runs if run.inner and self._expanded & {*run.path[-1:]}]
         insets, sentences = insets_of([run for run in runs if run not in asked], most=most)
-        drawn = []
-        for title, layers in insets if len(insets) <= _MOST_INSETS else ():
-            panel = Panel(with_runs(layers, by_stage=False), has_shapes=False)
-            canvas = column_of(panel, self._view.direction) or ranked(panel, self._view.direction)
-            drawn.append(framed(canvas, title))
-        return self._pages(opened(runs, asked), drawn, sentences if drawn else ())
+        return opened(runs, asked), insets, sentences
+
+    def _with_blocks_drawn(self, blocks: Sequence[Layer]) -> Iterator[list[Canvas]]:
+        """Yield the pages that show what is in each block: in place, and then in insets."""
+        runs = with_runs(blocks, by_stage=False)
+        drawable = [run for run in runs if run.inner]
+        if len(drawable) <= _MOST_IN_PLACE and u_of(runs, self._view.direction) is None:
+            yield self._pages(opened(runs, drawable))
+        for most, has_norms in (2, True), (1, True), (2, False), (1, False):
+            panel, insets, sentences = self._staged(blocks, most)
+            for at, inset in enumerate(() if has_norms else insets):
+                layers, sentence = without_leading_norms(inset.layers)
+                insets[at] = Inset(inset.title, layers)
+                sentences += [sentence] if sentence and sentence not in sentences else []
+            if 0 < len(insets) <= _MOST_INSETS:
+                yield self._pages(panel, insets, sentences)
+
+    def _closed(
+        self, layers: Sequence[Layer], calls: Collection[int], has_insets: bool
+    ) -> list[Layer]:
+        model = self._model
+        return closed(layers, calls, model.measurements, model.titles, has_insets=has_insets)
 
     def __iter__(self) -> Iterator[list[Canvas]]:
         model, view = self._model, self._view
+        deepest = max(len(layer.path) for layer in model.layers) - 1
         if view.depth is None:
             if not view.fold:
-                yield self._pages(Panel(model.layers), (), ())
-            runs = with_runs(model.blocks, by_stage=False)
-            blocks = [run for run in runs if run.inner]
-            if len(blocks) <= _MOST_IN_PLACE and u_of(runs, view.direction) is None:
-                yield self._pages(opened(runs, blocks), (), ())
-            for most in (2, 1):
-                yield self._with_insets(with_runs(model.blocks, by_stage=True), most)
-            runs = with_runs(model.blocks, by_stage=True)
-            insets_of(runs, most=1)  # for the labels that it gives the runs
-            yield self._pages(Panel(runs), (), ())
-        deepest = max(len(layer.path) for layer in model.layers)
-        depths = range(deepest - 1, model.depth, -1)
-        if view.depth is not None:
-            depths = range(min(model.depth + view.depth, deepest), model.depth, -1)
+                yield self._pages(Panel(model.layers))
+            yield from self._with_blocks_drawn(model.blocks)
+            calls = blockless_calls(model.blocks, model.depth)[:_MOST_CLOSED]
+            for has_insets, count in product((True, False), range(1, len(calls) + 1)):
+                yield from self._with_blocks_drawn(
+                    self._closed(model.blocks, calls[:count], has_insets)
+                )
+            yield self._pages(self._staged(self._closed(model.blocks, calls, False), 1)[0])
+        else:
+            deepest = min(deepest, model.depth + view.depth)
         runs = with_runs(model.layers, by_stage=False)
-        for depth in depths or [model.depth + (view.depth != 0)]:
-            closed = closed_at(model.layers, depth, model.measurements, model.titles)
-            runs = with_runs(closed, by_stage=False)
-            yield self._pages(Panel(runs), (), ())
+        for depth in range(deepest, min(model.depth, deepest - 1), -1):
+            level = {call for layer in model.layers for call in layer.path[depth : depth + 1]}
+            runs = with_runs(self._closed(model.layers, level, False), by_stage=False)
+            yield self._pages(Panel(runs))
         for room in (20, 10, 4, 0):
-            yield self._pages(Panel(squeezed(runs, room)), (), ())
+            yield self._pages(Panel(squeezed(runs, room)))
 
 
-def _best(pages: Iterator[list[Canvas]], aspect: float | None) -> Canvas:
+def _best(pages: Iterable[list[Canvas]], aspect: float | None) -> Canvas:
     """Return the first page that fits, or with an aspect, the nearest to it of equal detail."""
     smallest: list[Canvas] = []
     for alike in pages:
@@ -117,18 +140,19 @@ def paper_figure(measurements: Measurements, view: View) -> Diagram:
             "with an input.",
             option="style",
         )
-    model = Model(measurements, view)
+    remarks, heat = [], view.heat
     if facts.is_partial(measurements):
-        model.caption.append("Partial: forward failed after these layers.")
-    if view.heat is None:
-        return printed(_best(iter(_Pages(model, view)), view.aspect))
-    nodes, heat = measurements.nodes, view.heat
-
-    def cost(layer: Layer) -> float:
-        return float(sum(dict(nodes[node])[heat] for node in layer.nodes))  # type: ignore[misc]
-
-    total = format_figure(heat, getattr(measurements.totals, heat))
-    model.caption.append(f"Darker boxes have more of the {HEADINGS[heat]}: {total} in all.")
-    page = _best(iter(_Pages(model, view)), view.aspect)
-    hottest = max(cost(shape.layer) for shape in page.shapes if shape.layer) or 1
-    return printed(page, lambda layer: heat_fill(cost(layer) / hottest))
+        remarks.append("Partial: forward failed after these layers.")
+    if heat is not None:
+        total = format_figure(heat, getattr(measurements.totals, heat))
+        remarks.append(
+            f"Darker boxes have more of the {uncapitalised(HEADINGS[heat])}: {total} in all."
+        )
+    page = _best(_Pages(Model(measurements, view), view, remarks), view.aspect)
+    if heat is None:
+        return printed(page)
+    column = measurements.columns[AT[heat]]
+    layers = [shape.layer for shape in page.shapes if shape.layer]
+    costs = {layer: sum(column[node] for node in layer.nodes) for layer in layers}
+    hottest = max(costs.values()) or 1
+    return printed(page, lambda layer: heat_fill(costs[layer] / hottest))

@@ -29,6 +29,7 @@ class Streams:
         has_costs = bool(measurements.totals.params or measurements.totals.macs)
         self.origins = [0] * len(nodes)  # bit n stands for input n
         self.is_data = [False] * len(nodes)
+        counts: set[int] = set()
         for number, node in enumerate(nodes):
             if node["kind"] == "input" and not node["is_cache"]:
                 self.origins[number] = 1 << number
@@ -36,7 +37,12 @@ class Streams:
             for source in sources[number]:
                 self.origins[number] |= self.origins[source]
                 self.is_data[number] |= self.is_data[source]
-            if self.origins[number] and (node["weights"] or node["params"] or node["macs"]):
+            # Positions may be counted along a mask or the ids, and owe them nothing else.
+            is_count = node["name"] == "cumsum" or not counts.isdisjoint(sources[number])
+            if is_count and not self.is_data[number]:
+                counts.add(number)
+                self.origins[number] = 0
+            elif self.origins[number] and (node["weights"] or node["params"] or node["macs"]):
                 self.is_data[number] = True
 
     def conditions(self, target: int) -> list[int]:

@@ -14,12 +14,13 @@ from fxsum.views.diagram.geometry import Point
 from fxsum.views.diagram.lettering import shortened
 from fxsum.views.diagram.paper.layers import ENDS, JOINS, Layer
 
+Look: TypeAlias = Literal["box", "circle", "frame", "text", "note", "caption", "title"]
 Role: TypeAlias = Literal["main", "skip", "side"]
 
 SIZE, SMALL = 9.0, 8.0  # of type
 LINE = 1.2  # a line's height, in sizes
 SHADOW = 3.0  # how far the box behind a stack shows
-_CIRCLE, _PADDING, _LONGEST_LINE = 13.0, 6.0, 34
+_CIRCLE, _PADDING, _LONGEST_LINE = 13.0, 6.0, 36
 # In ems, as in DejaVu Sans, the widest of the fonts that Graphviz is likely to be given.
 _NARROW = dict.fromkeys("ijlI.,:;|' ", 0.32) | dict.fromkeys("frt()/-", 0.41)
 _WIDTHS = _NARROW | dict.fromkeys("mwMW×+&@%…", 0.92)
@@ -29,7 +30,7 @@ _WIDTHS = _NARROW | dict.fromkeys("mwMW×+&@%…", 0.92)
 class Shape:
     """A box, a circle, a frame or a text. `x` and `y` are its centre."""
 
-    look: Literal["box", "circle", "frame", "text", "note", "caption", "title"]
+    look: Look
     lines: Sequence[str]
     width: float
     height: float
@@ -81,11 +82,12 @@ def _ems(letter: str) -> float:
     return _WIDTHS.get(letter, 0.72 if letter.isupper() else 0.63)
 
 
-def text_of(words: str, look: Literal["text", "note", "title"] = "note", wrap: int = 0) -> Shape:
+def text_of(words: str, look: Look = "note", wrap: int = 0) -> Shape:
     """Return a text of its natural size, in lines of at most `wrap` letters."""
     lines = [printable(words)]
-    lines = (textwrap.wrap(lines[0], wrap) or [""]) if wrap else lines
-    size = SMALL if look == "note" else SIZE
+    if wrap:
+        lines = textwrap.wrap(lines[0], wrap) if look == "caption" else _broken(words, wrap)
+    size = SMALL if look in ("note", "caption") else SIZE
     width = max(sum(map(_ems, line)) for line in lines) * size * (1.14 if look == "title" else 1)
     return Shape(look, lines, width, len(lines) * size * LINE)
 

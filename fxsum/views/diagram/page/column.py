@@ -20,6 +20,7 @@ from fxsum.views.diagram.page.trunk import Branch, Tree, tree_of
 from fxsum.views.diagram.paper.layers import Layer
 
 _GAP, _FORK, _LANE, _MARGIN, _GUTTER = 11.0, 5.0, 10.0, 7.0, 22.0
+_SHORTEST_STRIP = 3
 _LINE_BESIDE, _LINE_LYING, _LINE_OF_AN_ASIDE = 18, 14, 16
 
 
@@ -107,19 +108,25 @@ class Column:
         for row, (layer, box) in enumerate(zip(self._tree.trunk, self.boxes, strict=True)):
             is_joined = any(branch.stop == row for branch in self._tree.branches)
             if layer.aside:
-                note = self._sized(text_of(layer.aside, wrap=_LINE_OF_AN_ASIDE))
                 is_fed = any(row in rows for _, rows in self._tree.towers)
-                side = 1 if is_fed and not is_joined else -1
-                edge = side * box.width / 2
-                self.canvas.put(note, edge + side * (15 + note.width / 2), box.y)
-                start, tip = (edge + side * 13, box.y), (edge, box.y)
-                self.canvas.arrows.append(square(note, box, start, tip, role="side"))
+                note = self._add_aside(layer.aside, box, 1 if is_fed and not is_joined else -1)
                 self._left[row] = min(self._left[row], note.left)
                 self._right[row] = max(self._right[row], note.right)
             if layer.count > 1:
-                self._right[row] = self._add_count(layer.count, self._right[row] + SHADOW, box.y)
+                y = box.y - (box.height / 2 if is_joined else 0)  # clear of the arrow that enters
+                self._right[row] = self._add_count(layer.count, self._right[row] + SHADOW, y)
             if label := self._labels.get(row):
                 self._right[row] = max(self._right[row], label.right)
+
+    def _add_aside(self, words: str, box: Shape, side: int) -> Shape:
+        note, edge = (
+            self._sized(text_of(words, wrap=_LINE_OF_AN_ASIDE)),
+            box.x + side * box.width / 2,
+        )
+        self.canvas.put(note, edge + side * (15 + note.width / 2), box.y)
+        start, tip = (edge + side * 13, box.y), (edge, box.y)
+        self.canvas.arrows.append(square(note, box, start, tip, role="side"))
+        return note
 
     def _add_count(self, count: int, left: float, y: float) -> float:
         text = self._sized(text_of(f"×{count}", "title"))
@@ -158,7 +165,11 @@ class Column:
         x, fork = reach + _LANE + half, self._forks[branch.start]
         is_joined = not branch.layers or branch.layers[-1].kind != "output"
         join = self.boxes[branch.stop] if is_joined else None
-        is_sum = join is not None and join.lines[0] != "‖" and len(beside) < 2
+        is_sum = (
+            join is not None
+            and join.lines[0] in ("+", "Add & Norm")
+            and len(beside) < min(branch.stop - branch.start - 1, 3)
+        )
         is_parallel = any(layer.kind in ("attention", "feed forward") for layer in branch.layers)
         is_skip = not beside or (is_sum and not is_parallel)
         source, corners = self.boxes[branch.start], [(0.0, fork), (x, fork)]
@@ -168,7 +179,9 @@ class Column:
             arrow = square(source, box, *corners, (x, box.top), role="skip" if is_skip else "main")
             self.canvas.arrows.append(arrow)
             source, corners = box, [(x, box.bottom)]
-            if box.layer and box.layer.count > 1:
+            if box.layer and box.layer.aside:
+                reach = max(reach, self._add_aside(box.layer.aside, box, 1).right)
+            elif box.layer and box.layer.count > 1:
                 reach = max(reach, self._add_count(box.layer.count, box.right + SHADOW, box.y))
         if join is not None:
             corners += [(x, join.y), (join.right, join.y)]
@@ -215,7 +228,9 @@ def _cuts(tree: Tree, panel: Panel, strips: int) -> list[int]:
         closed.update([rows[layer] for layer in repeat.layers if layer in rows][1:])
     free = [row for row in range(2, len(rows) - 1) if row not in closed]
     wanted = accumulate([len(rows) / strips] * (strips - 1)) if free else ()
-    return sorted({min(free, key=lambda row: abs(row - even)) for even in wanted})
+    cuts = sorted({min(free, key=lambda row: abs(row - even)) for even in wanted})
+    lengths = [stop - start for start, stop in pairwise([0, *cuts, len(rows)])]
+    return cuts if min(lengths) >= _SHORTEST_STRIP else []
 
 
 def column_of(panel: Panel, direction: str, strips: int = 1) -> Canvas | None:

@@ -49,7 +49,10 @@ class _Printer:
         for arrow in canvas.arrows:
             *path, tip = (self._at(*point) for point in arrow.points)
             ends, position = (names[arrow.source], names[arrow.target]), " ".join(path)
-            diagram.edge(*ends, pos=f"e,{tip} {position}", color=_COLOURS[arrow.role])
+            layer = arrow.target.layer
+            is_optional = arrow.role == "skip" and layer and layer.is_join and layer.is_optional
+            looks = {"color": _COLOURS[arrow.role], "style": "dashed" if is_optional else None}
+            diagram.edge(*ends, pos=f"e,{tip} {position}", **looks)
 
     def _at(self, x: float, y: float) -> str:
         left, bottom = self._bounds.left, self._bounds.bottom
@@ -78,15 +81,14 @@ class _Printer:
         if shape.layer is not None and shape.look in ("box", "circle"):
             is_box = shape.look == "box"
             style = ["rounded"] if is_box else []
-            style += ["filled", "dashed"] if shape.layer.is_optional else ["filled"]
+            style += ["filled", "dashed"] if is_box and shape.layer.is_optional else ["filled"]
             fill = self._fill(shape.layer) if is_box else "white"
             looks |= {"shape": shape.look, "style": ",".join(style), "fillcolor": fill}
             if shape.is_stack:
                 self._add_backdrop(shape, name, SHADOW, color=_LINE, fillcolor=fill)
         label = "<br/>".join(map(escaped, shape.lines))
-        if shape.look == "caption":  # a cell of the line's whole width, to set it flush left
-            cell = f'<td align="left" width="{shape.width * self._scale:.0f}">{label}</td>'
-            label = f'<table border="0" cellpadding="0" cellspacing="0"><tr>{cell}</tr></table>'
+        if shape.look == "caption":
+            label = "".join(f'{escaped(line)}<br align="left"/>' for line in shape.lines)
         label = f"<b>{label}</b>" if shape.look == "title" else label
         self.diagram.node(name, f"<{label}>" if any(shape.lines) else "", **looks)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from math import log
 
-from fxsum.views.diagram.page.canvas import LINE, SMALL, Arrow, Canvas, frame_of, text_of
+from fxsum.views.diagram.page.canvas import SMALL, Arrow, Canvas, frame_of, text_of
 
 WIDTH, HEIGHT, PAD = 7 * 72, 9 * 72, 4
 LEAST_TYPE = 7.0
@@ -16,7 +16,7 @@ _SPACE, _MARGIN, _NARROWEST_CAPTION = 18.0, 9.0, 190.0
 def scale_of(canvas: Canvas) -> float:
     """Return the factor, at most 1, by which a drawing has to shrink to fit the page."""
     bounds = canvas.bounds()
-    room = WIDTH - 2 * PAD - 1, HEIGHT - 2 * PAD - 1
+    room = WIDTH - 2 * PAD - 4, HEIGHT - 2 * PAD - 4
     return min(room[0] / max(bounds.width, 1), room[1] / max(bounds.height, 1), 1)
 
 
@@ -59,13 +59,13 @@ def _shelved(insets: Sequence[Canvas], across: int) -> Canvas:
 
 
 def _captioned(canvas: Canvas, caption: str) -> Canvas:
-    bounds = canvas.bounds()
-    letters = int(max(bounds.width, _NARROWEST_CAPTION) / (SMALL * 0.56))
-    left = min(bounds.left, bounds.x - _NARROWEST_CAPTION / 2)
-    for at, line in enumerate(text_of(caption, wrap=letters).lines if caption else ()):
-        text = text_of(line)
-        text.look = "caption"
-        canvas.put(text, left + text.width / 2, bounds.bottom + 14 + at * SMALL * LINE * 1.1)
+    if caption:
+        bounds = canvas.bounds()
+        text = text_of(
+            caption, "caption", int(max(bounds.width, _NARROWEST_CAPTION) / SMALL / 0.56)
+        )
+        x = min(bounds.left + text.width / 2, bounds.x)
+        canvas.put(text, x, bounds.bottom + _MARGIN + text.height / 2)
     return canvas
 
 

@@ -79,6 +79,11 @@ def _folded(layers: Sequence[Layer]) -> list[Shape]:
             continue
         nodes = [node for layer in layers[start : start + period * count] for node in layer.nodes]
         text = f"{count}× " + "\n+ ".join(lines)
+        if period > 1:
+            names, _, sizes = zip(*(line.partition(", ") for line in lines), strict=True)
+            is_shared = len(set(sizes)) == 1 and sizes[0]
+            text = f"{count}× (" + "\n+ ".join(names if is_shared else lines) + ")"
+            text += f", {sizes[0]}" if is_shared else ""
         boxes.append(box_of(replace(group[0], text=text, count=1, nodes=nodes), _LINE))
     widest = max((box.width for box in boxes if box.look == "box"), default=0)
     for box in boxes:
@@ -106,7 +111,9 @@ def _stack(canvas: Canvas, boxes: Sequence[Shape], x: float, y: float, *, is_ris
 def _caption(canvas: Canvas, layers: Sequence[Layer], x: float, y: float, side: int) -> None:
     """Name the layers that an arrow stands for, on one side of it."""
     if layers:
-        text = text_of("; ".join(layer.label for layer in layers), wrap=_LINE + 8)
+        text = text_of(
+            ", ".join(layer.label.replace(", ×", " ×") for layer in layers), wrap=_LINE + 8
+        )
         canvas.put(text, x + side * (5 + text.width / 2), y)
 
 

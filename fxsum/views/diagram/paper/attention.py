@@ -41,6 +41,8 @@ def _core(layer: Layer, targets: Targets) -> list[Layer]:
 
 def _with_projections(core: Sequence[Layer], targets: Targets, taken: set[Layer]) -> list[Layer]:
     """Extend a core by what only feeds it, in the innermost module that has a projection."""
+    if [later.kind for later in targets[core[-1]]] == ["multiply"]:  # a gate on the heads
+        core = [*core, *targets[core[-1]]]
     path, group = core[0].path, list(core)
     while path and not any(layer.kind in _PROJECTIONS for layer in group):
         host, path = path, path[:-1]
@@ -56,12 +58,6 @@ def _with_projections(core: Sequence[Layer], targets: Targets, taken: set[Layer]
         if is_own or any(source in kept for source in layer.sources):
             kept.append(layer)
     following = targets[core[-1]]
-    if len(following) == 1 and following[0].kind == "multiply":  # a gate on the heads
-        gate = grown(
-            [*kept, *following], targets, lambda layer: layer.kind in ("activation", "linear")
-        )
-        if sources_of(gate) == sources_of(kept):
-            kept, following = gate, targets[following[0]]
     if len(following) == 1 and following[0].kind in _PROJECTIONS:
         kept.append(following[0])
     return kept
@@ -93,6 +89,16 @@ class _Constants:
         return {trait for source in sources for trait in self._traits.get(source, ())}
 
 
+def _has_own_queries(group: Sequence[Layer], core: Layer, reader: Reader) -> bool:
+    """Whether the queries are parameters, as in attention pooling."""
+    scores = next((layer for layer in group if layer.kind == "product"), core).nodes[0]
+    node, edges = reader.nodes[scores], reader.measurements.graph.pred[scores]
+    constants = [
+        edge["tensor"] for source, edge in edges.items() if not reader.streams.origins[source]
+    ]
+    return node["name"] != "baddbmm" and node["inputs"][0] in constants
+
+
 def _described(group: Sequence[Layer], core: Layer, reader: Reader, constants: _Constants) -> Layer:
     sources = sources_of(group)
     node = reader.nodes[core.nodes[0]]
@@ -108,13 +114,23 @@ def _described(group: Sequence[Layer], core: Layer, reader: Reader, constants: _
         heads = max(query[0] // (reader.measurements.batch or 1), 1)
     layer.detail = f"{heads} heads" if heads > 1 else ""
     shared = node["inputs"][1].shape[-3] if core.kind == "attention" and query[3:] else heads
+    for each in nodes:  # shared keys may have been repeated for each head of their group
+        shape = each["outputs"][0].shape if each["name"] == "expand" else ()
+        if len(shape) == 5 and shape[1] * shape[2] == heads:
+            shared = shape[1]
     if shared < heads:
-        layer.detail += f", {shared} KV"
+        layer.detail += f", {shared} KV head{'s' * (shared > 1)}"
     is_windowed = any(len(t.shape) == _WINDOW_RANK for each in nodes for t in each["outputs"])
-    if sources[1:] and not any(member.kind == "concatenate" for member in group):
-        layer.name = "cross-attention"
-    elif sources[1:]:
+    # The queries may be the values with positions added, which is still self-attention.
+    is_crossed = any(
+        s not in sources[0].sources or sources[0].aside != "positions" for s in sources[1:]
+    )
+    has_own_queries = _has_own_queries(group, core, reader)
+    layer.aside = "learnt queries" if has_own_queries else "RoPE" if "rotary" in traits else ""
+    if is_crossed and any(member.kind == "concatenate" for member in group):
         layer.name = "joint attention"
+    elif is_crossed or has_own_queries:
+        layer.name = "cross-attention"
     elif is_windowed and isqrt(query[-2]) ** 2 == query[-2]:
         is_shifted = any(each["name"] == "roll" for each in nodes)
         layer.name = "shifted window attention" if is_shifted else "window attention"
@@ -122,14 +138,16 @@ def _described(group: Sequence[Layer], core: Layer, reader: Reader, constants: _
     else:
         # A projection that feeds another, through a norm, compresses the keys and the values.
         is_latent = any(
-            member.kind == "linear" and source.kind == "norm" and source in group
+            member.kind == "linear"
+            and source.kind == "norm"
+            and source in group
+            and source.sources[0].kind == "linear"
             for member in group[:-1]
             for source in member.sources
         )
         layer.name = "latent attention" if is_latent else layer.name
         if is_causal(node) or "causal" in traits or core.detail == "masked":
             layer.name = f"masked {layer.name}"
-    layer.aside = "RoPE" if "rotary" in traits else ""
     return layer
 
 

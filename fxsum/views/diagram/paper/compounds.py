@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,12 +12,12 @@ from typing import TypeAlias
 
 from fxsum.views.diagram.paper.attention import with_attention
 from fxsum.views.diagram.paper.layers import (
+    JOINS,
     Layer,
     Targets,
     grown,
     merged,
     sources_of,
-    stride_between,
     targets_of,
     whole,
 )
@@ -28,6 +29,17 @@ Rule: TypeAlias = Callable[[Reader, Layer, Targets], Found]
 
 _GATES = {"SiLU": "SwiGLU", "GELU": "GEGLU", "ReLU": "ReGLU"}
 _SQUASHING = ("Sigmoid", "Hard sigmoid", "Tanh", "Erf")
+_WEIGHTLESS = (
+    *JOINS,
+    "product",
+    "reduction",
+    "activation",
+    "softmax",
+    "other",
+    "modulation",
+    "pool",
+)
+_LEAST_TANGLE = 12
 _CHOOSING = ("topk", "argmax", "max")
 
 
@@ -50,7 +62,7 @@ def _written_out(reader: Reader, last: Layer, targets: Targets) -> Found:
         return None
 
     def accepts(layer: Layer) -> bool:
-        is_centring = layer.kind == "add" and any(s.kind == "reduction" for s in layer.sources)
+        is_centring = layer.name == "−" and any(s.name == "average pool" for s in layer.sources)
         return is_centring or layer.kind == "reduction" or layer.name in _SQUASHING
 
     group = grown([last], targets, accepts)
@@ -65,6 +77,24 @@ def _written_out(reader: Reader, last: Layer, targets: Targets) -> Found:
     before = reader.nodes[group[0].nodes[0] - 1]
     name = "SiLU" if group[0].name == "Sigmoid" and name_of(before) != "mul" else "GELU"
     return whole(group, "activation", "Hardswish" if "Hard" in group[0].name else name), group
+
+
+def _adapter(reader: Reader, last: Layer, targets: Targets) -> Found:
+    """Find a linear layer with two narrow ones beside it, as LoRA adds them."""
+    if last.name != "+" or [source.kind for source in last.sources] != ["linear", "linear"]:
+        return None
+    for base, up in last.sources, last.sources[::-1]:
+        down = up.sources[0]
+        is_beside = down.kind == "linear" and down.sources == base.sources
+        group = sorted([base, down, up, last], key=lambda layer: layer.nodes[-1])
+        if (
+            is_beside
+            and down.channels < base.channels
+            and not any(targets[l][1:] for l in group[:-1])
+        ):
+            layer = whole(group, "linear", "linear")
+            return replace(layer, width=base.width, detail=f"LoRA {down.channels}"), group
+    return None
 
 
 def _feed_forward(reader: Reader, last: Layer, targets: Targets) -> Found:
@@ -82,7 +112,10 @@ def _feed_forward(reader: Reader, last: Layer, targets: Targets) -> Found:
         later = targets[later][0]
     if len(sources) > 1 or later.kind != "add" or later.aside:
         return None
-    layer = replace(whole(group, "feed forward", "feed forward"), extent=sources[0].extent)
+    layer, (source,) = whole(group, "feed forward", "feed forward"), sources
+    layer.channels, layer.extent = source.channels, source.extent
+    if last.channels == prod(source.extent) != source.channels:
+        layer.name = "token mixing"
     layer.width = str(reader.nodes[last.nodes[0]]["inputs"][0].shape[-1])
     is_gated = any(member.kind == "multiply" for member in inner)
     layer.after = (_GATES.get(activations[0], "GLU") if is_gated else activations[0],)
@@ -107,10 +140,9 @@ def _patch_merging(reader: Reader, last: Layer, targets: Targets) -> Found:
         return None
     group = grown([last], targets, lambda layer: layer.kind == "norm")
     source, given = sources_of(group)[0], reader.nodes[last.nodes[0]]["inputs"][0].shape
-    stride = stride_between(source.extent, last.extent)
-    if stride != "/2" or given[-1] != 4 * source.channels:
+    if prod(source.extent) != 4 * prod(last.extent) or given[-1] != 4 * source.channels:
         return None
-    return replace(whole(group, "linear", "patch merging"), width=last.width, stride=stride), group
+    return replace(whole(group, "linear", "patch merging"), width=last.width, stride="/2"), group
 
 
 def _modulation(reader: Reader, last: Layer, targets: Targets) -> Found:
@@ -186,11 +218,31 @@ def _with_experts(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
     return merged(layers, groups)
 
 
+def _with_tangles_closed(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
+    """Put each long stretch of a module's weightless operations, such as a scan, in one box."""
+    groups: dict[Layer, Sequence[Layer]] = {}
+    for is_weightless, inside in groupby(
+        layers, lambda layer: layer.kind in _WEIGHTLESS and not layer.stride
+    ):
+        stretch = list(inside)
+        # The stretch may begin or end with a few layers of other modules.
+        paths = Counter(layer.path for layer in stretch)
+        path, most = paths.most_common(1)[0]
+        own = [at for at, layer in enumerate(stretch) if layer.path == path]
+        group = stretch[own[0] : own[-1] + 1]
+        if is_weightless and most >= _LEAST_TANGLE:
+            functions = Counter(reader.nodes[layer.nodes[0]]["function"] for layer in group)
+            name = functions.most_common(1)[0][0].replace("_", " ").strip()
+            groups[whole(group, "other", name or f"{len(group)} operations")] = group
+    return merged(layers, groups)
+
+
 def with_compounds(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
     """Replace each well-known group of layers with one."""
-    layers = _applied(layers, partial(_written_out, reader))
+    for early in _written_out, _adapter:
+        layers = _applied(layers, partial(early, reader))
     layers = _with_experts(with_attention(layers, reader), reader)
     rules: list[Rule] = [_excitation, _feed_forward, _patch_merging, _modulation, _add_and_norm]
     for rule in rules:
         layers = _applied(layers, partial(rule, reader))
-    return list(layers)
+    return _with_tangles_closed(layers, reader)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from fxsum.views.diagram.paper.layers import Layer, capitalised, merged, targets_of, whole
+from fxsum.views.diagram.paper.layers import Kind, Layer, capitalised, merged, targets_of, whole
 from fxsum.views.diagram.paper.naming import ACTIVATIONS
 
 _FOLLOWERS = {
@@ -14,7 +15,7 @@ _FOLLOWERS = {
     "resize": ("norm", "activation"),
     "norm": ("activation",),
 }
-_NOUNS = {"convolution": "convolution", "linear": "linear layer"}
+_NOUNS: dict[Kind, str] = {"convolution": "convolution", "linear": "linear layer"}
 _LEAST_FOR_A_CAPTION = 3
 
 
@@ -45,40 +46,65 @@ def _is_activation(name: str) -> bool:
     return name in ACTIVATIONS.values() or "GLU" in name
 
 
-def captioned(layers: Sequence[Layer], last_in_blocks: set[Layer]) -> list[str]:
-    """Take the followers that a rule covers off their layers, and return the rules as sentences."""
-    targets = targets_of(layers)
-    sentences = []
-    for kind, noun in _NOUNS.items():
-        alike = [layer for layer in layers if layer.kind == kind]
-        final = {layer for layer in alike if targets[layer][0].kind in ("output", "softmax")}
-        summed = {layer for layer in alike if targets[layer][0].kind == "add"}
-        exceptions = {
-            "": set[Layer](),
-            " but the last": final,
-            " but the last of a branch": final | summed,
-            " but the last of a block": final | summed | last_in_blocks.intersection(alike),
+def _rule(alike: Sequence[Layer], noun: str, exceptions: Mapping[str, set[Layer]]) -> str:
+    """Say which followers all of some layers have, and take those off the layers."""
+    rules: dict[str, list[str]] = {}
+    for is_activation in (False, True):
+        found = {
+            layer: name
+            for layer in alike
+            for name in layer.after
+            if _is_activation(name) == is_activation
         }
-        rules: dict[str, list[str]] = {}
-        for is_activation in (False, True):
-            found = {
-                layer: name
-                for layer in alike
-                for name in layer.after
-                if _is_activation(name) == is_activation
-            }
-            bare = set(alike) - set(found)
-            but = next((words for words, those in exceptions.items() if those == bare), None)
-            if but is not None and len(found) >= _LEAST_FOR_A_CAPTION:
-                rules.setdefault(but, []).append(" or ".join(dict.fromkeys(found.values())))
-                for layer, name in found.items():
-                    layer.after = tuple(each for each in layer.after if each != name)
-        for but, names in rules.items():
-            verb = "follow" if names[1:] else "follows"
-            sentences.append(f"{capitalised(' and '.join(names))} {verb} each {noun}{but}.")
+        bare = set(alike) - set(found)
+        fitting = [words for words, those in exceptions.items() if those & set(alike) == bare]
+        if fitting and min(Counter(found.values()).values(), default=0) >= _LEAST_FOR_A_CAPTION:
+            rules.setdefault(fitting[0], []).append(" or ".join(dict.fromkeys(found.values())))
+            for layer, name in found.items():
+                layer.after = tuple(each for each in layer.after if each != name)
+    if not rules:
+        return ""
+    (but, names), *others = rules.items()
+    sentence = f"{' and '.join(names)} {'follow' if names[1:] else 'follows'} each {noun}{but}"
+    sentence += "".join(f", and {names[0]} all{but}" for but, names in others)
+    return f"{capitalised(sentence)}."
+
+
+def captioned(layers: Sequence[Layer], last_in_blocks: set[Layer]) -> dict[Kind, str]:
+    """Take the followers that a rule covers off their layers, and return each kind's rule."""
+    targets = targets_of(layers)
+    final: set[Layer] = set()  # the layers with no weights after them
+    for layer in reversed(layers):
+        if all(later in final and not later.width for later in targets[layer]):
+            final.add(layer)
+    summed = {layer for layer in layers if any(later.kind == "add" for later in targets[layer])}
+    exceptions = {
+        "": set[Layer](),
+        " but the last": final,
+        " but the last of a branch": summed,
+        " but the last of a block": summed | last_in_blocks,
+        " but the last of a branch or a head": summed | final,
+        " but the last of a block or a head": summed | last_in_blocks | final,
+    }
+    rules = {
+        kind: _rule([layer for layer in layers if layer.kind == kind], noun, exceptions)
+        for kind, noun in _NOUNS.items()
+    }
     networks = [layer for layer in layers if layer.kind == "feed forward" and layer.after]
     if len({layer.after for layer in networks}) == 1:
-        sentences.append(f"Feed-forward layers use {networks[0].after[0]}.")
+        rules["feed forward"] = f"Feed-forward layers use {networks[0].after[0]}."
         for layer in networks:
             layer.after = ()
-    return sentences
+    return rules
+
+
+def without_leading_norms(layers: Sequence[Layer]) -> tuple[list[Layer], str]:
+    """Drop the norm before each attention and feed-forward layer, if all have one. Say so."""
+    targets = targets_of(layers)
+    mixers = [layer for layer in layers if layer.kind in ("attention", "feed forward")]
+    norms = [layer.sources[0] for layer in mixers]
+    is_plain = all(n.kind == "norm" and not (n.is_residual or targets[n][1:]) for n in norms)
+    if not (is_plain and norms[1:] and len({norm.label for norm in norms}) == 1):
+        return list(layers), ""
+    groups = {layer: [norm, layer] for layer, norm in zip(mixers, norms, strict=True)}
+    return merged(layers, groups), f"{norms[0].label} precedes attention and feed-forward layers."

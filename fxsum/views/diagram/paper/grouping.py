@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -51,7 +51,8 @@ def _is_closed(group: Sequence[Layer], targets: Targets) -> bool:
         for layer in group
         for source in (layer.sources[:1] if layer.name == "cross-attention" else layer.sources)
     }
-    return len(data - set(group)) == len(_exits(group, targets)) <= 2
+    most = 2 if any(layer.kind == "attention" for layer in group) else 1
+    return len(data - set(group)) == len(_exits(group, targets)) <= most
 
 
 def _is_rich(group: Sequence[Layer]) -> bool:
@@ -107,9 +108,12 @@ def block_of(group: Sequence[Layer], name: str, targets: Targets) -> Layer:
     for layer in group:
         copies[layer] = replace(layer, sources=[copies[source] for source in layer.sources])
     exits = [Layer("output", "", text="", sources=[copies[e]]) for e in _exits(group, targets)]
+    for entry in entries[1:] if len(exits) == 1 else ():
+        entry.text = "context"
     block = whole(group, "block", name)
     block.inner, block.width = [*copies.values(), *exits], str(block.channels)
-    block.stride = stride_between(sources[0].extent, block.extent)
+    if sources and any(layer.stride for layer in group):
+        block.stride = stride_between(sources[0].extent, block.extent)
     return block
 
 
@@ -124,7 +128,15 @@ def appearance(layer: Layer) -> Hashable:
     return layer.label, layer.aside, layer.count, wiring_of(layer.inner, appearance)
 
 
-def with_loops_as_blocks(layers: Sequence[Layer]) -> list[Layer]:
+def _main_name(group: Sequence[Layer], measurements: Measurements) -> str:
+    """Name a group after the module that holds most of it, if one does."""
+    outer = len(whole(group, "block", "").path)
+    calls = Counter(call for layer in group for call in layer.path[outer : outer + 1])
+    most = [call for call, held in calls.items() if 2 * held > len(group)]
+    return name_of_call(measurements, most[0]) if most else "Block"
+
+
+def with_loops_as_blocks(layers: Sequence[Layer], measurements: Measurements) -> list[Layer]:
     """Make blocks of layers that repeat with no module around each repeat."""
     targets = targets_of(layers)
     position = {layer: at for at, layer in enumerate(layers)}
@@ -132,7 +144,7 @@ def with_loops_as_blocks(layers: Sequence[Layer]) -> list[Layer]:
     keys = []
     for at, layer in enumerate(layers):
         data = layer.sources[:1] if layer.name == "cross-attention" else layer.sources
-        key = layer.label, *(at - position[source] for source in data)
+        key = layer.label, layer.extent, *(at - position[source] for source in data)
         is_single = layer.kind not in (*ENDS, "block")
         keys.append(numbers.setdefault(key, len(numbers)) if is_single else ~at)
     groups: dict[Layer, Sequence[Layer]] = {}
@@ -145,7 +157,8 @@ def with_loops_as_blocks(layers: Sequence[Layer]) -> list[Layer]:
             found = [layers[first + n * period :][:period] for n in range(whole_repeats)]
             if all(_is_closed(g, targets) and len(_exits(g, targets)) == 1 for g in found):
                 if found[1:] and (_is_rich(found[0]) or found[2:]):
-                    groups |= {block_of(group, "Block", targets): group for group in found}
+                    name = _main_name(found[0], measurements)
+                    groups |= {block_of(group, name, targets): group for group in found}
                 break
     return merged(layers, groups)
 
@@ -164,7 +177,11 @@ def with_runs(layers: Sequence[Layer], *, by_stage: bool) -> list[Layer]:
             return False
         if by_stage and layer.kind == before.kind == "block":
             is_alike = (layer.name, layer.text) == (before.name, before.text)
-            is_dense = any(inner.kind == "concatenate" for inner in layer.inner[-2:])
+            # A dense block grows with each repeat, as it keeps what it was given.
+            is_dense = any(
+                last.kind == "concatenate" and layer.inner[0] in last.sources
+                for last in layer.inner[-2:]
+            )
             return is_alike and not layer.stride and (layer.channels == before.channels or is_dense)
         return appearance(layer) == appearance(before)
 
@@ -182,20 +199,43 @@ def with_runs(layers: Sequence[Layer], *, by_stage: bool) -> list[Layer]:
     return merged(layers, groups)
 
 
-def closed_at(
-    layers: Sequence[Layer], depth: int, measurements: Measurements, labels: Mapping[int, str]
+def closed(
+    layers: Sequence[Layer],
+    calls: Collection[int],
+    measurements: Measurements,
+    labels: Mapping[int, str],
+    *,
+    has_insets: bool = False,
 ) -> list[Layer]:
-    """Replace the layers of each call that is `depth` calls deep with one closed block."""
+    """Replace the layers of some calls with a box for each, which may get an inset if it is small."""
+    targets = targets_of(layers)
     groups: dict[Layer, Sequence[Layer]] = {}
-    for calls, inside in groupby(layers, lambda layer: layer.path[depth : depth + 1]):
+    for call, inside in groupby(layers, lambda l: next((c for c in l.path if c in calls), None)):
         group = list(inside)
-        if calls and group[1:]:
-            block = whole(group, "block", name_of_call(measurements, calls[0]))
-            if block.name == "Block":
-                block.name = f"{sum(layer.count for layer in group)} layers"
-            block.text, block.width = labels.get(calls[0]), str(block.channels)
-            groups[block] = group
+        if call is None or not group[1:]:
+            continue
+        name, is_closed = name_of_call(measurements, call), _is_closed(group, targets)
+        if name == "Block":
+            name = f"{len(group)} layers"
+        block = block_of(group, name, targets)
+        if not (has_insets and is_closed and len(group) <= _LONGEST_BLOCK):
+            block.inner = ()
+        if not is_closed:
+            block.width, block.stride, block.extent = "", "", ()
+        block.text = labels.get(call)
+        groups[block] = group
     return merged(layers, groups)
+
+
+def blockless_calls(layers: Sequence[Layer], depth: int) -> list[int]:
+    """List the outermost calls below `depth` that hold layers but no block, the fullest first."""
+    found: dict[int, int] = {}
+    for call, group in layers_by_call(layers).items():
+        path = group[0].path
+        is_plain = len(group) > 2 and all(not l.inner or l.name == "Block" for l in group)
+        if is_plain and path.index(call) > depth and found.keys().isdisjoint(path):
+            found[call] = len(group)
+    return sorted(found, key=lambda call: -found[call])
 
 
 def squeezed(layers: Sequence[Layer], room: int) -> list[Layer]:

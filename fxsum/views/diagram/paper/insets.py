@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from fractions import Fraction
@@ -51,15 +51,10 @@ def _units(blocks: Sequence[Layer]) -> dict[Layer, int]:
     """Return each block's `c`: its first layer's width if the rest are multiples, else its own."""
     widths = {b: [int(layer.width) for layer in b.inner if layer.width.isdigit()] for b in blocks}
     firsts = {block: (found or [block.channels])[0] for block, found in widths.items()}
-    is_bottleneck = all(firsts[block] == min(found, default=0) for block, found in widths.items())
-    ratio = _multiple([block.channels for block in blocks], list(firsts.values()), "c")
-    if is_bottleneck and ratio or len(set(firsts.values())) == 1 and _is_dense(blocks[0]):
+    is_narrowest = all(firsts[b] == min([*found, b.channels]) for b, found in widths.items())
+    if is_narrowest and _multiple([b.channels for b in blocks], list(firsts.values()), "c"):
         return firsts
     return {block: block.channels for block in blocks}
-
-
-def _is_dense(block: Layer) -> bool:
-    return block.inner[-2].kind == "concatenate"
 
 
 def _general(model: Layer, blocks: Sequence[Layer], units: dict[Layer, int]) -> list[Layer]:
@@ -95,16 +90,22 @@ def _general(model: Layer, blocks: Sequence[Layer], units: dict[Layer, int]) -> 
     return layers
 
 
+def _either(sizes: Iterable[str]) -> str:
+    return " or ".join(filter(None, dict.fromkeys(sizes)))
+
+
 def _when(variant: Sequence[Layer], places: dict[Layer, int]) -> str:
     """Say which of a class's blocks a variant is."""
-    if all(places[block] == 0 for block in variant):
-        is_first = any(places.values())
-        if is_first and (len(variant) == list(places.values()).count(0)):
-            return "first of each stage"
-    if all(places[block] % 2 for block in variant):
-        return "every second block"
+    if any(places.values()) and {block for block in places if not places[block]} == set(variant):
+        return "first of each stage"
+    for period, word in (2, "second"), (3, "third"), (4, "fourth"):
+        due = [block for block in places if places[block] % period == period - 1]
+        if due[: len(variant)] == list(variant) and 2 * len(variant) > len(due):
+            return f"every {word} block"
     if all(block.inner[0].channels != block.channels for block in variant):
         return "where the width changes"
+    if {block for block in places if block.inner[0].channels == block.channels} == set(variant):
+        return "where the width stays"
     return f"{len(variant)} of the {len(places)} blocks"
 
 
@@ -132,14 +133,16 @@ def insets_of(runs: Sequence[Layer], *, most: int) -> tuple[list[Inset], list[st
             variants = [[fullest, *(block for block in places if block is not fullest)]]
         if len(variants) > _MOST_VARIANTS:
             sentences.append(f"{name} has {len(variants)} variants; the commonest are shown.")
-        title = f"{name}, c" if len(set(units.values())) > 1 else name
+        drawings = [_general(variant[0], variant, units) for variant in variants]
+        is_general = any("c" in layer.width for layers in drawings for layer in layers)
+        title = f"{name}, c" if is_general else name
         for at, variant in enumerate(variants[:_MOST_VARIANTS]):
-            layers = _general(variant[0], variant, units)
-            insets.append(Inset(_when(variant, places) if at else title, layers))
+            insets.append(Inset(_when(variant, places) if at else title, drawings[at]))
         for run in stages:
-            first = run.members[0]
-            run.width, run.kernel, run.detail = str(units[first]), first.kernel, first.detail
             run.name, run.text = name, None
+            run.width = str(units[run.members[-1]])
+            run.kernel = _either(block.kernel for block in run.members)
+            run.detail = _either(block.detail for block in run.members)
     shown = [layer for inset in insets for layer in inset.layers]
     if any("d" in layer.width for layer in shown):
         sentences.append("d is the width that enters a block.")

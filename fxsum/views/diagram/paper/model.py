@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import bad_option
 from fxsum.views.diagram.paper.compounds import with_compounds
@@ -36,7 +38,7 @@ class Model:
         layers = with_followers_folded(layers, lambda layer: layer.path[-1] in self.titles)
         self.layers = self._renamed(layers)
         calls = block_calls(self.layers, measurements)
-        self.caption = captioned(self.layers, {group[-1] for group in calls.values()})
+        self._rules = captioned(self.layers, {group[-1] for group in calls.values()})
         targets, blocks = targets_of(self.layers), {}
         for call, group in calls.items():
             block = block_of(group, name_of_call(measurements, call), targets)
@@ -44,7 +46,17 @@ class Model:
             named = [self.titles[outer] for outer in block.path if outer in self.titles and outer]
             block.text = named[-1] if named else None
             blocks[block] = group
-        self.blocks = with_loops_as_blocks(merged(self.layers, blocks))
+        self.blocks = with_loops_as_blocks(merged(self.layers, blocks), measurements)
+        self._conditioning = reader.names_of(reader.conditioning)
+
+    def caption(self, shown: Iterable[Layer]) -> list[str]:
+        """Return the sentences that apply to the layers on a page."""
+        kinds, asides = zip(*((layer.kind, layer.aside) for layer in shown), strict=True)
+        sentences = [rule for kind, rule in self._rules.items() if rule and kind in kinds]
+        if self._conditioning and any(aside and aside in self._conditioning for aside in asides):
+            names = " and ".join(self._conditioning.rsplit(", ", 1))
+            sentences.append(f"The layers that embed {names} are not drawn.")
+        return sentences
 
     def _renamed(self, layers: list[Layer]) -> list[Layer]:
         """Give the user's label to a module's layer. Several that form no block become one."""
@@ -52,10 +64,7 @@ class Model:
             return layers
         blocks = block_calls(layers, self.measurements)
         holders = {
-            call
-            for group in blocks.values()
-            for call in group[0].path
-            if call <= max(set(group[0].path) & blocks.keys())
+            outer for call, group in blocks.items() for outer in group[0].path if outer <= call
         }
         groups, taken = {}, set[Layer]()
         for call, group in layers_by_call(layers).items():

@@ -16,7 +16,7 @@ ACTIVATIONS = {name.lower(): name for name in _SPELLINGS.split()} | {
     "leaky_relu": "Leaky ReLU",
     "hardswish": "Hardswish",
     "hardsigmoid": "Hard sigmoid",
-    "hardtanh": "Clipped ReLU",
+    "hardtanh": "Hardtanh",
     "softsign": "Softsign",
     "log_sigmoid": "Log sigmoid",
 }
@@ -58,12 +58,14 @@ def _convolution(node: Node, weight: Sequence[int]) -> Layer:
     return layer
 
 
-def _pool(node: Node) -> Layer:
+def _pool(node: Node) -> Layer | None:
     given, made, name = node["inputs"][0].shape, node["outputs"][0].shape, name_of(node)
     stride = stride_between(given[2:], made[2:])
     if name.startswith(_RESIZING):
         verb = "downsample" if stride.startswith("/") else "upsample" if stride else "resize"
         return Layer("resize", verb, stride=stride, channels=made[1], extent=made[2:])
+    if "adaptive" in name and given == made:
+        return None
     if "pool" not in name:
         return Layer("other", _spaced(name))
     layer = Layer("pool", "max pool" if "max" in name else "average pool")

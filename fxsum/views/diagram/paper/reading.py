@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from math import prod
 
@@ -23,6 +24,7 @@ class Reader:
         self._paths: list[tuple[int, ...]] = []
         for number, call in enumerate(measurements.calls):
             self._paths.append((*(() if call.parent is None else self._paths[call.parent]), number))
+        self.conditioning = 0  # the inputs that scale or shift the data, as bits
         self._layers: list[Layer] = []
         self._makers: dict[int, list[Layer]] = {}  # the layers whose results each node holds
         self._concatenations: dict[frozenset[Layer], Layer] = {}
@@ -77,15 +79,29 @@ class Reader:
         layer = Layer("input", _spoken(name), [number], extent=shape[1:])
         layer.text = layer.name
         if is_float(node) and shape[1:]:
-            is_image = len(shape) > 3 and shape[1] <= shape[-1] * 64 and shape[-1] == shape[-2]
+            if len(shape) == 3 and shape[0] <= 4 < min(shape[1:]) and name[-1:].isdigit():
+                shape = (1, *shape)  # one of a list of images, as detectors take them
+            is_channels_last = shape[1] == shape[-2] != shape[-1] or shape[-1] <= 4 < shape[1]
+            is_image = len(shape) > 3 and not is_channels_last
             layer.channels = shape[1] if is_image else shape[-1]
             layer.extent = shape[2:] if is_image else shape[1:-1]
             size = format_shape((*layer.extent, layer.channels))
+            if len(shape) == 3 and self._is_sequence_first(shape):
+                size = format_shape(shape[::2])
             is_named = len(self.measurements.inputs) > 1 and len(name) > 1
             layer.text = f"{layer.name}, {size}" if is_named else size
         if name in self._labels:
             layer.name = layer.text = self._labels[name]
         return layer
+
+    def _is_sequence_first(self, shape: tuple[int, ...]) -> bool:
+        """Whether an input's second axis is the batch of an attention or of a recurrent layer."""
+        for node in self.nodes:
+            if node["family"] == "attention" and node["inputs"][0].shape[::2] == shape[1::-1]:
+                return True
+            if node["family"] == "recurrent" and node["outputs"][-1].shape[1:2] == shape[1:2]:
+                return shape[0] != shape[1]
+        return False
 
     def _add(self, number: int, layer: Layer) -> None:
         self._layers.append(layer)
@@ -113,6 +129,13 @@ class Reader:
             return
         if conditions:
             layer.aside = self.names_of(streams.origins[conditions[0]])
+            self.conditioning |= streams.origins[conditions[0]]
+        settings = self.measurements.modules[node["module"]].arguments
+        if layer.name == "Hardtanh" and "min_val=0.0, max_val=6.0" in settings:
+            layer.name = "ReLU6"
+        dilation = re.search(r"dilation=\((\d+)", settings)
+        if layer.kind == "convolution" and dilation and dilation[1] != "1":
+            layer.detail = ", ".join(filter(None, [layer.detail, f"dilation {dilation[1]}"]))
         layer.nodes, layer.sources = [number], sources
         layer.path = self._paths[node["call"] or 0]
         if not layer.channels:
@@ -135,6 +158,14 @@ class Reader:
                 table and table.shape[0] < tokens and table.shape[2:] == () for table in tables
             )
             return Layer("add", "+", aside="token types" if is_short else "positions")
+        if name in ("add", "mul") and any(
+            "randn" in self.nodes[s]["name"] for s in self._sources[number]
+        ):
+            return (
+                Layer("add", "+", aside="noise")
+                if name == "add"
+                else Layer("multiply", "×", aside="noise")
+            )
         if name == "cat" and any(self.nodes[n]["weights"] for n in (number, *constants)):
             more = prod(node["outputs"][0].shape[1:-1]) - max(
                 (prod(tensor.shape[1:-1]) for tensor in node["inputs"]), default=0
