@@ -207,7 +207,7 @@ class Report:
         `frames=False` leaves frames only around repeats, and `aspect` is the shape to aim for, as a
         width over a height.
         """
-        from fxsum.views.diagram.styles import diagram_of
+        from fxsum.views.diagram.drawing import diagram_of
 
         view = checked(self._measurements, options, DiagramOptions.__annotations__, "diagram()")
         return diagram_of(self._measurements, view)

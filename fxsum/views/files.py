@@ -41,8 +41,8 @@ def _as_page(measurements: Measurements, view: View) -> str:
 
 
 def _as_picture(format: str, measurements: Measurements, view: View) -> str | bytes:
+    from fxsum.views.diagram.drawing import diagram_of
     from fxsum.views.diagram.engine import pictures
-    from fxsum.views.diagram.styles import diagram_of
 
     diagram = diagram_of(measurements, view)
     if format == "png":

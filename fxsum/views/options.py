@@ -146,10 +146,9 @@ def checked(
 
 
 def _check_labels(measurements: Measurements, labels: object) -> None:
-    is_mapping = isinstance(labels, Mapping) and all(
+    if not isinstance(labels, Mapping) or not all(
         isinstance(text, str) for pair in labels.items() for text in pair
-    )
-    if not (is_mapping and isinstance(labels, Mapping)):
+    ):
         expected = "one such as {'Bottleneck': 'Residual block'}"
         raise bad_option("labels", labels, "is not a dict of texts", expected)
     labels_by_module(measurements, labels)
@@ -158,7 +157,7 @@ def _check_labels(measurements: Measurements, labels: object) -> None:
 def labels_by_module(measurements: Measurements, labels: Mapping[str, str]) -> dict[str, str]:
     """Return the label of each module that `labels` renames. A name wins over a type or pattern."""
     ends = {node["name"] or node["kind"] for node in measurements.inputs + measurements.outputs}
-    found = {}
+    found: dict[str, str] = {}
     for key in sorted(labels, key=measurements.modules.__contains__):
         if key in measurements.modules or key not in ends:
             found |= dict.fromkeys(_modules_named(measurements, "labels", key), labels[key])

@@ -14,7 +14,6 @@ from fxsum.views.outline.parts import Figures, Part, added
 from fxsum.views.outline.rows import Row
 
 PLUMBING = ("view", "movement", "creation")
-ARITHMETIC = {"add": "+", "sub": "−", "mul": "×", "div": "÷"}
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +33,7 @@ class Link(NamedTuple):
     # repeat. control: Python read the input's values, but no operation passed them on.
     role: Literal["main", "skip", "side", "loop", "control"] = "main"
     is_joined: bool = False  # the tensor is added to another, or concatenated with it
+    is_condition: bool = False  # it only scales or shifts another, as a timestep does
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +51,8 @@ class Box:
     is_idle: bool = False  # it has parameters but no operation
     is_single: bool = False  # a module that calls no other
     is_join: bool = False  # it takes a result from several repeats of a run
+    adds_positions: bool = False  # a function that adds a table that no box makes
+    products: int = 0  # its operations that have MACs
     stretch: int = 0  # shared by functions that ran with no layer between them
     strip: int = 0  # its column or row in a diagram that wraps
     sources: dict[Box, Link] = field(default_factory=dict)

@@ -8,18 +8,18 @@ from itertools import pairwise
 from math import log
 from operator import itemgetter
 
-from fxsum._utils.units import format_count, format_shape
+from fxsum._utils.process import collector_paused
+from fxsum._utils.undo import under
+from fxsum._utils.units import format_shape
 from fxsum.dag.measurements import Measurements
 from fxsum.views.diagram.boxes import (
-    ARITHMETIC,
-    PLUMBING,
     Box,
     Frame,
     Link,
     evident_shapes,
     targets_of,
 )
-from fxsum.views.diagram.engine import Diagram, aspect_of
+from fxsum.views.diagram.engine import RANKDIR, Diagram, aspect_of
 from fxsum.views.diagram.flow import Flow
 from fxsum.views.diagram.lettering import (
     FONT,
@@ -27,21 +27,21 @@ from fxsum.views.diagram.lettering import (
     SMALL,
     SPACE,
     TABLE,
-    broken_at_dots,
     stacked,
     styled,
     uncapitalised,
 )
+from fxsum.views.diagram.page.figure import paper_figure
 from fxsum.views.diagram.palette import FAINT, INK, MUTED, SKIP, heat_fill, swatch_of
 from fxsum.views.diagram.sizes import arrow_levels
-from fxsum.views.diagram.wiring import signal_nodes
+from fxsum.views.diagram.streams import ARITHMETIC, Streams
+from fxsum.views.diagram.words import Words
 from fxsum.views.diagram.wrapping import most_strips, wrapped
 from fxsum.views.options import View
 from fxsum.views.outline import facts
-from fxsum.views.outline.cells import HEADINGS, counted_type, format_figure, format_shapes
+from fxsum.views.outline.cells import HEADINGS, format_figure
 from fxsum.views.outline.hierarchy import Outline
-from fxsum.views.outline.parts import AT, MACS, PARAMS, Figures, Part, listed
-from fxsum.views.outline.runs import is_parallel
+from fxsum.views.outline.parts import AT, Part, listed
 from fxsum.views.outline.tidying import function_of
 
 _ARROWS = {
@@ -53,16 +53,22 @@ _ARROWS = {
 }
 
 
-def detailed_diagram(measurements: Measurements, view: View) -> Diagram:
-    """Build the Graphviz graph of a report. Only a search for an aspect lays it out."""
+@under(collector_paused)
+def diagram_of(measurements: Measurements, view: View) -> Diagram:
+    """Build the Graphviz graph of a report, in the view's style."""
+    return (paper_figure if view.style == "paper" else _detailed)(measurements, view)
+
+
+def _detailed(measurements: Measurements, view: View) -> Diagram:
+    """Build the detailed diagram. Only a search for an aspect lays it out."""
     outline = Outline(measurements, fold=view.fold, focus=view.focus, by_flow=True)
-    boxes = Flow(outline, signal_nodes(measurements)).for_view(view)
+    boxes = Flow(outline, Streams(measurements)).for_view(view)
     if view.aspect is None:
         return Drawing(outline, boxes, view).diagram
     tried: list[tuple[float, Diagram]] = []
     for count in range(1, most_strips(boxes) + 1):
         diagram = Drawing(outline, wrapped(boxes, count, view.direction), view).diagram
-        excess = log(aspect_of(diagram) / view.aspect) * (1 if view.direction == "down" else -1)
+        excess = log(aspect_of(diagram) / view.aspect) * (-1 if view.direction == "right" else 1)
         tried.append((abs(excess), diagram))
         if excess >= 0:
             break
@@ -77,7 +83,8 @@ class Drawing:
     ) -> None:
         self._outline, self._is_shared = outline, is_shared  # by alike modules, so it names none
         self._view = view
-        self._is_down = view.direction == "down"
+        self._is_down = view.direction != "right"
+        self._words = Words(outline, view)
         self._names = {box: f"n{at}" for at, box in enumerate(boxes)}
         self._targets = targets_of(boxes)
         self._mains = {
@@ -95,7 +102,7 @@ class Drawing:
 
     def _set_defaults(self, boxes: Sequence[Box]) -> None:
         self.diagram.graph_attr.update(
-            rankdir="TB" if self._is_down else "LR",
+            rankdir=RANKDIR[self._view.direction],
             ranksep="0.34" if self._is_down else "0.2",
             nodesep="0.3",
             pad="0.2",
@@ -122,37 +129,10 @@ class Drawing:
         heat = self._view.heat
         return sum(row.in_all[AT[heat]] for row in box.rows) if heat else 0
 
-    def _costs(self, figures: Figures) -> list[str]:
-        words = {PARAMS: "param", MACS: "MAC"}
-        costs = [
-            f"{format_count(figures[at])} {word}{'s' * (figures[at] > 1)}"
-            for at, word in words.items()
-            if figures[at]
-        ]
-        heat = self._view.heat
-        if heat and AT[heat] not in words and figures[AT[heat]]:
-            costs.append(
-                f"{format_figure(heat, figures[AT[heat]])} {uncapitalised(HEADINGS[heat])}"
-            )
-        return costs
-
-    def _remarks(self, part: Part) -> list[str]:
-        """Return "in parallel" and "weights shared", where they apply to a part."""
-        outline = self._outline
-        remarks = ["in parallel"] if is_parallel(outline.measurements, part) else []
-        totals = outline.measurements.module_totals
-        is_reused = not part.figures[PARAMS] and any(
-            totals[piece.module].params
-            or any(weight.numel for weight in outline.weights.get(piece.module, ()))
-            for piece in part.pieces()
-            if piece.kind == "module"
-        )
-        return [*remarks, "weights shared"] if part.shares_weights or is_reused else remarks
-
     def _caption(self, boxes: Sequence[Box]) -> str:
         measurements, root = self._outline.measurements, self._outline.root
         name = f"{root.module}  {root.type}" if root.module else measurements.name
-        costs = " · ".join(self._costs(root.figures))
+        costs = " · ".join(self._words.costs(root.figures))
         lines = [SPACE, styled(root.type if self._is_shared else name, bold=True)]
         lines.append(styled(costs, SMALL, MUTED))
         if any(frame.part.kind == "run" for box in boxes for frame in box.frames):
@@ -210,19 +190,11 @@ class Drawing:
         part, name = frame.part, f"cluster_{len(self.parts)}"
         self.parts[name] = [part]
         is_run = part.kind == "run"
-        # Short lines stay in the corner, clear of the arrows that enter.
-        lines = [styled(f"×{part.count}", SIZE + 4, bold=True) if is_run else ""]
-        lines += [styled(words, SMALL) for words in self._remarks(part)] if is_run else []
-        pieces = broken_at_dots(_named(frame.label, frame.parent))
-        lines += [styled(piece, SMALL + 1, bold=True) for piece in pieces]
-        lines += [styled(part.type, SMALL, MUTED) if part.type != "Sequential" else ""]
-        if is_run:
-            lines += [styled(f"{cost} in all", SMALL, MUTED) for cost in self._costs(part.figures)]
         self.diagram.body.append(f"\tsubgraph {name} {{\n")
         self.diagram.attr(
             id=name,
-            label=stacked(lines, "left"),
-            labelloc="t",
+            label=stacked(self._words.of_frame(frame), "left"),
+            labelloc="b" if self._view.direction == "up" else "t",  # dot flips it too
             labeljust="l",
             style="rounded,filled",
             color=MUTED if is_run else FAINT,
@@ -258,7 +230,11 @@ class Drawing:
             return
         if box.end is not None:
             self.diagram.node(
-                name, stacked(self._end_lines(box)), color=INK, fillcolor="white", id=name
+                name,
+                stacked(self._words.of_end(box, bool(self._targets[box]), self._is_shared)),
+                color=INK,
+                fillcolor="white",
+                id=name,
             )
             return
         self.parts[name] = [row.part for row in box.rows]
@@ -270,11 +246,13 @@ class Drawing:
                 "color": FAINT,
             }
         if box.kind == "layer":
-            label = stacked(self._layer_lines(box))
+            label = stacked(self._words.of_layer(box, bool(self._targets[box])))
             if box.part.kind == "run":
                 looks["peripheries"] = "2"
             if self._outline.is_uncalled(box.part):
                 looks["style"] = "rounded,filled,dashed"
+        elif box.adds_positions and len(box.sources) == 1 and not box.rows[1:]:
+            label = stacked([styled("+ positions", SMALL + 1)])
         elif len(box.rows) == 1 and box.part.label in ARITHMETIC and len(box.sources) > 1:
             label = ARITHMETIC[box.part.label]
             looks |= {"shape": "circle", "fixedsize": "true", "width": "0.28", "fontsize": "14"}
@@ -285,53 +263,6 @@ class Drawing:
             count = f" ×{box.part.count}" if box.part.count > 1 and not box.rows[1:] else ""
             label = stacked([styled(words + count, SMALL + 1)])
         self.diagram.node(name, label, **looks)
-
-    def _end_lines(self, box: Box) -> list[str]:
-        assert box.end is not None
-        tensors = box.end.tensors
-        if len(tensors) == 1:
-            detail = str(tensors[0])
-        else:
-            size = format_figure("_bytes", sum(tensor.nbytes for tensor in tensors))
-            detail = (
-                f"{len(tensors)} tensors, {size}" if len(tensors) > 2 else format_shapes(tensors)
-            )
-        is_entry = self._is_shared and box.kind == "input"
-        lines = [
-            styled("input" if is_entry else box.end.label, bold=True),
-            styled(detail, SMALL, MUTED),
-        ]
-        if box.kind == "input" and not self._targets[box]:
-            is_partial = facts.is_partial(self._outline.measurements)
-            words = "unused before the failure" if is_partial else "no operation uses it"
-            lines.append(styled(words, SMALL, MUTED))
-        return lines
-
-    def _layer_lines(self, box: Box) -> list[str]:
-        part, modules = box.part, self._outline.measurements.modules
-        types = []
-        for row in box.rows:
-            kernel = modules[row.part.module].kernel if row.part.kind == "module" else None
-            types.append(
-                counted_type(row.part)
-                + (f" {format_shape(kernel)}" if kernel and kernel[1:] else "")
-            )
-        name = styled(_named(box.prefix + part.label, box.frame), bold=True)
-        kind = " + ".join(types) if part.kind != "operation" or part.type != "(function)" else ""
-        if part.kind == "operation" and box.family in PLUMBING and kind.startswith("(with "):
-            name, kind = styled(kind[len("(with ") : -1], bold=True), "(parameter)"
-        costs = " · ".join(self._costs(box.figures))
-        if costs and part.kind == "run":
-            costs += " in all"
-        if self._outline.is_uncalled(part):
-            costs += " · weights used elsewhere" if self._targets[box] else " · not called"
-        costs = " · ".join(filter(None, [costs, *self._remarks(part)]))
-        detail = styled(costs, SMALL, MUTED) if costs else ""
-        if not kind:
-            return [name, detail]
-        if self._is_down:
-            return [name + styled(f"  {kind}"), detail]
-        return [name, styled(kind, SMALL), detail]
 
     def _add_arrows(self, boxes: Sequence[Box]) -> None:
         names = self._names
@@ -387,9 +318,3 @@ class Drawing:
         if self._is_down and link.role == "main" and is_clear:
             looks["labelfloat"] = "true"
         return looks
-
-
-def _named(label: str, frame: Frame | None) -> str:
-    """Prefix an index with its container's name, so that "0" reads "layers.0"."""
-    is_bare = label[:1].isdigit() and frame is not None and frame.part.kind == "module"
-    return f"{frame.label.rpartition('.')[2]}.{label}" if frame and is_bare else label

@@ -23,6 +23,7 @@ from fxsum._utils import limits
 from fxsum.errors import FxsumError
 from fxsum.views.diagram.labels import untangled, with_text_lengths
 
+RANKDIR = {"down": "TB", "up": "BT", "right": "LR"}
 _PICTURES = ("svg", "png", "pdf", "jpg", "jpeg", "gif", "eps", "ps")
 _SMALLER = "Pass a smaller depth, a module to focus on, or fold=True; or save a .dot file."
 _PYGRAPHVIZ_PROGRAM = """

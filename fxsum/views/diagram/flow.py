@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from fxsum.dag.records import Node
 from fxsum.views.diagram import simplify
 from fxsum.views.diagram.boxes import PLUMBING, Box, Frame, Link
 from fxsum.views.diagram.sizes import detours, extent
+from fxsum.views.diagram.streams import Streams
 from fxsum.views.diagram.wiring import Wiring
 from fxsum.views.options import View
 from fxsum.views.outline.hierarchy import Outline
@@ -60,11 +61,11 @@ def family_of_part(nodes: Sequence[Node], part: Part) -> str:
 class Flow:
     """Builds the boxes of an outline, ordered so that sources come before their targets."""
 
-    def __init__(self, outline: Outline, signal: Sequence[bool]) -> None:
+    def __init__(self, outline: Outline, streams: Streams) -> None:
         self.outline = outline
-        self._signal = signal
+        self._streams, self._signal = streams, streams.is_signal
         self._nodes = outline.measurements.nodes
-        self._wiring = Wiring(outline)
+        self._wiring = Wiring(outline, streams)
         self._families: dict[Part, str] = {}
         self._has_frames = True
 
@@ -116,7 +117,31 @@ class Flow:
             return {}
 
         open_costliest(self.outline, attempt)
+        for part in self._unseen_blocks(best, opened):
+            more = {part: self._inside(part)}
+            boxes = self._boxes(opened | more)
+            if _fits(boxes, view) and detours(boxes) <= _MOST_DETOURS:
+                best = boxes
+                opened.update(more)
         return best
+
+    def _unseen_blocks(self, boxes: Sequence[Box], opened: Opened) -> list[Part]:
+        """Return the costliest closed block of each type that repeats and is open nowhere."""
+        closed: dict[str, list[Part]] = defaultdict(list)
+        for box in boxes:
+            if (
+                box.kind == "layer"
+                and self.outline.has_submodules(box.part)
+                and self._inside(box.part)
+            ):
+                closed[box.part.type].append(box.part)
+        seen = {part.type for part in opened}
+        blocks = [
+            max(parts, key=lambda part: self.outline.importance(part.figures))
+            for kind, parts in closed.items()
+            if kind not in seen and sum(part.count for part in parts) > 1
+        ]
+        return [part for part in blocks if any(step.is_minor for step in self._inside(part))]
 
     def _boxes(self, opened: Opened) -> list[Box]:
         """Return the connected and simplified boxes for one choice of open parts."""
@@ -184,6 +209,8 @@ class Flow:
             is_signal=any(self._signal[node] for node in nodes),
             is_idle=bool(nodes) and self._nodes[nodes[0]]["kind"] == "parameter",
             is_join=part.is_minor and not self._wiring.joins.isdisjoint(nodes),
+            adds_positions=part.is_minor and any(map(self._streams.adds_positions, nodes)),
+            products=sum(self._nodes[node]["macs"] > 0 for node in nodes),
             is_single=part.kind == "module" and not self.outline.has_submodules(part),
         )
 
@@ -198,8 +225,12 @@ class Flow:
             if wire.is_carried:
                 carried.append((source, target, Link(wire.tensor, "loop")))
             else:  # overwrite: of several tensors, the newest is usually the main one
-                was_joined = source in target.sources and target.sources[source].is_joined
-                target.sources[source] = Link(wire.tensor, is_joined=was_joined or wire.is_joined)
+                old = target.sources.get(source, Link(None, is_condition=True))
+                target.sources[source] = Link(
+                    wire.tensor,
+                    is_joined=old.is_joined or wire.is_joined,
+                    is_condition=old.is_condition and wire.is_condition,
+                )
         return carried
 
 

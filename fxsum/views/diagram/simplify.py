@@ -12,7 +12,8 @@ from typing import TypeAlias
 
 import networkx as nx
 
-from fxsum.views.diagram.boxes import ARITHMETIC, PLUMBING, Box, Frame, Link, ranks_of, targets_of
+from fxsum.views.diagram.boxes import PLUMBING, Box, Frame, Link, ranks_of, targets_of
+from fxsum.views.diagram.streams import ARITHMETIC
 from fxsum.views.outline.parts import MACS, PARAMS
 
 Loop: TypeAlias = tuple[Box, Box, Link]
@@ -67,6 +68,8 @@ def _is_plumbing(box: Box) -> bool:
     """Whether a box only reshapes or scales the data, or only builds a mask or a constant."""
     if box.end or box.is_idle or box.part.figures[PARAMS] or box.part.figures[MACS]:
         return False
+    if box.adds_positions:
+        return False
     if not box.is_signal:
         return box.kind == "function" or box.family in PLUMBING
     if box.is_join or sum(source.is_signal or source.kind == "layer" for source in box.sources) > 1:
@@ -86,7 +89,8 @@ def without_plumbing(boxes: Sequence[Box], pinned: Collection[Box]) -> list[Box]
         sources: dict[Box, Link] = {}
         for source, link in box.sources.items():
             for origin, first in ({source: link} if source in kept else source.sources).items():
-                sources.setdefault(origin, first)
+                is_joined = first.is_joined or link.is_joined
+                sources.setdefault(origin, first._replace(is_joined=is_joined))
         box.sources = sources
         if box in pinned or not (box in idle_ends or _is_plumbing(box)):
             kept[box] = None
@@ -171,7 +175,12 @@ def mark_roles(boxes: Sequence[Box]) -> None:
         has_data = any(source.is_signal and not source.is_idle for source in box.sources)
         is_cache = box.end is not None and box.end.is_cache
         for source, link in box.sources.items():
-            if is_cache or source.is_idle or (has_data and not source.is_signal):
+            if (
+                is_cache
+                or link.is_condition
+                or source.is_idle
+                or (has_data and not source.is_signal)
+            ):
                 box.sources[source] = link._replace(role="side")
     largest = {box: max(map(_size, box.sources.values()), default=0) for box in boxes}
     trunk = _trunk(boxes, skips)
@@ -199,6 +208,8 @@ def _mark_shortcuts(boxes: Sequence[Box]) -> None:
         if box.kind == "function" and box.part.label.rstrip("_") == "add" and len(box.sources) == 2:
             short, long = sorted(box.sources, key=lambda each: (ranks[each], not each.is_single))
             is_projection = short.family in ("convolution", "linear") and len(short.sources) == 1
+            # A whole network beside the main one, such as a shared expert, is a branch.
+            is_projection &= short.products == 1
             is_shorter = ranks[short] < ranks[long] or short.is_single > long.is_single
             if is_projection and is_shorter and box.sources[short].role == "main":
                 (start,), bypassed = short.sources, 0

@@ -32,6 +32,7 @@ def _by_rank(sources: Mapping[Box, Iterable[Box]]) -> list[list[Box]]:
 
 def extent(boxes: Sequence[Box], direction: str) -> tuple[int, int]:
     """Return the points that some boxes take along the flow, and across it."""
+    direction = "right" if direction == "right" else "down"
     if any(box.sources or box.end for box in boxes):
         # dot may put a box anywhere between its earliest rank and its latest.
         targets: dict[Box, list[Box]] = {box: [] for box in boxes}

@@ -8,7 +8,8 @@ from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node
 from fxsum.views.diagram.kernels import buffer_bytes
 
-_MODULATING = ("add", "sub", "mul", "div", "addcmul")
+ARITHMETIC = {"add": "+", "sub": "−", "mul": "×", "div": "÷"}
+_MODULATING = (*ARITHMETIC, "addcmul")
 
 
 def name_of(node: Node) -> str:
@@ -29,20 +30,27 @@ class Streams:
         has_costs = bool(measurements.totals.params or measurements.totals.macs)
         self.origins = [0] * len(nodes)  # bit n stands for input n
         self.is_data = [False] * len(nodes)
+        # Data, or something learnt: all but masks, positions and constants.
+        self.is_signal = [node["kind"] == "parameter" for node in nodes]
         counts: set[int] = set()
         for number, node in enumerate(nodes):
-            if node["kind"] == "input" and not node["is_cache"]:
-                self.origins[number] = 1 << number
-                self.is_data[number] = is_float(node) or not has_costs
+            # A layer's second call counts no parameters, but still names its weights.
+            is_weighted = bool(node["weights"] or node["params"] or node["macs"])
+            self.is_signal[number] |= is_weighted
+            if node["kind"] == "input":
+                self.is_signal[number] = is_float(node) or not has_costs
+                if not node["is_cache"]:
+                    self.origins[number], self.is_data[number] = 1 << number, self.is_signal[number]
             for source in sources[number]:
                 self.origins[number] |= self.origins[source]
                 self.is_data[number] |= self.is_data[source]
+                self.is_signal[number] |= self.is_signal[source]
             # Positions may be counted along a mask or the ids, and owe them nothing else.
             is_count = node["name"] == "cumsum" or not counts.isdisjoint(sources[number])
             if is_count and not self.is_data[number]:
                 counts.add(number)
                 self.origins[number] = 0
-            elif self.origins[number] and (node["weights"] or node["params"] or node["macs"]):
+            elif self.origins[number] and is_weighted:
                 self.is_data[number] = True
 
     def conditions(self, target: int) -> list[int]:
@@ -77,6 +85,6 @@ class Streams:
                 is_scores = len(result) > 3 and result[-1] == result[-2]
                 is_table = sum(size > 1 for size in shape) > 1 and not self.origins[source]
                 return is_table and not is_scores
-        result = node["outputs"][0]
-        row = result.nbytes * max(result.shape, default=1) // max(prod(result.shape), 1)
-        return len(result.shape) > 2 and buffer_bytes(node) > row
+        made = node["outputs"][0]
+        row = made.nbytes * max(made.shape, default=1) // max(prod(made.shape), 1)
+        return len(made.shape) > 2 and buffer_bytes(node) > row

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node, TensorInfo
+from fxsum.views.diagram.streams import ARITHMETIC, Streams
 from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import Part
 from fxsum.views.outline.repeats import range_label, stem
@@ -24,6 +25,7 @@ class Wire(NamedTuple):
     tensor: TensorInfo
     is_carried: bool  # from one repeat of a run to a later one
     is_joined: bool = False  # see `Link`
+    is_condition: bool = False
 
 
 class End(NamedTuple):
@@ -35,19 +37,9 @@ class End(NamedTuple):
     is_cache: bool = False
 
 
-def signal_nodes(measurements: Measurements) -> list[bool]:
-    """Return whether each node carries data, rather than a mask, positions or a constant."""
-    nodes, sources = measurements.nodes, measurements.graph.pred
-    has_costs = measurements.totals.params or measurements.totals.macs
-    signal = [node["kind"] == "parameter" for node in nodes]
-    for number, node in enumerate(nodes):
-        if node["kind"] == "input":
-            signal[number] = not has_costs or any(
-                "float" in tensor.dtype or "complex" in tensor.dtype for tensor in node["outputs"]
-            )
-        elif node["params"] or node["macs"] or any(signal[source] for source in sources[number]):
-            signal[number] = True
-    return signal
+def signal_nodes(measurements: Measurements) -> Streams:
+    """Return which nodes carry data, for all the diagrams of one report."""
+    return Streams(measurements)
 
 
 def _operations(parts: Sequence[Part]) -> Iterator[int]:
@@ -59,12 +51,13 @@ def _operations(parts: Sequence[Part]) -> Iterator[int]:
 class Wiring:
     """The edges under an outline's root, and the tensors that enter and leave it."""
 
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: Outline, streams: Streams) -> None:
         self._outline = outline
         self._nodes = nodes = outline.measurements.nodes
         self._first: dict[int, int] = {}  # each node's counterpart in the first repeat
         self._repeats: dict[int, tuple[tuple[Part, int], ...]] = defaultdict(tuple)
         self._part_nodes: dict[Part, list[int]] = {}
+        self.streams = streams
         self._fold_runs()
         inside = {n for n in _operations([outline.root]) if nodes[n]["kind"] == "operation"}
         self._kept = sorted(inside - self._first.keys())
@@ -132,11 +125,25 @@ class Wiring:
         return sorted(
             {
                 Wire(
-                    first.get(a, a), first.get(b, b), tensor, self._is_carried(a, b), self._joins(b)
+                    first.get(a, a),
+                    first.get(b, b),
+                    tensor,
+                    self._is_carried(a, b),
+                    self._joins(b),
+                    self._conditions(a, b),
                 )
                 for a, b, tensor in edges
             }
         )
+
+    def _conditions(self, source: int, target: int, steps: int = _STEPS_TO_A_JOIN) -> bool:
+        """Whether an edge only scales or shifts other data, at once or after reshapes."""
+        graph, about = self._outline.measurements.graph, self._nodes[target]
+        if len(graph.pred[target]) > 1:
+            return source in self.streams.conditions(target)
+        is_passed_on = about["family"] in ("view", "movement") or about["name"] in ARITHMETIC
+        later = graph[target] if is_passed_on and steps else ()
+        return bool(later) and all(self._conditions(target, node, steps - 1) for node in later)
 
     def nodes_of(self, part: Part) -> list[int]:
         """Return a part's operation nodes in first repeats, or else its parameter nodes."""

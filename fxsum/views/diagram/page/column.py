@@ -67,7 +67,9 @@ class Column:
     def _boxes(self, layers: Sequence[Layer], is_beside: bool = False) -> list[Shape]:
         """Return the shapes of a chain, with its boxes all as wide as the widest."""
         longest = _LINE_LYING if self._is_lying else _LINE_BESIDE if is_beside else None
-        shapes = [self._sized(box_of(l, longest) if longest else box_of(l)) for l in layers]
+        shapes = [
+            self._sized(box_of(each, longest) if longest else box_of(each)) for each in layers
+        ]
         boxes = [shape for shape in shapes if shape.look == "box"]
         widest = max((box.width for box in boxes), default=0)
         for box in boxes:
@@ -156,7 +158,7 @@ class Column:
         frame = frame_of(left, top, right, self.boxes[last].bottom + _MARGIN)
         self.canvas.shapes.append(frame)
         self._left[rows] = [left] * len(self._left[rows])
-        return self._add_count(repeat.count, right, frame.y) if repeat.count > 1 else right
+        return self._add_count(repeat.times, right, frame.y) if repeat.times > 1 else right
 
     def _add_branch(self, branch: Branch, reach: float) -> float:
         """Draw a branch beyond `reach`, and return how far right it goes itself."""

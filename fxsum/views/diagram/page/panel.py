@@ -14,7 +14,7 @@ class Repeat(NamedTuple):
     """A frame around the layers of a block that is drawn in place."""
 
     layers: Sequence[Layer]
-    count: int
+    times: int
     title: str
 
 

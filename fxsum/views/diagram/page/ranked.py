@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fxsum.views.diagram.engine import Diagram, layout_of
+from fxsum.views.diagram.engine import RANKDIR, Diagram, layout_of
 from fxsum.views.diagram.geometry import Point
 from fxsum.views.diagram.page.canvas import Arrow, Canvas, Role, box_of, frame_of, text_of
 from fxsum.views.diagram.page.panel import Panel, shape_labels
 from fxsum.views.diagram.paper.layers import JOINS, Layer, targets_of
 
-_RANKDIR = {"down": "TB", "up": "BT", "right": "LR"}
 _LINE = 24
 
 
@@ -37,7 +36,7 @@ def ranked(panel: Panel, direction: str) -> Canvas:
     boxes = {layer: box_of(_spelt_out(layer), _LINE) for layer in panel.layers}
     names = {layer: str(at) for at, layer in enumerate(panel.layers)}
     graph = Diagram(
-        graph_attr={"rankdir": _RANKDIR[direction], "ranksep": "0.16", "nodesep": "0.16"},
+        graph_attr={"rankdir": RANKDIR[direction], "ranksep": "0.16", "nodesep": "0.16"},
         node_attr={"fixedsize": "true", "label": ""},
         edge_attr={"arrowsize": "0.45", "fontsize": "10"},
     )
@@ -46,7 +45,7 @@ def ranked(panel: Panel, direction: str) -> Canvas:
         graph.node(names[layer], shape="circle" if box.look == "circle" else "box", **sides)
     for at, repeat in enumerate(panel.repeats):
         with graph.subgraph(name=f"cluster_{at}", graph_attr={"margin": "8"}) as cluster:
-            cluster.attr(label=f"×{repeat.count}", labeljust="l", fontsize="11")
+            cluster.attr(label=f"×{repeat.times}", labeljust="l", fontsize="11")
             for layer in repeat.layers:
                 cluster.node(names[layer])
     shapes, targets = shape_labels(panel), targets_of(panel.layers)

@@ -73,7 +73,10 @@ def _folded(layers: Sequence[Layer]) -> list[Shape]:
     for start, period, count in repeats(list(map(labels.index, labels)), lambda *_: 2):
         group = layers[start : start + period]
         count *= group[0].count if period == 1 else 1
-        lines = [f"{l.count}× {l.label}" if l.count > 1 < period else l.label for l in group]
+        lines = [
+            f"{each.count}× {each.label}" if each.count > 1 < period else each.label
+            for each in group
+        ]
         if group[0].kind in ENDS or count == 1:
             boxes.append(box_of(group[0], _LINE))
             continue
@@ -135,7 +138,8 @@ def u_of(layers: Sequence[Layer], direction: str) -> Canvas | None:
     half = max(box.width for boxes in lefts for box in boxes) / 2
     note = max(text_of(_carried(level)).width for level in levels)
     inner = max(foot, (half + note + 30) / 2)
-    y, circles = 0.0, []
+    y = 0.0
+    circles: list[Shape] = []
     for at, (level, left, right) in enumerate(zip(levels, lefts, rights, strict=True)):
         out = inner + _INDENT * (len(levels) - 1 - at)
         y += max(_height(left), _height(right))

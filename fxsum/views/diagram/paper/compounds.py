@@ -90,7 +90,7 @@ def _adapter(reader: Reader, last: Layer, targets: Targets) -> Found:
         if (
             is_beside
             and down.channels < base.channels
-            and not any(targets[l][1:] for l in group[:-1])
+            and not any(targets[each][1:] for each in group[:-1])
         ):
             layer = whole(group, "linear", "linear")
             return replace(layer, width=base.width, detail=f"LoRA {down.channels}"), group
@@ -197,7 +197,9 @@ def _with_experts(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
         if (found := _mixture(reader, number))
     }
     groups: dict[Layer, Sequence[Layer]] = {}
-    for host, inside in groupby(layers, lambda l: next((c for c in l.path if c in choices), None)):
+    for host, inside in groupby(
+        layers, lambda each: next((c for c in each.path if c in choices), None)
+    ):
         group = list(inside)
         if host is None or any(layer.kind == "attention" for layer in group):
             continue

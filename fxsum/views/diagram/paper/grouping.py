@@ -207,10 +207,12 @@ def closed(
     *,
     has_insets: bool = False,
 ) -> list[Layer]:
-    """Replace the layers of some calls with a box for each, which may get an inset if it is small."""
+    """Replace the layers of some calls with a box for each. A small one may get an inset."""
     targets = targets_of(layers)
     groups: dict[Layer, Sequence[Layer]] = {}
-    for call, inside in groupby(layers, lambda l: next((c for c in l.path if c in calls), None)):
+    for call, inside in groupby(
+        layers, lambda each: next((c for c in each.path if c in calls), None)
+    ):
         group = list(inside)
         if call is None or not group[1:]:
             continue
@@ -232,7 +234,7 @@ def blockless_calls(layers: Sequence[Layer], depth: int) -> list[int]:
     found: dict[int, int] = {}
     for call, group in layers_by_call(layers).items():
         path = group[0].path
-        is_plain = len(group) > 2 and all(not l.inner or l.name == "Block" for l in group)
+        is_plain = len(group) > 2 and all(not each.inner or each.name == "Block" for each in group)
         if is_plain and path.index(call) > depth and found.keys().isdisjoint(path):
             found[call] = len(group)
     return sorted(found, key=lambda call: -found[call])

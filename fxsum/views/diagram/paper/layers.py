@@ -34,7 +34,7 @@ Kind: TypeAlias = Literal[
     "other",
 ]
 JOINS = ("add", "multiply", "concatenate")
-ENDS = ("input", "output")
+ENDS: tuple[Kind, ...] = ("input", "output")
 Targets: TypeAlias = "dict[Layer, list[Layer]]"
 
 
