@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from fxsum._utils.units import format_bytes, format_count, format_seconds, format_shape
+from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import TensorInfo
 from fxsum.errors import printable
 from fxsum.views.options import View, measured
@@ -54,6 +55,11 @@ def format_shapes(tensors: Sequence[TensorInfo]) -> str:
     return format_shape(tensors[0].shape) + more if tensors else ""
 
 
+def is_inference(measurements: Measurements) -> bool:
+    """Whether a report is of a call in eval mode, where it does not matter what is trainable."""
+    return measurements.traced and measurements.settings["mode"] != "train"
+
+
 def counted_type(part: Part) -> str:
     return f"{part.type} ×{part.count}" if part.count > 1 else part.type
 
@@ -92,7 +98,7 @@ class Cells:
         """Return the default columns for this report."""
         measurements, total = self.outline.measurements, self.outline.root.figures
         wanted = ["output" if measurements.traced else "weight", "params"]
-        if 0 < total[AT["trainable_params"]] < total[PARAMS]:
+        if 0 < total[AT["trainable_params"]] < total[PARAMS] and not is_inference(measurements):
             wanted.append("trainable_params")
         if measurements.traced:
             wanted.append("flops" if total[AT["flops"]] and not total[AT["macs"]] else "macs")
@@ -103,14 +109,12 @@ class Cells:
         return measured(measurements, [*dict.fromkeys([*wanted, self.cost]), "share"])
 
     def dispensable(self) -> list[str]:
-        """Return the columns that a narrow page may drop, the first to go at the end."""
-        order = ["type", "output", "weight", "trainable_params", "param_bytes"]
-        order += (
-            ["bound", "share", "activation_bytes", "saved_bytes"]
-            if "bound" in self.columns
-            else ["activation_bytes", "saved_bytes", "share"]
-        )
-        return [name for name in order if name == "type" or name in self.columns]
+        """Return the columns that a narrow page may drop, in order: words go before figures."""
+        memory = ["activation_bytes", "saved_bytes"]
+        order = [*memory, "share"] if "seconds" in self.columns else ["share", *memory]
+        order = ["bound", "type", *order, "param_bytes", "trainable_params", "weight", "output"]
+        present = {*self.columns, "type"} - {self.cost}
+        return [name for name in order if name in present]
 
     @property
     def total_label(self) -> str:

@@ -9,6 +9,7 @@ from itertools import count, groupby
 from typing import NamedTuple, TypeAlias
 
 from fxsum.views.options import View, modules_to_expand
+from fxsum.views.outline.costly import Children, children_for
 from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import AT, MACS, Figures, Part, bundle_of, whole
 from fxsum.views.outline.repeats import stem
@@ -126,14 +127,14 @@ def is_worth_opening(outline: Outline, part: Part) -> bool:
     return sum(step.count for step in outline.steps(part) if step.figures[MACS]) > 1
 
 
-def opened_to_fit(outline: Outline, room: int) -> Opened:
+def opened_to_fit(outline: Outline, room: int, inside: Children) -> Opened:
     """Open the costliest parts first, as long as the rows fit."""
     opened: Opened = {}
 
     def attempt(parts: Sequence[Part], level: int, importance: float) -> Opened:
         nonlocal room
         left = room - sum(part.kind == "run" for part in parts)
-        more: Opened = {part: outline.children(part) for part in parts if outline.children(part)}
+        more: Opened = {part: inside(part) for part in parts if inside(part)}
         if more and (level == 0 or (importance > 0.5 and left >= _LEAST_SQUEEZED * len(more))):
             more = {part: squeezed(outline, more[part], left // len(more)) for part in more}
         rows = sum(map(len, more.values()))
@@ -147,9 +148,7 @@ def opened_to_fit(outline: Outline, room: int) -> Opened:
     return opened
 
 
-def opened_as_asked(
-    outline: Outline, view: View, inside: Callable[[Part], Sequence[Part]]
-) -> Opened:
+def opened_as_asked(outline: Outline, view: View, inside: Children) -> Opened:
     """Open the parts down to the view's depth, and those that it names. `inside` gives children."""
     depth = 1 if view.expand is not None and view.depth is None else view.depth
     named = modules_to_expand(outline.measurements, view.expand or ())
@@ -179,23 +178,25 @@ def _in_first_repeat(run: Part, names: set[str]) -> set[str]:
     }
 
 
-def opened_for(outline: Outline, view: View, room: int) -> Opened:
+def opened_for(outline: Outline, view: View, room: int, inside: Children | None = None) -> Opened:
     """Choose the parts that a tree opens: by the view's options, or else to fit `room` rows."""
+    inside = inside or children_for(outline, view.sort)
     if view.fitted:
-        return opened_to_fit(outline, room)
-    return opened_as_asked(outline, view, outline.children)
+        return opened_to_fit(outline, room, inside)
+    return opened_as_asked(outline, view, inside)
 
 
 def opened_with_more(outline: Outline, view: View, most: int) -> tuple[Opened, Opened]:
     """Return the parts that start open, and all that a reader can open, in about `most` rows."""
-    shown = opened_for(outline, view, _FIRST_SHOWN)
+    inside = children_for(outline, view.sort)
+    shown = opened_for(outline, view, _FIRST_SHOWN, inside)
     opened, order = dict(shown), count()
     room = most - sum(map(len, shown.values()))
     waiting = [(0.0, next(order), outline.root, 1)]
     while waiting:
         _, _, part, times = heappop(waiting)
-        if part not in opened and room >= _LEAST_SQUEEZED and outline.children(part):
-            opened[part] = squeezed(outline, outline.children(part), room)
+        if part not in opened and room >= _LEAST_SQUEEZED and inside(part):
+            opened[part] = squeezed(outline, inside(part), room)
             room -= len(opened[part])
         times *= part.count
         for child in opened.get(part, ()):

@@ -101,9 +101,12 @@ class Page:
                 lines.append(piece)
         return [self.clipped(line, room) for line in lines]
 
+    def full_widths(self, columns: Sequence[Column]) -> list[int]:
+        return [max(map(width_of, map(self.safe, column.cells))) for column in columns]
+
     def widths(self, columns: Sequence[Column]) -> list[int]:
         """Return column widths, shrunk towards the page's. The first column shrinks least."""
-        widths = [max(map(width_of, map(self.safe, column.cells))) for column in columns]
+        widths = self.full_widths(columns)
         spare = [
             0 if column.least is None else max(width - column.least, 0)
             for column, width in zip(columns, widths, strict=True)

@@ -16,6 +16,7 @@ from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import AT
 from fxsum.views.outline.rows import Row, opened_for, table_rows, tree_rows
 from fxsum.views.text.grid import GAP, Column, Line, Page, bar, total_width
+from fxsum.views.text.type_names import shortened
 
 SCREEN_LINES = 60
 SCREEN_WIDTH = 120
@@ -25,6 +26,8 @@ _LEAST_ROWS = 12
 _NOTES_SHOWN = 3
 _DEEPEST_INDENT = 12
 _BAR_WIDTH = 10
+_NARROWEST_TYPE = 14
+_NAME_BEFORE_TYPE = 36  # a name is not clipped to less for the sake of the types
 _BREAK = re.compile(r"(?<!\d) ")  # not between a number and its unit
 _WARNING_STYLE = "bold yellow"
 
@@ -60,11 +63,12 @@ def table_lines(measurements: Measurements, view: View) -> list[Line]:
     outline = Outline(measurements, fold=view.fold, focus=view.focus)
     cells, rows = Cells(outline, view), table_rows(outline, view)
     page = Page(view.width)
-    leading = [Column(texts, least=12) for texts in cells.table_names(rows)]
-    leading[1].style = "dim"
+    names = zip(("name", "type", "operation"), cells.table_names(rows), strict=False)
+    leading = {key: Column(texts, least=12) for key, texts in names}
+    leading["type"].style = "dim"
     counts = [row.times * row.part.count for row in rows]
     if is_folded := max(counts) > 1:
-        leading.append(Column(["Count", *(f"×{n}" if n > 1 else "" for n in counts), ""], True))
+        leading["count"] = Column(["Count", *(f"×{n}" if n > 1 else "" for n in counts), ""], True)
     lines = _grid(page, cells, view, rows, leading)
     return lines + _remark(page, TABLE_LEGEND if is_folded else "") + _warning(page, measurements)
 
@@ -75,10 +79,10 @@ def _tree(page: Page, measurements: Measurements, view: View, taken: int) -> lis
     rows = tree_rows(outline, opened_for(outline, view, room), view.sort)
     cells = Cells(outline, view)
     names = [guide + cells.label(row) for guide, row in zip(_guides(rows), rows, strict=True)]
-    leading = [
-        Column(["Layer", *names, cells.total_label], least=24 if page.width >= 80 else 16),
-        Column(["Type", *map(cells.type, rows), ""], least=14, style="dim"),
-    ]
+    leading = {
+        "name": Column(["Layer", *names, cells.total_label], least=24 if page.width >= 80 else 16),
+        "type": Column(["Type", *map(cells.type, rows), ""], least=_NARROWEST_TYPE, style="dim"),
+    }
     lines = _grid(page, cells, view, rows, leading)
     for at, row in enumerate(rows, start=1):
         if row.is_each or row.part.count > 1:
@@ -117,22 +121,53 @@ def _column(cells: Cells, rows: Sequence[Row], name: str) -> Column:
     return Column([cells.heading(name), *texts, cells.total(name)], right=name in AT)
 
 
-def _grid(
-    page: Page, cells: Cells, view: View, rows: Sequence[Row], leading: Sequence[Column]
-) -> list[Line]:
-    """Lay out the headings, rows and total, dropping default columns that do not fit."""
-    columns = {name: _column(cells, rows, name) for name in cells.columns}
-    dispensable = [] if view.columns is not None else cells.dispensable()
-    while True:
-        shown = [*leading, *columns.values()]
-        widths = page.widths(shown)
-        if total_width(widths) <= page.width or not dispensable:
-            break
-        name = dispensable.pop()
-        if name == "type":
-            leading = [leading[0], *leading[2:]]
+def _room_for_types(page: Page, columns: dict[str, Column]) -> int:
+    widths = dict(zip(columns, page.full_widths([*columns.values()]), strict=True))
+    widths["name"] = min(widths["name"], _NAME_BEFORE_TYPE, page.width // 2)
+    return page.width - total_width([*widths.values()]) + widths["type"]
+
+
+def _fits(page: Page, columns: dict[str, Column]) -> bool:
+    if "type" not in columns:
+        return total_width(page.widths([*columns.values()])) <= page.width
+    (full,) = page.full_widths([columns["type"]])
+    return _room_for_types(page, columns) >= min(full, _NARROWEST_TYPE)
+
+
+def _drop_to_fit(page: Page, cells: Cells, rows: Sequence[Row], columns: dict[str, Column]) -> None:
+    """Drop the shares' bars, and then whole columns, until the rest fits the page."""
+    order = ["bars", *cells.dispensable()]
+    if page.width >= SCREEN_WIDTH and "seconds" in columns:
+        # On a full screen the time takes the place of the memory, and all else stays.
+        order.sort(key=lambda name: name not in ("activation_bytes", "saved_bytes"))
+    for name in order:
+        if _fits(page, columns):
+            return
+        if name == "bars":
+            heading = cells.heading("share").replace("Share of", "%")
+            shares = [heading, *(cells.text(row, "share") for row in rows), ""]
+            columns["share"] = Column(shares, right=True, style="blue")
         else:
             del columns[name]
+        if name == "type" and "count" not in columns:
+            for at, row in enumerate(rows, start=1):
+                if row.part.count > 1 and not row.is_each:
+                    columns["name"].cells[at] += f" ×{row.part.count}"
+
+
+def _grid(
+    page: Page, cells: Cells, view: View, rows: Sequence[Row], leading: dict[str, Column]
+) -> list[Line]:
+    """Lay out the headings, rows and total, dropping default columns that do not fit."""
+    columns = leading | {name: _column(cells, rows, name) for name in cells.columns}
+    if view.columns is None:
+        _drop_to_fit(page, cells, rows, columns)
+    if types := columns.get("type"):
+        types.least = max(_room_for_types(page, columns), types.least or 0)
+        every = (module.type for module in cells.outline.measurements.modules.values())
+        types.cells = shortened(types.cells, types.least, every)
+    shown = [*columns.values()]
+    widths = page.widths(shown)
     heading, *body, total = page.grid(shown, widths)
     rule = [(page.safe("─") * total_width(widths), "dim")]
     return [_bold(heading), *body, rule, _bold(total)]
