@@ -137,11 +137,11 @@ def _row_names(names: Sequence[str]) -> Sequence[str]:
 def _tabulate(
     given: Namespace, sources: Sources, stage: Backstage
 ) -> tuple[Callable[[], None], Verdict]:
-    _view_options(given, model_table.suffix_of, dict.fromkeys(model_table.FORMATS, ()))
+    _view_options(given, model_table.suffix_of, dict.fromkeys(model_table.FORMATS, ("columns",)))
     rows = list(zip(_row_names(given.names), map(sources.report, given.names), strict=True))
     verdicts = [(name, _judged(report, given)) for name, report in rows]
     remarks = [f"{name}: {remark}" for name, verdict in verdicts for remark in verdict.remarks]
-    table = model_table.ModelTable(rows)
+    table = model_table.ModelTable(rows, given.columns)
     for path in given.outputs or ():
         stage.announce_writing(path)
         table.save(path)

@@ -6,18 +6,19 @@ import csv
 import io
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from math import floor, log10
 from typing import Any, TypeAlias
 
-from fxsum._utils.units import format_shape, unit_for
+from fxsum._utils.units import format_rate, format_shape, unit_for
 from fxsum.dag.saved import as_path
-from fxsum.errors import FxsumError, printable
+from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, named, printable
 from fxsum.hardware.gpus import Gpu
 from fxsum.report import Report, load, measurements_of
 from fxsum.views.files import suffix_among, write_whole
 from fxsum.views.outline import facts
+from fxsum.views.outline.cells import format_figure, is_inference
 from fxsum.views.text import exports
 from fxsum.views.text.grid import Column, Page, plain
 
@@ -30,18 +31,28 @@ _HEADINGS = {
     "params": "Params",
     "trainable_params": "Trainable",
     "active_params": "Active",
+    "param_bytes": "Weight bytes",
     "macs": "MACs",
     "flops": "FLOPs",
+    "activation_bytes": "Activations",
+    "backward_macs": "Backward MACs",
     "backward_flops": "Backward FLOPs",
+    "saved_bytes": "Saved",
     "decoding_flops": "Decoding FLOPs",
     "peak_bytes": "Peak",
     "seconds": "Eager",
     "compiled_seconds": "Compiled",
     "fits": "Fits",
 }
+COLUMNS = tuple(_HEADINGS)
+_ON_REQUEST = ("param_bytes", "activation_bytes", "backward_macs", "saved_bytes")
 _WORDS = ("model", "input", "setting", "fits")
-_ONE_UNIT = (("macs", "flops"), ("seconds", "compiled_seconds"))
-_LARGEST_CELL = 100_000
+_NEEDS = {
+    **dict.fromkeys(("backward_macs", "backward_flops", "saved_bytes"), TRAINING),
+    **dict.fromkeys(("seconds", "compiled_seconds", "fits"), named("gpu")),
+    "decoding_flops": named("generate"),
+}
+_LEAST_IN_A_UNIT = 0.01
 
 
 def _record(name: str, report: Report) -> dict[str, Any]:
@@ -56,9 +67,13 @@ def _record(name: str, report: Report) -> dict[str, Any]:
         "params": report.params,
         "trainable_params": report.trainable_params,
         "active_params": report.active_params,
+        "param_bytes": measurements.totals.param_bytes,
         "macs": report.macs,
         "flops": report.flops,
+        "activation_bytes": report.activation_bytes,
+        "backward_macs": report.training and report.training.backward_macs,
         "backward_flops": report.training and report.training.backward_flops,
+        "saved_bytes": report.training and report.training.saved_bytes,
         "decoding_flops": report.generation and report.generation.flops,
         "peak_bytes": measurements.memory_bytes,
         "seconds": estimate and estimate.seconds,
@@ -68,25 +83,67 @@ def _record(name: str, report: Report) -> dict[str, Any]:
     }
 
 
-def _in_one_unit(
-    column: str, figures: Sequence[float | None], like: Sequence[float | None]
-) -> list[str]:
-    """Return a heading and cells, in a unit and with decimals that suit all of `like`."""
-    sizes = [figure for figure in like if figure] or [1]
-    factor, unit = unit_for(column, min(sizes))
-    if max(sizes) / factor >= _LARGEST_CELL:
-        factor, unit = unit_for(column, max(sizes) / 1000)
-    digits = 3 if max(sizes) < 100 * min(sizes) else 2
-    decimals = max(digits - 1 - floor(log10(min(sizes) / factor)), 0) * (unit not in ("", "B"))
-    cells = ["–" if figure is None else f"{figure / factor:,.{decimals}f}" for figure in figures]
-    return [_HEADINGS[column] + f" ({unit})" * bool(unit), *cells]
+def _with_units(column: str, figures: Sequence[Any]) -> list[str]:
+    """Return a heading and cells of three digits, in the unit of the largest figure.
+
+    If that unit is much too large for another figure, each cell has its own.
+    """
+    sizes = [figure for figure in figures if figure] or [0]
+    factor, unit = unit_for(column, max(sizes))
+    is_shared = unit not in ("", "B") and min(sizes) >= _LEAST_IN_A_UNIT * factor
+
+    def cell(figure: Any) -> str:
+        if is_shared:
+            return format_rate(figure / factor)
+        return format_figure(column.removeprefix("compiled_"), figure)
+
+    heading = f"{_HEADINGS[column]} ({unit})" if is_shared else _HEADINGS[column]
+    return [heading, *("–" if figure is None else cell(figure) for figure in figures)]
+
+
+def _points_aligned(cells: Sequence[str], blank: Callable[[str], str]) -> list[str]:
+    """Pad bare numbers so that their decimal points line up. `blank` makes a text's space."""
+    tails = [re.fullmatch(r"[\d,]+(\.\d+|)", cell) for cell in cells]
+    longest = re.sub(r"\d", "0", max((tail[1] for tail in tails if tail), key=len, default=""))
+    return [
+        cell + blank(longest[len(tail[1]) :]) if tail and len(tail[1]) < len(longest) else cell
+        for cell, tail in zip(cells, tails, strict=True)
+    ]
+
+
+def _check_columns(columns: Sequence[str]) -> None:
+    """Raise unless `columns` is a list of the columns that a table of models can have."""
+    if isinstance(columns, str) or not isinstance(columns, Sequence):
+        raise bad_option("columns", columns, "is not a list", "one such as ['params', 'macs']")
+    for column in columns:
+        if column not in COLUMNS:
+            expected, hint = f"any of {', '.join(COLUMNS)}", did_you_mean(str(column), COLUMNS)
+            raise bad_option("columns", column, "is no column of a table of models", expected, hint)
 
 
 class ModelTable:
     """Several models' totals, side by side. Made by `compare`; print it for a table of text."""
 
-    def __init__(self, reports: Sequence[tuple[str, Report]]) -> None:
+    def __init__(
+        self, reports: Sequence[tuple[str, Report]], columns: Sequence[str] | None = None
+    ) -> None:
         self._records = [_record(name, report) for name, report in reports]
+        if columns is None:
+            self._recorded = [column for column in COLUMNS if column not in _ON_REQUEST]
+            self._shown = list(filter(self._says_something, self._recorded))
+            if all(is_inference(measurements_of(report)) for _, report in reports):
+                self._shown = [column for column in self._shown if column != "trainable_params"]
+            return
+        _check_columns(columns)
+        self._recorded = self._shown = list(dict.fromkeys(["model", *columns]))
+        for column in columns:
+            if all(record[column] is None for record in self._records):
+                raise FxsumError(
+                    f"None of the reports has {column!r}. Make them with an input"
+                    + (" and " + _NEEDS[column] + "." if column in _NEEDS else "."),
+                    option="columns",
+                    got=column,
+                )
 
     def _says_something(self, column: str) -> bool:
         values = [record[column] for record in self._records]
@@ -103,39 +160,44 @@ class ModelTable:
         elif column == "model":
             values = [record["model"] + "*" * (not record["exact"]) for record in self._records]
         elif column not in _WORDS:
-            peers = next((group for group in _ONE_UNIT if column in group), (column,))
-            like = [record[peer] for record in self._records for peer in peers]
-            return _in_one_unit(column, values, like)
+            return _with_units(column, values)
         return [_HEADINGS[column], *map(printable, values)]
 
-    def _sheet(self, escape: Callable[[str], str]) -> tuple[list[list[str]], list[bool]]:
+    def _sheet(
+        self, escape: Callable[[str], str], blank: Callable[[str], str]
+    ) -> tuple[list[list[str]], list[bool]]:
         """Return the escaped rows, headings first, and whether each column holds numbers."""
-        columns = list(filter(self._says_something, _HEADINGS))
-        rows = zip(*map(self._cells, columns), strict=True)
-        return [list(map(escape, row)) for row in rows], [name not in _WORDS for name in columns]
+        columns = []
+        for name in self._shown:
+            cells = list(map(escape, self._cells(name)))
+            columns.append(cells if name in _WORDS else _points_aligned(cells, blank))
+        rows = [list(row) for row in zip(*columns, strict=True)]
+        return rows, [name not in _WORDS for name in self._shown]
 
     def _remarks(self) -> list[str]:
         settings = {record["setting"] for record in self._records} - {""}
         remarks = [f"All in {setting}." for setting in settings if len(settings) == 1]
-        remarks += ["Times are estimates."] * self._says_something("seconds")
-        if self._says_something("decoding_flops"):
+        if {"seconds", "compiled_seconds"} & {*self._shown}:
+            remarks.append("Times are estimates.")
+        if self._says_something("decoding_flops") and {"macs", "flops"} & {*self._shown}:
             remarks.append("MACs and FLOPs are the prefill's.")
         is_exact = all(record["exact"] for record in self._records)
         return remarks + ["* Not exact: see its report's notes."] * (not is_exact)
 
     def records(self) -> list[dict[str, Any]]:
         """Return a dict for each model, unrounded, as `pandas.DataFrame` takes them."""
-        return [dict(record) for record in self._records]
+        keys = [*self._recorded, "exact"]
+        return [{key: record[key] for key in keys} for record in self._records]
 
     def markdown(self) -> str:
         """Return the table as Markdown."""
         remarks = exports.markdown_text(" ".join(self._remarks()))
-        table = exports.markdown_table(*self._sheet(exports.markdown_text))
+        table = exports.markdown_table(*self._sheet(exports.markdown_text, lambda _: ""))
         return f"{table}\n\n{remarks}".rstrip() + "\n"
 
     def latex(self) -> str:
         """Return the table as a LaTeX `tabular`, which needs the booktabs package."""
-        rows, is_number = self._sheet(exports.latex_text)
+        rows, is_number = self._sheet(exports.latex_text, r"\phantom{{{}}}".format)
         return exports.latex_table([rows[:1], rows[1:]], is_number, self._remarks())
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -146,7 +208,7 @@ class ModelTable:
         return self.markdown()
 
     def __str__(self) -> str:
-        rows, is_number = self._sheet(str)
+        rows, is_number = self._sheet(str, lambda text: " " * len(text))
         columns = list(map(Column, map(list, zip(*rows, strict=True)), is_number))
         page = Page(None)
         table = plain(page.grid(columns, page.widths(columns)))
@@ -160,7 +222,8 @@ def _as_csv(table: ModelTable) -> str:
     writer = csv.writer(out)
     writer.writerow(records[0])
     for record in records:
-        record["input"] = record["input"].replace("×", "x")
+        if "input" in record:
+            record["input"] = record["input"].replace("×", "x")
         writer.writerow(map(exports.csv_cell, record.values()))
     return out.getvalue()
 
@@ -193,10 +256,12 @@ def _named(source: object) -> tuple[str, Report]:
 def compare(
     *reports: Source | Sequence[Source] | Mapping[str, Source],
     gpu: str | os.PathLike[str] | Gpu | None = None,
+    columns: Sequence[str] | None = None,
 ) -> ModelTable:
     """Put reports, or the paths of saved ones, in one table. A dict gives the rows their names.
 
-    With `gpu`, the table has each model's estimated time on it.
+    With `gpu`, the table has each model's estimated time on it. `columns` chooses those after the
+    name, and their order, as in `["params", "macs", "peak_bytes"]`.
     """
     rows: list[tuple[str, Report]] = []
     for given in reports:
@@ -211,5 +276,6 @@ def compare(
         [
             (name + f" ({at})" * (uses[name] > 1), report if gpu is None else report.on(gpu))
             for at, (name, report) in enumerate(rows, 1)
-        ]
+        ],
+        columns,
     )

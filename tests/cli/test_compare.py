@@ -13,13 +13,55 @@ def linear(inputs, outputs, **options):
     return fxsum.analyze(layer, (10, inputs), **options)
 
 
-def test_a_column_has_one_unit():
-    table = fxsum.compare({"small": linear(500, 500), "large": linear(4000, 5000)})
+def test_a_column_has_the_unit_of_its_largest_figure():
+    table = fxsum.compare({"small": linear(5000, 6000), "large": linear(65_000, 74_000)})
     heading, small, large, remark = str(table).splitlines()
-    assert heading.split()[2:6] == ["Params", "(K)", "MACs", "(M)"]
-    assert small.split()[:4] == ["small", "10×500", "250", "2.5"]
-    assert large.split()[:4] == ["large", "10×4000", "20,000", "200.0"]
+    assert heading.split()[2:6] == ["Params", "(G)", "MACs", "(G)"]
+    assert small.split()[:4] == ["small", "10×5000", "0.0300", "0.300"]
+    assert large.split()[:4] == ["large", "10×65000", "4.81", "48.1"]
+    assert small.index("0.300") + 1 == large.index("48.1") + 2
+    assert r"& 48.1\phantom{00} &" in table.latex()
     assert remark == "All in eval mode."
+
+
+def test_figures_far_apart_have_their_own_units():
+    table = fxsum.compare(linear(50, 50), linear(65_000, 74_000), columns=["macs"])
+    assert [line.split()[-2:] for line in str(table).splitlines()[:3]] == [
+        ["Model", "MACs"],
+        ["25.0", "K"],
+        ["48.1", "G"],
+    ]
+
+
+def test_columns_choose_and_order_every_output(tmp_path):
+    table = fxsum.compare({"a": linear(4, 8)}, columns=["param_bytes", "macs"], gpu="a100")
+    assert table.records() == [{"model": "a", "param_bytes": 128, "macs": 320, "exact": True}]
+    assert table.markdown().startswith("| Model | Weight bytes | MACs |\n")
+    assert "Times" not in str(table)
+    table.save(tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").read_text().split()[1] == "a,128,320,True"
+
+
+@pytest.mark.parametrize(
+    ("columns", "told"),
+    [
+        ("macs", "not a list"),
+        (["mac"], "Did you mean 'macs'"),
+        ([["macs"]], "no column"),
+        (["seconds"], "an input and gpu"),
+        (["saved_bytes"], 'mode="train"'),
+    ],
+)
+def test_bad_columns(columns, told):
+    with pytest.raises(fxsum.FxsumError, match=told):
+        fxsum.compare(linear(2, 2), columns=columns)
+
+
+def test_trainable_parameters_show_only_in_training():
+    layer = nn.Linear(4, 4)
+    layer.bias.requires_grad_(False)
+    assert "Trainable" not in str(fxsum.compare(fxsum.analyze(layer, (1, 4))))
+    assert "Trainable" in str(fxsum.compare(fxsum.analyze(layer, (1, 4), mode="train")))
 
 
 def test_times_differing_settings_and_missing_figures():
@@ -58,6 +100,9 @@ def test_the_command(command, folder):
     ran = command("compare saved.json models.py:Net --max-params 100 --json")
     assert ran.status == 1 and ran.err.startswith("fxsum: Net: over budget")
     assert json.loads(ran.out)[0]["params"] == 64
+    ran = command("compare saved.json --columns macs,params")
+    assert ran.out.split()[:6] == ["Model", "MACs", "Params", "saved", "640", "64"]
+    assert "--gpu" in command("compare saved.json --columns seconds").error
     assert "cannot be saved" in command("compare saved.json -o t.svg").error
 
 
