@@ -8,6 +8,9 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import fxsum
+from fxsum.report import measurements_of
+from fxsum.views.outline.memory import memory_curve
+from tests.views.fits import too_large_by_its_allowance
 from tests.views.models import AWKWARD_NAMES, awkwardly_named, stack, zoo_report
 
 
@@ -45,19 +48,38 @@ def test_bars_follow_the_options():
     assert [1000 * bar.get_width() for bar in axes.patches] == pytest.approx([64, 1024, 2048, 48])
 
 
-def test_memory_is_the_whole_step_under_the_gpus_size():
-    gpu = fxsum.Gpu("small", 2**-15, 100, 1)
-    report = stack([16, 64], mode="train", optimizer="adamw", gpu=gpu)
+def test_memory_is_the_whole_step():
+    report = stack([16, 64], mode="train", optimizer="adamw", gpu="h100")
     figure = report.plot("memory")
     assert 1024 * heights(figure) == pytest.approx(report.training.peak_bytes)
     assert keys(figure) == ["weights", "gradients", "optimizer state", "activations", "temporaries"]
+    phases = [label.get_text() for label in figure.axes[0].get_xticklabels()]
+    assert phases == ["forward", "backward", "optimizer"]
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_memory_crosses_the_gpus_line_if_it_does_not_fit(mode):
+    report = too_large_by_its_allowance(mode)
+    figure, estimate = report.plot("memory"), report.estimate
+    assert 2**30 * heights(figure) == pytest.approx(estimate.memory_bytes)
+    assert keys(figure)[-1] == "allowance for CUDA"
     axes = figure.axes[0]
-    assert [label.get_text() for label in axes.get_xticklabels()] == [
-        "forward",
-        "backward",
-        "optimizer",
-    ]
-    assert [32, 32] in [list(line.get_ydata()) for line in axes.lines]
+    assert [estimate.usable_bytes / 2**30] * 2 in [list(line.get_ydata()) for line in axes.lines]
+    assert "Does not fit on small" in axes.get_title("left")
+
+
+@pytest.mark.parametrize("options", [{}, {"context": 24}, {"generate": 500}])
+def test_the_cache_is_apart_from_the_activations(options):
+    config = {"n_layer": 2, "vocab_size": 64}
+    model, _, inputs = fxsum.build("transformers:gpt2", seq=4, config=config)
+    report = fxsum.analyze(model, kwargs=inputs, **options)
+    assert keys(report.plot("memory")) == ["weights", "cache", "activations"]
+    cache = [moment.sizes[1] for moment in memory_curve(measurements_of(report)).moments]
+    per_token = 2 * 2 * 768 * 4  # layers, keys and values, width, bytes
+    assert cache[0] == options.get("context", 0) * per_token
+    assert cache[-1] == (4 + options.get("context", 0) + options.get("generate", 1) - 1) * per_token
+    if not options:
+        assert sorted(set(cache)) == [tensors * per_token for tensors in range(5)]
 
 
 def test_memory_of_a_call_and_of_a_generation():

@@ -8,33 +8,10 @@ from torch import nn
 
 import fxsum
 from fxsum._utils.units import format_bytes
+from tests.views.browsing import box, is_inside, labels, visit
 from tests.views.models import AWKWARD_NAMES, Block, Stack, awkwardly_named, stack, zoo_report
 
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a report's page offline, and fails on an error or a request."""
-    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 800})
-    page, faults = context.new_page(), []
-    page.set_default_timeout(15_000)
-    page.on("pageerror", faults.append)
-    page.on(
-        "request", lambda request: request.is_navigation_request() or faults.append(request.url)
-    )
-
-    def open_page(report, link=""):
-        report.save(tmp_path / "report.html")
-        page.goto("about:blank")
-        page.goto((tmp_path / "report.html").as_uri() + link)
-        return page
-
-    yield open_page
-    context.close()
-    assert not faults
-
-
-def labels(page):
-    return page.locator("#tree tbody tr:not(.each) td:first-child > span").all_text_contents()
+__all__ = ["visit"]
 
 
 def test_collapse_sort_and_search(visit):
@@ -98,18 +75,6 @@ def test_the_cost_map_is_to_scale_and_the_chart_shows_the_peak(visit):
     assert page.text_content("#memory-reading").endswith("in the forward pass at embed")
 
 
-def box(page, words):
-    return page.locator(f"#canvas .node:has(text:text-is('{words}'))")
-
-
-def is_inside(inner, outer):
-    a, b = inner.bounding_box(), outer.bounding_box()
-    return all(
-        b[start] - 1 <= a[start] and a[start] + a[size] <= b[start] + b[size] + 1
-        for start, size in (("x", "width"), ("y", "height"))
-    )
-
-
 def test_the_diagram_has_the_window_and_can_be_read(visit):
     page = visit(zoo_report("llama3_70b"))
     canvas = page.locator("#canvas").bounding_box()
@@ -124,7 +89,9 @@ def test_the_diagram_has_the_window_and_can_be_read(visit):
 def test_every_module_opens_and_alike_ones_share_a_drawing(visit):
     hiddens = [*range(10, 70), 10]
     page = visit(stack(hiddens))
-    drawings = page.evaluate("[0, 1, 60].map(n => modules.get(`blocks.${n}`).row.drawing)")
+    drawings = page.evaluate(
+        "[0, 1, 60].map(n => modules.get(`blocks.${n}`).places[0].row.drawing)"
+    )
     assert drawings[0] == drawings[2] != drawings[1]
     for number, hidden in enumerate(hiddens):
         page.evaluate(f"location.hash = 'blocks.{number}/'")
@@ -156,7 +123,7 @@ def test_selecting_shows_the_box_its_neighbours_and_its_details(visit):
 def test_the_boxes_of_a_run_are_linked_in_training(visit):
     page = visit(stack([16, 16], mode="train", gpu="h100"), "#blocks.1/")
     box(page, "down").click()
-    assert page.text_content("#details h2") == "blocks.0-1.down"
+    assert page.text_content("#details h2") == "blocks.1.down"
 
 
 def test_neighbours_are_found_through_a_fork(visit):
@@ -232,7 +199,9 @@ def test_the_ranking_is_flat(visit):
     ]
     first.click()
     assert page.text_content("#cost-reading").startswith("layer3.1-5.conv2 Conv2d: ×5, 116 M each")
-    assert page.text_content("#map .selected") == "conv2  ×5, 116 M each"
+    assert page.text_content("#map .selected") == "conv2"  # its figure would be cut off
+    page.click("#map .selected")
+    assert page.locator("#map div:text-matches('^layer3 +1.46 G$')").count() == 1
     assert "convolution" in page.text_content("#cost-key")
 
 
@@ -256,10 +225,7 @@ def test_back_reload_and_links(visit):
 
     page.locator("#canvas [aria-label='Go into blocks.2']").press("Enter")
     box(page, "up").click()
-    assert (
-        page.url.endswith("#blocks.2.up")
-        and page.get_attribute("#details a", "href") == "#blocks.2.up"
-    )
+    assert page.url.endswith("#blocks.2.up")
     page.reload()
     assert state() == ("blocks.2", ["blocks.2.up"])
     page.go_back()
@@ -268,15 +234,6 @@ def test_back_reload_and_links(visit):
     assert state() == ("Stack", [])
     page.goto(page.url.partition("#")[0] + "#%nothing")
     assert state() == ("Stack", [])
-
-
-def test_names_stay_beside_their_figures_on_a_phone(visit):
-    page = visit(zoo_report("llama3_70b"))
-    page.set_viewport_size({"width": 375, "height": 700})
-    page.eval_on_selector("#layers .scroller", "pane => pane.scrollTo(9999, 0)")
-    line, pane = page.locator("#tree tbody tr").first, page.locator("#layers .scroller")
-    assert is_inside(line.locator("span"), pane) and is_inside(line.locator(".share"), pane)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
 def test_light_and_dark(visit):

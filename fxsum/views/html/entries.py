@@ -1,9 +1,9 @@
-"""The page's rows, formatted as in the other views, and the index from modules to rows."""
+"""The page's rows, formatted as in the other views."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 from fxsum._utils.units import format_shape
@@ -11,9 +11,10 @@ from fxsum.dag.records import TensorInfo
 from fxsum.errors import printable
 from fxsum.views.diagram.flow import family_of_part
 from fxsum.views.diagram.palette import swatch_of
+from fxsum.views.html.modules import parents_of
 from fxsum.views.outline.cells import Cells, bound_of, format_figure
 from fxsum.views.outline.hierarchy import Outline
-from fxsum.views.outline.parts import AT, Part, whole
+from fxsum.views.outline.parts import AT, Figures, Part, added, whole
 from fxsum.views.outline.rows import Row, paths_of
 
 _MOST_LISTED = 8
@@ -25,10 +26,9 @@ def _listed(lines: Sequence[str | TensorInfo]) -> str:
 
 
 def _details(outline: Outline, part: Part) -> Iterator[tuple[str, str]]:
-    """Yield the labelled texts of a part's panel, its costs aside."""
+    """Yield the labelled texts of a part's panel, its arguments and costs aside."""
     measurements, first = outline.measurements, next(part.pieces())
     if first.kind == "module" and part.kind != "bundle" and not part.period[1:]:
-        yield "Arguments", printable(measurements.modules[first.module].arguments)
         weights = [
             f"{weight.name.rpartition('.')[2]} {format_shape(weight.shape)} {weight.dtype}"
             + ", frozen" * (not weight.trainable)
@@ -36,7 +36,9 @@ def _details(outline: Outline, part: Part) -> Iterator[tuple[str, str]]:
         ]
         yield "Weights", _listed(weights)
     elif first.kind == "operation":
-        yield "Weights", _listed(measurements.nodes[first.span.start]["weights"])
+        # The row may stand for every repeat, so a name leaves out that of the first.
+        names = measurements.nodes[first.span.start]["weights"]
+        yield "Weights", _listed([name.removeprefix(f"{first.module}.") for name in names])
     yield "Input", _listed(outline.inputs(part))
     yield "Output", _listed(outline.outputs(part))
     yield "Bound by", bound_of(outline, part) if measurements.estimate else ""
@@ -46,73 +48,53 @@ def _details(outline: Outline, part: Part) -> Iterator[tuple[str, str]]:
         yield "Source", printable(measurements.nodes[first.span.start]["source"])
 
 
+def _costs(costs: Sequence[str], in_all: Figures, one: Figures) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, figures in ("all", in_all), ("one", one):
+        found[key] = [whole(figures[AT[cost]]) for cost in costs]
+        found[f"{key}Texts"] = [format_figure(cost, figures[AT[cost]]) for cost in costs]
+    return found
+
+
 def entries_of(cells: Cells, rows: Sequence[Row], costs: Sequence[str]) -> list[dict[str, Any]]:
-    """Return an entry for each row. `all` counts every repeat, and `one` a single one."""
+    """Return an entry for each row. `all` counts every repeat, and `one` a single one.
+
+    A detail is its label, its text, and whether it is of the whole model rather than of one device.
+    """
     outline = cells.outline
     entries: list[dict[str, Any]] = []
-    parents: list[int] = []
 
     def texts(row: Row) -> list[str]:
         return [cells.label(row), cells.type(row), *(cells.text(row, c) for c in cells.columns)]
 
-    for row, path in zip(rows, paths_of(rows), strict=True):
+    for row, path, parent in zip(rows, paths_of(rows), parents_of(rows), strict=True):
         part = row.part
-        del parents[row.level + 1 :]
         one = part.each if part.kind == "run" else part.figures
         entry = {
-            "parent": parents[-1] if parents else None,
+            "parent": parent,
             "path": printable(path),
             "texts": texts(row),
             "isModule": part.kind in ("module", "run") and not part.is_functional,
             "isLayer": not outline.has_submodules(part),
             "count": row.times * part.count,
+            "repeats": part.count,
             "family": swatch_of(family_of_part(outline.measurements.nodes, part))[:2],
-            "details": [detail for detail in _details(outline, part) if detail[1]],
+            "details": [
+                (label, text, label == "Weights") for label, text in _details(outline, part) if text
+            ],
+            **_costs(costs, row.in_all, one),
         }
-        for key, figures in ("all", row.in_all), ("one", one):
-            entry[key] = [whole(figures[AT[cost]]) for cost in costs]
-            entry[f"{key}Texts"] = [format_figure(cost, figures[AT[cost]]) for cost in costs]
         if part.kind == "run":
             entry["each"] = texts(row._replace(figures=one, is_each=True))
-        parents.append(len(entries))
         entries.append(entry)
     return entries
 
 
-def _repeats(rows: Sequence[Row]) -> dict[str, list[tuple[int, str, str]]]:
-    """Map each module of a run to the run's row, its counterpart in the first repeat, and words."""
-    found = defaultdict(list)
-    for at, row in enumerate(rows):
-        run, period = row.part, row.part.period
-        for position, member in enumerate(run.members if run.kind == "run" else ()):
-            repeat, place = divmod(position, len(period))
-            for piece, first in zip(member.pieces(), period[place].pieces(), strict=False):
-                if piece.kind == "module" and not run.shares_weights:
-                    words = f"repeat {repeat + 1} of {run.count}"
-                    found[piece.module].append((at, first.module, words))
-    return found
-
-
-def module_index(outline: Outline, rows: Sequence[Row]) -> list[tuple[str, int, str, str]]:
-    """Return each module's name, the row that shows it, which repeat it is there, and its type."""
-    own = {
-        row.part.module: at for at, row in reversed([*enumerate(rows)]) if row.part.kind == "module"
-    }
-    shared = {
-        piece.module: at
-        for at, row in enumerate(rows)
-        for piece in row.part.pieces()
-        if piece.kind == "module"
-    }
-    repeats, index = _repeats(rows), []
-    shown_as: dict[str | None, tuple[str, int | None, list[str]]] = {None: ("", None, [])}
-    for name, module in outline.measurements.modules.items():
-        prefix, above, words = shown_as[module.parent]
-        first, outer = prefix + name.removeprefix(module.parent or ""), -1
-        while found := next((item for item in repeats.get(first, ()) if item[0] > outer), None):
-            outer, first, words = found[0], found[1], [*words, found[2]]
-        at = own.get(first, shared.get(first, 0 if name == outline.root.module else above))
-        shown_as[name] = first, at, words
-        if at is not None:
-            index.append((printable(name), at, ", ".join(words), printable(module.type)))
-    return index
+def group_entry(
+    rows: Sequence[Row], group: Sequence[int], layers: int, costs: Sequence[str]
+) -> dict[str, Any]:
+    """Return the sums over all calls of some alike layers. `one` is for one of the layers."""
+    in_all = added(rows[at].in_all for at in group)
+    one: Any = [n / layers if isinstance(n, float) else Fraction(n, layers) for n in in_all]
+    calls = sum(rows[at].times * rows[at].part.count for at in group) // layers
+    return {"rows": group, "count": layers, "calls": calls, **_costs(costs, in_all, one)}

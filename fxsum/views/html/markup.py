@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from html import escape
 from importlib.resources import files
@@ -33,8 +34,19 @@ def _labelled(entries: Iterable[tuple[str, str]]) -> str:
 
 
 def facts_html(measurements: Measurements, view: View) -> str:
-    entries = [(fact.label, fact.text) for fact in facts.totals(measurements, view.rounded)]
+    """Return the totals, less those of `verdict_html`."""
+    totals = facts.totals(replace(measurements, estimate=None), view.rounded)
+    entries = [(fact.label, fact.text) for fact in totals]
     return _labelled([("Whole model", ""), *entries] if view.focus else entries)
+
+
+def verdict_html(measurements: Measurements, view: View) -> str:
+    """Return the fit and the times: the totals that only a report with a GPU has."""
+    if measurements.estimate is None:
+        return ""
+    others = facts.totals(replace(measurements, estimate=None), view.rounded)
+    totals = facts.totals(measurements, view.rounded)
+    return _labelled((fact.label, fact.text) for fact in totals if fact not in others)
 
 
 def notes_html(measurements: Measurements) -> str:

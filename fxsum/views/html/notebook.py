@@ -7,7 +7,7 @@ from html import escape
 from fxsum._utils.process import collector_paused
 from fxsum._utils.undo import under
 from fxsum.dag.measurements import Measurements
-from fxsum.views.html.markup import asset, facts_html, heading_html, notes_html
+from fxsum.views.html.markup import asset, facts_html, heading_html, notes_html, verdict_html
 from fxsum.views.options import View
 from fxsum.views.outline.cells import Cells, legend
 from fxsum.views.outline.hierarchy import Outline
@@ -56,7 +56,7 @@ def notebook_html(measurements: Measurements, view: View) -> str:
     )
     return (
         f'<div class="fxsum-report"><style>{asset("notebook.css")}</style>'
-        f"{heading_html(measurements)}"
+        f"{heading_html(measurements)}{verdict_html(measurements, view)}"
         f'<div class="fxsum-tree" style="--fxsum-columns:{_tracks(cells, rows)}">'
         f"{''.join(lines)}</div>"
         f'<div class="fxsum-legend">{escape(legend(rows))}</div>'

@@ -6,7 +6,7 @@ if (data.costs.length) {
   const LEVEL_HEIGHT = 26;
   const NARROWEST = 0.15; // percent
   let top = root;
-  data.costs.forEach((heading, cost) => choice.add(new Option(heading, cost, false, cost === data.cost)));
+  addCosts(choice);
   const costOf = (row) => row.all[choice.value];
   const costly = (siblings) => siblings.filter(costOf);
   const reading = (row) => `${row.path}${row.parent ? ` ${row.texts[1]}` : ""}: ${costInFull(row, choice.value)}`;
@@ -16,6 +16,7 @@ if (data.costs.length) {
     if (!costOf(top) || !isWithin(selection.row, top)) top = root;
     map.replaceChildren();
     const families = new Map();
+    const labels = [];
     let levels = 0;
     const pending = [[top, 0, 0]];
     while (pending.length) {
@@ -28,6 +29,7 @@ if (data.costs.length) {
       const cell = add(map, "div", width > 2 ? words : "", row === selection.row ? "selected" : "");
       Object.assign(cell.style, { left: `${left}%`, width: `${width}%`, top: `${level * LEVEL_HEIGHT}px`, background: row.family[1] });
       cell.title = reading(row);
+      labels.push([cell, row.texts[0]]);
       cell.onclick = () => zoom(row);
       cell.onpointerenter = () => read(row);
       for (const child of row.children) {
@@ -35,6 +37,8 @@ if (data.costs.length) {
         left += (100 * costOf(child)) / costOf(top);
       }
     }
+    // A figure that would lose its unit is left out.
+    for (const [cell, name] of labels.filter(([cell]) => cell.textContent && cell.scrollWidth > cell.clientWidth)) cell.textContent = name;
     map.style.height = `${levels * LEVEL_HEIGHT}px`;
     byId("cost-key").replaceChildren();
     families.forEach((fill, name) => addKey(byId("cost-key"), fill, name));
@@ -62,5 +66,6 @@ if (data.costs.length) {
   map.onpointerleave = () => read(selection.row);
   choice.onchange = draw;
   selectionListeners.push(draw);
+  new ResizeObserver(() => map.clientWidth && draw()).observe(byId("flow"));
   addJump("costs", "Cost map");
 }

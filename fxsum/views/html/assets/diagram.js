@@ -3,6 +3,7 @@ const diagram = { shown: null };
 {
   const canvas = byId("canvas");
   const [SMALLEST_START, LARGEST_START] = [1.15, 1.4]; // the smallest text is 10 units high
+  const SMALLEST_ON_A_PHONE = 0.7; // which is held close, and would cut most boxes off
   const hasDiagram = (row) => row.drawing !== null;
   let svg, elements, scale;
   let travelled = 0; // by the pointer since it went down; a drag is no click
@@ -42,7 +43,7 @@ const diagram = { shown: null };
       word.style.fill = "#1f2328";
     }
     scale = 1;
-    zoomTo(Math.max(scaleToFitWidth(), SMALLEST_START));
+    zoomTo(Math.max(scaleToFitWidth(), canvas.clientWidth < 450 ? SMALLEST_ON_A_PHONE : SMALLEST_START));
     const [first, pane] = [svg.getElementById("n0") ?? svg, canvas].map((element) => element.getBoundingClientRect());
     canvas.scrollBy(first.x + first.width / 2 - pane.x - pane.width / 2, first.y - pane.y - 40);
     byId("crumbs").replaceChildren();
@@ -57,7 +58,7 @@ const diagram = { shown: null };
     if (!element || !held.length) return;
     held.forEach((row) => elements.set(row, element));
     const [first] = held;
-    const choose = () => select(held[(held.indexOf(selection.row) + 1) % held.length]);
+    const choose = () => select(held[(held.indexOf(selection.row) + 1) % held.length], { source: canvas });
     const open = () => (hasDiagram(first) ? select(first, { diagram: first }) : choose());
     element.addEventListener("click", () => travelled > 4 || (selection.row === first ? open() : choose()));
     element.setAttribute("role", "button");
@@ -88,7 +89,7 @@ const diagram = { shown: null };
     });
   }
 
-  selectionListeners.push(({ row, diagram: wanted }) => {
+  selectionListeners.push(({ row, diagram: wanted, source }) => {
     const isHere = row !== root && (row === diagram.shown || elements?.has(row));
     const home = wanted ?? (isHere ? diagram.shown : ancestorsOf(row).findLast(hasDiagram) ?? root);
     if (home !== diagram.shown) show(home);
@@ -100,7 +101,7 @@ const diagram = { shown: null };
     const inside = new Set(own.flatMap(boxesIn).map((box) => box.id));
     markNeighbours(inside, "feeder", 1, 0);
     markNeighbours(inside, "fed", 0, 1);
-    bringIntoView(own[0]);
+    if (source !== canvas) bringIntoView(own[0]);
   });
 
   canvas.onpointerdown = () => (travelled = 0);

@@ -1,18 +1,41 @@
 // The address holds the selection: "#blocks.3.attn", with a slash after it if it is open.
-function linkTo({ row, module, diagram: opened }) {
-  const first = module ?? [...modules.values()].find((candidate) => candidate.row === row);
-  const name = first && (module || row.isModule) ? encodeURIComponent(first.name) : `@${row.index}`;
-  return row === root ? "#" : `#${name}${opened === row ? "/" : ""}`;
-}
-
+// Where a name fits several rows, as with a module's second call, "@" and the row's number follow.
 {
+  const byPath = new Map([...rows].reverse().map((row) => [row.path, row]));
+
+  function addressOf({ row, place, repeats }) {
+    if (place) return encodeURIComponent(place.module.name) + (place === place.module.places[0] ? "" : `@${row.index}`);
+    const around = repeats.length && ancestorsOf(row).map((above) => placeIn(above, repeats)).findLast((found) => found?.repeats.length);
+    if (around) return `${encodeURIComponent(around.module.name)}@${row.index}`;
+    return byPath.get(row.path) === row && !modules.has(row.path) ? encodeURIComponent(row.path) : `@${row.index}`;
+  }
+
+  const linkTo = (chosen) => (chosen.row === root ? "#" : `#${addressOf(chosen)}${diagram.shown === chosen.row ? "/" : ""}`);
+
+  // A name's end will do, if only one name ends so.
+  function inFull(name) {
+    if (!name || modules.has(name) || byPath.has(name)) return name;
+    const names = [...new Set([...modules.keys(), ...byPath.keys()])].filter((other) => other.endsWith(`.${name}`));
+    return names.length === 1 ? names[0] : name;
+  }
+
+  function targetOf(name, number) {
+    const places = name ? modules.get(name)?.places : [];
+    if (number === undefined) return name ? { row: places?.[0].row ?? byPath.get(name), place: places?.[0] } : { row: root };
+    const row = /^\d+$/.test(number) ? rows[Number(number)] : undefined;
+    const around = row && places?.find((place) => isWithin(row, place.row));
+    if (name && !around) return {};
+    return around && around.row === row ? { row, place: around } : { row, repeats: around?.repeats };
+  }
+
   function restore() {
-    const [name, slash] = location.hash.slice(1).split("/");
+    const [address, slash] = location.hash.slice(1).split("/");
     // URLSearchParams decodes a mistyped address without throwing.
-    const module = modules.get(new URLSearchParams(`name=${name}`).get("name"));
-    const row = (name.startsWith("@") ? rows[Number(name.slice(1))] : module?.row) ?? root;
-    const opened = slash !== undefined && row.drawing !== null ? row : undefined;
-    select(row, { module: module?.name ? module : undefined, diagram: rows[history.state?.diagram] ?? opened, isStep: true });
+    const [name, number] = address.split("@").map((piece) => new URLSearchParams(`name=${piece.replaceAll("&", "%26")}`).get("name"));
+    const { row, place, repeats = [] } = targetOf(inFull(name), number);
+    const opened = row && slash !== undefined && row.drawing !== null ? row : undefined;
+    select(row ?? root, { place, repeats, diagram: rows[history.state?.diagram] ?? opened, isStep: true });
+    if (!row) tell(`The link names no single part of this model: ${name}${number === undefined ? "" : `@${number}`}`);
   }
 
   // A step with the arrow keys replaces the entry, so that Back does not go through each.

@@ -1,14 +1,13 @@
 // Memory over the whole call or step, stacked by kind.
 byId("memory").hidden = !data.memory;
 if (data.memory) {
-  const { title, peakWord, kinds, moments, edges, stretches, peak, limit } = data.memory;
+  const { title, peakWord, kinds, moments, edges, stretches, peak, allowance, limit, limitWords, verdict } = data.memory;
   const [factor, unit] = data.memory.unit;
   const chart = byId("chart");
   const [LEFT, TOP, BOTTOM] = [64, 16, 222];
   const sum = (sizes) => sizes.reduce((a, b) => a + b, 0);
   const most = sum(moments[peak].sizes);
-  const showsLimit = limit && limit[0] <= 4 * most; // further up, it would flatten the chart
-  const ceiling = Math.max(most, showsLimit ? limit[0] : 0, 1);
+  const ceiling = Math.max(most, limit ?? 0, 1);
   const x = (share) => LEFT + share * (chart.clientWidth - LEFT - 6);
   const y = (bytes) => BOTTOM - ((BOTTOM - TOP) * bytes) / ceiling;
   const middle = (at) => x((edges[at] + edges[at + 1]) / 2);
@@ -43,11 +42,11 @@ if (data.memory) {
       shape(svg, "path", { class: "kind", fill, d: `M${LEFT} ${BOTTOM}${steps.join("")}V${BOTTOM}Z` });
     }
     for (const [, left] of stretches.slice(1)) shape(svg, "path", { class: "border", d: `M${x(left)} ${TOP}V${BOTTOM + 24}` });
-    if (showsLimit) {
-      shape(svg, "path", { class: "limit", d: `M${LEFT} ${y(limit[0])}H${x(1)}` });
-      shape(svg, "text", { x: LEFT + 4, y: y(limit[0]) - 4 }, limit[1]);
+    if (limit) {
+      shape(svg, "path", { class: "limit", d: `M${LEFT} ${y(limit)}H${x(1)}` });
+      shape(svg, "text", { x: x(middle(peak) < x(0.6) ? 1 : 0), y: y(limit) - 4, "text-anchor": middle(peak) < x(0.6) ? "end" : "start" }, limitWords);
     }
-    shape(svg, "circle", { id: "summit", cx: middle(peak), cy: y(most), r: 3.5 });
+    shape(svg, "circle", { id: "summit", cx: middle(peak), cy: y(most - allowance), r: 3.5 });
     shape(svg, "path", { id: "cursor" });
     shape(svg, "path", { id: "band" });
     markSelection();
@@ -55,9 +54,8 @@ if (data.memory) {
   }
 
   function markSelection() {
-    const { row, module } = selection;
-    const isSelected = (name) =>
-      module ? `${name}.`.startsWith(`${module.name}.`) : row !== root && isWithin(modules.get(name)?.row ?? root, row);
+    const { row, place } = selection;
+    const isSelected = (name) => (place?.module.name ? `${name}.`.startsWith(`${place.module.name}.`) : row !== root && isWithin(rowOf(name), row));
     const marks = moments.map(({ module: name }, at) =>
       isSelected(name) ? `M${x(edges[at])} ${BOTTOM + 2}v5H${x(edges[at + 1]) + 1}v-5Z` : "");
     byId("band").setAttribute("d", marks.join(""));
@@ -89,6 +87,7 @@ if (data.memory) {
     Enter: choose,
   });
   byId("memory-title").textContent = title;
+  byId("memory-verdict").textContent = verdict;
   selectionListeners.push(markSelection);
   new ResizeObserver(() => chart.clientWidth && draw()).observe(chart);
   addJump("memory", "Memory");

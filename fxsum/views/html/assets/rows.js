@@ -4,15 +4,30 @@ const data = JSON.parse(byId("data").textContent);
 const rows = data.rows;
 const root = rows[0];
 rows.forEach((row, index) => {
-  Object.assign(row, { index, children: [], notes: [], parent: rows[row.parent] ?? null });
+  Object.assign(row, { index, children: [], notes: [], places: [], parent: rows[row.parent] ?? null });
   row.level = row.parent ? row.parent.level + 1 : -1;
   row.parent?.children.push(row);
 });
 
-// Every module by its name. A run's rows stand for all its repeats, so modules share rows.
-const modules = new Map(
-  data.modules.map(([name, index, repeat, type]) => [name, { name, row: rows[index], repeat, type }]),
-);
+// The rows that are calls of the same layers, with their sums.
+for (const group of data.groups) {
+  group.rows = group.rows.map((index) => rows[index]);
+  group.rows.forEach((row) => (row.group = group));
+}
+
+// Every module by its name. Its places are the rows that show it, each with the repeat that it is
+// of every run around it. A row's own places are those of the modules that it stands for.
+const modules = new Map();
+for (const [name, build, places] of data.modules) {
+  const [type, settings] = data.builds[build];
+  const module = { name, type, settings };
+  module.places = places.map(([index, repeats, isOwn]) => ({ module, row: rows[index], repeats, isOwn }));
+  for (const place of module.places) if (place.isOwn) place.row.places.push(place);
+  modules.set(name, module);
+}
+
+const rowOf = (name) => modules.get(name)?.places[0].row ?? root;
+const repeatWords = ({ repeats }) => repeats.map(([run, at]) => `repeat ${at + 1} of ${rows[run].repeats}`).join(", ");
 
 function ancestorsOf(row) {
   const found = [];
@@ -23,25 +38,42 @@ function ancestorsOf(row) {
 const isWithin = (row, outer) => row === outer || ancestorsOf(row).includes(outer);
 
 for (const [place, message, isInexact] of data.notes) {
-  const row = modules.get(place)?.row ?? root;
+  const row = rowOf(place);
   for (const holder of [...ancestorsOf(row), row]) {
     holder.notes.push({ place, message, isInexact });
     holder.isInexact ||= isInexact;
   }
 }
 
-// `module` is the one repeat that was asked for, and `diagram` the row whose diagram is wanted.
-let selection = { row: root };
+// The module that a row shows in the given repeats. With none given, a row of several has none.
+function placeIn(row, repeats) {
+  if (!repeats.length) return row.places.length === 1 ? row.places[0] : undefined;
+  const chosen = new Map(repeats);
+  return row.places.find((place) => place.repeats.every(([run, at]) => at === (chosen.get(run) ?? 0)));
+}
+
+// `place` is the one module that is meant, and `diagram` the row whose diagram is wanted.
+// `repeats` last for as long as the selection stays inside their runs.
+// `source` is the panel that was clicked, which must not scroll from under the pointer.
+let selection = { row: root, repeats: [] };
 const selectionListeners = [];
 
-function select(row, more = {}) {
-  selection = { row, ...more };
+function select(row, { place, repeats, ...more } = {}) {
+  if (row === selection.row && !repeats) place ??= selection.place;
+  repeats = place?.repeats ?? repeats ?? selection.repeats.filter(([run]) => isWithin(row, rows[run]));
+  selection = { row, place: place ?? placeIn(row, repeats), repeats, ...more };
+  tell("");
   selectionListeners.forEach((listener) => listener(selection));
 }
 
 function selectModule(name) {
-  const module = modules.get(name);
-  if (module) select(module.row, { module });
+  const place = modules.get(name)?.places[0];
+  if (place) select(place.row, { place });
+}
+
+function tell(words) {
+  byId("notice").textContent = words;
+  if (words) byId("notice").scrollIntoView({ block: "nearest" });
 }
 
 function add(parent, tag, text = "", className = "") {
@@ -69,9 +101,23 @@ function costWords(row, cost) {
   return isRepeated ? `×${row.count}, ${row.oneTexts[cost]} each` : row.allTexts[cost];
 }
 
-function costInFull(row, cost) {
+function costInFull(row, cost, calls = "") {
   const words = costWords(row, cost);
-  return `${words}${words === row.allTexts[cost] ? "" : `, ${row.allTexts[cost]} in all`} (${shareOf(row, cost)})`;
+  return `${words}${calls}${words === row.allTexts[cost] ? "" : `, ${row.allTexts[cost]} in all`} (${shareOf(row, cost)})`;
+}
+
+function addCosts(choice) {
+  data.costs.forEach(({ heading, isWhole }, cost) => {
+    const whose = data.devices ? (isWhole ? ", whole model" : ", one device") : "";
+    choice.add(new Option(heading + whose, cost, false, cost === data.cost));
+  });
+}
+
+// Hides a table's `spare` columns, in their order, until none is cut off at the edge of its pane.
+function fitColumns(table, spare) {
+  const pane = table.parentElement;
+  table.dataset.hidden = "";
+  for (const name of spare) if (pane.scrollWidth > pane.clientWidth) table.dataset.hidden += ` ${name}`;
 }
 
 // Runs the action that `actions` has for a key, in place of the browser's own.
@@ -82,6 +128,11 @@ function onKeys(element, actions) {
     event.stopPropagation();
     actions[event.key](event);
   });
+}
+
+function goTo(section, focused) {
+  byId(section).scrollIntoView({ block: "nearest" });
+  focused.focus({ preventScroll: true });
 }
 
 function addJump(section, words) {

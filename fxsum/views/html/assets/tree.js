@@ -8,10 +8,8 @@ const tree = { filter: null };
   let order = null; // the column that siblings are sorted by, and which way
   let visible = [];
 
-  function classOf(column) {
-    if (column.isSpare) return "spare";
-    return ["share", "type"].includes(column.name) ? column.name : costOf(column) === null ? "" : "number";
-  }
+  const classOf = (column) => `${column.name ?? ""} ${column.name === "share" || costOf(column) === null ? "" : "number"}`.trim();
+  const fit = () => fitColumns(table, data.spare);
 
   function sorted(siblings) {
     if (!order) return siblings;
@@ -54,6 +52,7 @@ const tree = { filter: null };
       pending.push(...[...sorted(row.children)].reverse());
     }
     mark(hadFocus);
+    fit();
   };
 
   const current = () => (visible.includes(selection.row) ? selection.row : visible[0]);
@@ -70,13 +69,13 @@ const tree = { filter: null };
   // An open row closes by its arrow or a second click, so that selecting it hides nothing.
   function click(row, event) {
     const isOnArrow = event.clientX < row.line.cells[0].firstChild.getBoundingClientRect().left;
-    toggle(row, !row.open || !(isOnArrow || row === selection.row));
+    toggle(row, !row.open || !(isOnArrow || row === selection.row), table);
   }
 
-  function toggle(row, open) {
+  function toggle(row, open, source) {
     row.open = open;
     if (open) row.children.forEach((child) => tree.filter?.kept.add(child));
-    select(row, { module: tree.filter?.only.get(row) });
+    select(row, { place: tree.filter?.only.get(row), source });
     tree.draw();
   }
 
@@ -84,11 +83,12 @@ const tree = { filter: null };
     if (row && row !== root) select(row, { isStep: true });
   }
 
-  tree.reveal = (row) => {
+  tree.reveal = (row, source) => {
     const path = ancestorsOf(row);
     path.forEach((above) => (above.open = true));
     [...path, row].forEach((shown) => tree.filter?.kept.add(shown));
     row === root || visible.includes(row) ? mark(body.contains(document.activeElement)) : tree.draw();
+    if (source === table) return;
     // scrollIntoView would move the whole page away from the panel that was clicked.
     const pane = table.parentElement;
     const top = row.line?.offsetTop;
@@ -96,7 +96,7 @@ const tree = { filter: null };
       pane.scrollTop = top - pane.clientHeight / 2;
     }
   };
-  selectionListeners.push(({ row }) => tree.reveal(row));
+  selectionListeners.push(({ row, source }) => tree.reveal(row, source));
 
   const step = (by) => moveTo(visible[visible.indexOf(current()) + by]);
   onKeys(body, {
@@ -131,5 +131,6 @@ const tree = { filter: null };
   }
   byId("expand").onclick = () => openAll(true);
   byId("collapse").onclick = () => openAll(false);
+  new ResizeObserver(fit).observe(byId("layers"));
   tree.draw();
 }
