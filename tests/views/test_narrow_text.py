@@ -49,12 +49,24 @@ def test_a_costly_function_has_its_own_row(options):
     assert {"softmax", "masked_fill"} <= {row[0] for row in table_of(report.tree())}
 
 
+def test_a_slow_function_is_not_squeezed_in_among_many_layers():
+    class Long(nn.Sequential):
+        def forward(self, x, large):
+            for at, layer in enumerate(self):
+                x, large = layer(x), large.softmax(-1) if at == 9 else large
+            return x, large
+
+    model = Long(*(nn.Linear(size, size + 1) for size in range(100, 200)))
+    tree = fxsum.analyze(model, (64, 100), (8192, 8192), gpu="a100").tree()
+    assert "softmax" in [row[0] for row in table_of(tree)]
+
+
 def test_a_shared_row_names_its_costliest_function():
     class Widened(nn.Linear):
         def forward(self, x):
             return super().forward(x), x.sin().cos().tan().abs().neg().repeat(1, 2)
 
-    tree = fxsum.analyze(Widened(2, 1000), (1, 2)).tree()
+    tree = fxsum.analyze(Widened(2, 100), (1, 2)).tree()
     assert table_of(tree)[2][:2] == ["repeat, …", "(6 functions)"]
 
 

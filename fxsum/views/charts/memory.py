@@ -41,6 +41,9 @@ def draw(measurements: Measurements) -> Figure:
         figure.legend(loc="outside lower center", ncols=3)
     middle = (curve.edges[curve.peak] + curve.edges[curve.peak + 1]) / 2
     axes.plot(middle, peak / factor, "o", color=INK, markersize=2.5, clip_on=False)
+    if curve.allowance:  # a short peak is too thin to show how high the band reaches
+        span = peak / factor, (peak + curve.allowance) / factor
+        axes.plot([middle] * 2, span, "_-", color=INK, linewidth=0.7, markersize=5, markevery=[1])
     remark = f"Peak {format_bytes(peak)} (dot)"
     if measurements.estimate is not None:
         remark += f"\n{literal(verdict_of(measurements.estimate))}"

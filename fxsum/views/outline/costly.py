@@ -14,7 +14,8 @@ from fxsum.views.outline.tidying import tidied
 
 Children: TypeAlias = Callable[[Part], Sequence[Part]]
 
-_LEAST_COSTLY = 0.05  # of the whole, over all repeats
+# Shares of the whole, over all repeats: for an operation's own row, and for a bundle's new name.
+_LEAST_COSTLY, _LEAST_RENAMED = 0.05, 0.01
 
 
 def _cost_at(outline: Outline, sort: str | None) -> int:
@@ -25,9 +26,9 @@ def _cost_at(outline: Outline, sort: str | None) -> int:
     return AT[next((name for name in costs if outline.root.figures[AT[name]]), costs[-1])]
 
 
-def _named_for_costliest(part: Part, at: int) -> Part:
+def _named_for_costliest(part: Part, at: int, least: float) -> Part:
     """Name a bundle after its costliest function, if its list of names leaves that one out."""
-    if part.kind != "bundle" or not part.label.endswith("…"):
+    if part.kind != "bundle" or not part.label.endswith("…") or part.figures[at] < least:
         return part
     costliest = max(part.pieces(), key=lambda piece: piece.figures[at]).label
     return part if costliest in part.label.split(", ") else replace(part, label=f"{costliest}, …")
@@ -51,11 +52,14 @@ def children_for(outline: Outline, sort: str | None) -> Children:
     @cache
     def children(part: Part) -> Sequence[Part]:
         repeats = times.get(part, 1) * part.count
-        least = _LEAST_COSTLY * outline.root.figures[at] / repeats
+        whole = outline.root.figures[at] / repeats
         found: list[Part] = []
         for child in outline.children(part):
-            found += _split(outline, child, at, least) if child.kind == "bundle" else [child]
-        found = [_named_for_costliest(child, at) for child in found]
+            if child.kind == "bundle":
+                found += _split(outline, child, at, _LEAST_COSTLY * whole)
+            else:
+                found.append(child)
+        found = [_named_for_costliest(child, at, _LEAST_RENAMED * whole) for child in found]
         times.update(dict.fromkeys(found, repeats))
         return found
 

@@ -49,9 +49,11 @@ def squeezed(outline: Outline, parts: Sequence[Part], room: int) -> Sequence[Par
     """Reduce parts to at most `room`, keeping the costliest and bundling those between them."""
     if len(parts) <= room:
         return parts
+    seconds = outline.root.figures[AT["seconds"]] or 1
+    costs = [max(outline.importance(p.figures), p.figures[AT["seconds"]] / seconds) for p in parts]
     kept: set[int] = set()
     size = 1
-    for at in sorted(range(len(parts)), key=lambda at: -outline.importance(parts[at].figures)):
+    for at in sorted(range(len(parts)), key=lambda at: -costs[at]):
         size += sum(0 <= side < len(parts) and side not in kept for side in (at - 1, at + 1))
         if size > room:
             break

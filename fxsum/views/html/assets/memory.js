@@ -46,6 +46,8 @@ if (data.memory) {
       shape(svg, "path", { class: "limit", d: `M${LEFT} ${y(limit)}H${x(1)}` });
       shape(svg, "text", { x: x(middle(peak) < x(0.6) ? 1 : 0), y: y(limit) - 4, "text-anchor": middle(peak) < x(0.6) ? "end" : "start" }, limitWords);
     }
+    // A short peak is too thin to show how high the allowance reaches.
+    if (allowance) shape(svg, "path", { id: "needed", d: `M${middle(peak)} ${y(most - allowance)}V${y(most)}m-6 0h12` });
     shape(svg, "circle", { id: "summit", cx: middle(peak), cy: y(most - allowance), r: 3.5 });
     shape(svg, "path", { id: "cursor" });
     shape(svg, "path", { id: "band" });
