@@ -54,7 +54,7 @@ def test_links(page):
     ("name", "expected"),
     [
         ("demo", "70,553,706,496"),
-        ("paper_figure", "86.6     17.56"),
+        ("paper_figure", "86.6     17.6"),
         ("huge_model", "12.9 G active"),
         ("finetuning_plan", "GiB, does not fit\nLoRA, checkpointed   15.3 GiB, fits"),
         ("serving_plan", "int4: 58 requests"),

@@ -14,6 +14,7 @@ from fxsum.cli.values import chart_from, input_from, ratio_from, setting_from, w
 from fxsum.dag.measurements import SUMMED
 from fxsum.errors import FxsumError, did_you_mean, flag_of
 from fxsum.options import OPTIONS
+from fxsum.studies import model_table
 from fxsum.studies.room import as_room
 from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH
 
@@ -202,8 +203,8 @@ def _parser() -> _Parser:
     takes(
         "--columns",
         "A,B",
-        f"any of {', '.join(COLUMNS)}",
-        lambda text: [_choice(COLUMNS, column) for column in text.split(",")],
+        f"any of {', '.join(COLUMNS)}; for compare, of {', '.join(model_table.COLUMNS)}",
+        lambda text: text.split(","),
     )
     takes("--sort", "COLUMN", "put the costliest first", partial(_choice, SUMMED))
     sets("rounded", False, "print every digit")
@@ -248,8 +249,18 @@ def parsed(argv: Sequence[str]) -> argparse.Namespace | str:
     is_job = first == "diff" or (first == "compare" and (rest or not os.path.exists(first)))
     given.job, given.names = (first, rest) if is_job else ("", given.names)
     _check_names(given)
+    _read_columns(given)
     _check_combinations(given)
     return given
+
+
+def _read_columns(given: argparse.Namespace) -> None:
+    """Check --columns, whose choices depend on the job."""
+    known = model_table.COLUMNS if given.job == "compare" else COLUMNS
+    try:
+        given.columns = given.columns and [_choice(known, column) for column in given.columns]
+    except FxsumError as error:
+        raise FxsumError(f"--columns: {error}") from error
 
 
 def _check_names(given: argparse.Namespace) -> None:

@@ -103,6 +103,8 @@ def test_the_command(command, folder):
     ran = command("compare saved.json --columns macs,params")
     assert ran.out.split()[:6] == ["Model", "MACs", "Params", "saved", "640", "64"]
     assert "--gpu" in command("compare saved.json --columns seconds").error
+    assert "Peak" in command("compare saved.json --columns peak_bytes").out
+    assert "--columns: 'output' is unknown" in command("compare saved.json --columns output").error
     assert "cannot be saved" in command("compare saved.json -o t.svg").error
 
 

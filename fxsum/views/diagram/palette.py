@@ -22,14 +22,6 @@ _SWATCHES = {
     "normalization": Swatch("normalization", "#fcf9d4", "#bdb22a"),
     "pooling": Swatch("pooling", "#e6f5fd", "#56b4e9"),
 }
-KIND_FILLS = {  # of memory
-    "weights": "#0072b2",
-    "gradients": "#009e73",
-    "optimizer state": "#cc79a7",
-    "activations": "#e69f00",
-    "activations and cache": "#e69f00",
-    "temporaries": "#56b4e9",
-}
 INK = "#1f2328"
 MUTED = "#4a525c"
 FAINT = "#969ea9"
