@@ -12,7 +12,7 @@ from torch import nn
 import fxsum
 from fxsum.report import measurements_of
 from fxsum.views.diagram.flow import Flow
-from fxsum.views.diagram.wiring import signal_nodes
+from fxsum.views.diagram.streams import Streams
 from fxsum.views.options import View
 from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import AT
@@ -66,7 +66,7 @@ def check_sums(report):
         records = report.records(**{"fold": True, **options})
         assert {name: sum(record[name] for record in records) for name in totals} == totals
     measurements = measurements_of(report)
-    flow = Flow(Outline(measurements, by_flow=True), signal_nodes(measurements))
+    flow = Flow(Outline(measurements, by_flow=True), Streams(measurements))
     for view in (View(), View(depth=2)):
         rows = [row for box in flow.for_view(view) for row in box.rows]
         for name in ("params", "macs"):

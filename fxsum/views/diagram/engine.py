@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
@@ -121,10 +122,10 @@ def aspect_of(diagram: Diagram) -> float:
     return float(width) / float(height)
 
 
-def layout_of(diagram: Diagram) -> dict[str, Any]:
-    """Lay a diagram out, and return Graphviz's json of it."""
-    diagram.check_size()
-    return dict(json.loads(_drawn([diagram.source], "json", diagram.engine)[0]))
+@lru_cache(maxsize=32)  # the search for a page that fits asks for the same inset many times
+def layout_of(source: str) -> dict[str, Any]:
+    """Have `dot` lay out a small graph, and return its json of the result."""
+    return dict(json.loads(_drawn([source], "json", "dot")[0]))
 
 
 def pictures(diagrams: Sequence[Diagram], format: str, engine: str | None = None) -> list[bytes]:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node, TensorInfo
 from fxsum.views.diagram.streams import ARITHMETIC, Streams
 from fxsum.views.outline.hierarchy import Outline
@@ -35,11 +34,6 @@ class End(NamedTuple):
     nodes: Sequence[int]
     tensors: Sequence[TensorInfo]
     is_cache: bool = False
-
-
-def signal_nodes(measurements: Measurements) -> Streams:
-    """Return which nodes carry data, for all the diagrams of one report."""
-    return Streams(measurements)
 
 
 def _operations(parts: Sequence[Part]) -> Iterator[int]:

@@ -11,7 +11,7 @@ from html import escape
 from fxsum.views.diagram.drawing import Drawing
 from fxsum.views.diagram.engine import pictures
 from fxsum.views.diagram.flow import Flow
-from fxsum.views.diagram.wiring import signal_nodes
+from fxsum.views.diagram.streams import Streams
 from fxsum.views.options import View
 from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import Part
@@ -52,14 +52,14 @@ def drawings_of(
 
     A template links its boxes to rows by their distance from its own row, so alike rows share it.
     """
-    signal = signal_nodes(outline.measurements)
+    streams = Streams(outline.measurements)
     groups, drawings = [[0], *_alike_rows(outline, rows)], []
     inner_view = View(direction=view.direction, heat=view.heat, frames=view.frames)
     for first, *rest in groups:
         focused = outline.focused_on(rows[first].part) if first else outline
         own = inner_view if first else view
         is_shared = bool(rest) or rows[first].times * rows[first].part.count > 1
-        drawings.append(Drawing(focused, Flow(focused, signal).for_view(own), own, is_shared))
+        drawings.append(Drawing(focused, Flow(focused, streams).for_view(own), own, is_shared))
     places = {member: at for at, row in enumerate(rows) for member in row.part.members}
     places |= {row.part: at for at, row in enumerate(rows)}
     drawn, templates = pictures([drawing.diagram for drawing in drawings], "svg"), []

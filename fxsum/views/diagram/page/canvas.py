@@ -20,10 +20,10 @@ Role: TypeAlias = Literal["main", "skip", "side"]
 SIZE, SMALL = 9.0, 8.0  # of type
 LINE = 1.2  # a line's height, in sizes
 SHADOW = 3.0  # how far the box behind a stack shows
-_CIRCLE, _PADDING, _LONGEST_LINE = 13.0, 6.0, 36
+_CIRCLE, _PADDING, _LONGEST_LINE = 13.0, 6.0, 38
 # In ems, as in DejaVu Sans, the widest of the fonts that Graphviz is likely to be given.
 _NARROW = dict.fromkeys("ijlI.,:;|' ", 0.32) | dict.fromkeys("frt()/-", 0.41)
-_WIDTHS = _NARROW | dict.fromkeys("mwMW×+&@%…", 0.92)
+_WIDTHS = _NARROW | dict.fromkeys("mwMW×↑+&@%…", 0.92)
 
 
 @dataclass(slots=True, eq=False)

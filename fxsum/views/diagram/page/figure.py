@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain, product
+from itertools import accumulate, chain, product
 
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError, named
@@ -28,7 +28,7 @@ from fxsum.views.outline.cells import HEADINGS, format_figure
 from fxsum.views.outline.parts import AT
 
 _MOST_IN_PLACE, _MOST_INSETS, _MOST_STRIPS, _MOST_CLOSED = 3, 6, 6, 8
-_MOST_BOXES, _MOST_RANKED = 120, 45
+_MOST_BOXES, _MOST_RANKED, _SHORT_INSET = 120, 45, 8
 
 
 class _Pages:
@@ -47,7 +47,8 @@ class _Pages:
             return
         if not panel.repeats and (canvas := u_of(panel.layers, direction)):
             yield canvas
-            return
+            if not self._view.aspect:
+                return
         may_wrap = self._view.aspect or direction == "right"
         for strips in range(1, (_MOST_STRIPS if may_wrap else 2) + 1):
             if canvas := column_of(panel, direction, strips):
@@ -62,7 +63,10 @@ class _Pages:
         overviews, direction = list(self._drawings(panel)), self._view.direction
         drawn, shown = [], list(panel.layers)
         for title, layers in insets if overviews else ():
-            inner = Panel(with_runs(layers, by_stage=False), has_shapes=False)
+            is_long = len(layers) > _SHORT_INSET
+            inner = Panel(
+                with_runs(layers, by_stage=False) if is_long else layers, has_shapes=False
+            )
             drawn.append(framed(column_of(inner, direction) or ranked(inner, direction), title))
             shown += layers
         caption = " ".join([*self._model.caption(shown), *sentences, *self._remarks])
@@ -79,9 +83,10 @@ class _Pages:
         """Yield the pages that show what is in each block: in place, and then in insets."""
         runs = with_runs(blocks, by_stage=False)
         drawable = [run for run in runs if run.inner]
-        if len(drawable) <= _MOST_IN_PLACE and u_of(runs, self._view.direction) is None:
+        is_u = u_of(runs, self._view.direction) is not None
+        if len(drawable) <= (0 if is_u else _MOST_IN_PLACE):
             yield self._pages(opened(runs, drawable))
-        for most, has_norms in (2, True), (1, True), (2, False), (1, False):
+        for most, has_norms in (2, True), (1, True), (2, False), (1, False), (0, True):
             panel, insets, sentences = self._staged(blocks, most)
             for at, inset in enumerate(() if has_norms else insets):
                 layers, sentence = without_leading_norms(inset.layers)
@@ -103,11 +108,11 @@ class _Pages:
             if not view.fold:
                 yield self._pages(Panel(model.layers))
             yield from self._with_blocks_drawn(model.blocks)
-            calls = blockless_calls(model.blocks, model.depth)[:_MOST_CLOSED]
-            for has_insets, count in product((True, False), range(1, len(calls) + 1)):
-                yield from self._with_blocks_drawn(
-                    self._closed(model.blocks, calls[:count], has_insets)
-                )
+            kinds = blockless_calls(model.blocks, model.depth, model.measurements)[:_MOST_CLOSED]
+            choices = [*kinds, *list(accumulate(kinds))[1:]]  # each alone, and then ever more
+            for has_insets, calls in product((True, False), choices):
+                yield from self._with_blocks_drawn(self._closed(model.blocks, calls, has_insets))
+            calls = list(chain(*kinds))
             yield self._pages(self._staged(self._closed(model.blocks, calls, False), 1)[0])
         else:
             deepest = min(deepest, model.depth + view.depth)
@@ -143,6 +148,8 @@ def paper_figure(measurements: Measurements, view: View) -> Diagram:
     remarks, heat = [], view.heat
     if facts.is_partial(measurements):
         remarks.append("Partial: forward failed after these layers.")
+    if (devices := measurements.settings["tensor_parallel"]) > 1:
+        remarks.append(f"Sizes are those of one device of {devices} in tensor parallel.")
     if heat is not None:
         total = format_figure(heat, getattr(measurements.totals, heat))
         remarks.append(

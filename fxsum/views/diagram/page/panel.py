@@ -59,6 +59,9 @@ def shape_labels(panel: Panel) -> dict[Layer, str]:
         if not layer.extent and before:
             known[layer] = before[0] if layer.kind not in ("pool", "reduction") else 1
         elif size > 1 and before and size not in before and targets[layer]:
+            # A sequence's length also seems to change where it is padded or transposed.
+            if not (layer.extent[1:] or layer.stride or layer.kind in ("concatenate", "block")):
+                continue
             shape = layer.extent if layer.extent[1:] else (*layer.extent, layer.channels)
             labels[layer] = format_shape(shape)
     return labels

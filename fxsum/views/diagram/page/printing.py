@@ -28,6 +28,8 @@ def fill_of(layer: Layer) -> str:
     """Return the colour of a layer's kind."""
     if layer.kind == "block":
         return _BLOCK_FILL
+    if layer.kind == "resize" and layer.width:
+        return swatch_of("convolution").fill
     return swatch_of(_FAMILIES.get(layer.kind, layer.kind)).fill
 
 

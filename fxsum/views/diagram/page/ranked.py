@@ -55,7 +55,7 @@ def ranked(panel: Panel, direction: str) -> Canvas:
             edges[f"{names[source]}-{names[target]}"] = source, target
             words = f" {shapes[source]}" if source in shapes and target is later[0] else None
             graph.edge(names[source], names[target], words, id=f"{names[source]}-{names[target]}")
-    layout, canvas = layout_of(graph), Canvas()
+    layout, canvas = layout_of(graph.source), Canvas()
     for element in layout["objects"]:
         if "pos" in element:
             canvas.put(boxes[panel.layers[int(element["name"])]], *_point(element["pos"]))

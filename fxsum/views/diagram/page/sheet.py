@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from math import log
 
@@ -69,16 +69,16 @@ def _captioned(canvas: Canvas, caption: str) -> Canvas:
     return canvas
 
 
-def arrangements(overview: Canvas, insets: Sequence[Canvas], caption: str) -> Iterator[Canvas]:
-    """Yield the ways to set the insets beside the overview or under it."""
+def arrangements(overview: Canvas, insets: Sequence[Canvas], caption: str) -> list[Canvas]:
+    """Return the ways to set the insets beside the overview or under it, the lowest first."""
     if not insets:
-        yield _captioned(_copied(overview), caption)
-    bounds = overview.bounds()
+        return [_captioned(_copied(overview), caption)]
+    bounds, pages = overview.bounds(), []
     for across in range(len(insets), 0, -1):
         beside, shelf = _copied(overview), _captioned(_shelved(insets, across), caption)
         top = max(bounds.y - shelf.bounds().height / 2, bounds.top)
         beside.add_at(shelf, bounds.right + _SPACE, top)
-        yield beside
         under, shelf = _copied(overview), _shelved(insets, across)
         under.add_at(shelf, bounds.x - shelf.bounds().width / 2, bounds.bottom + _SPACE * 0.7)
-        yield _captioned(under, caption)
+        pages += [beside, _captioned(under, caption)]
+    return sorted(pages, key=lambda page: page.bounds().height)

@@ -28,12 +28,12 @@ class Tree(NamedTuple):
 
 
 def longest_path(layers: Sequence[Layer]) -> list[Layer]:
-    """Return the longest path through some layers. It never follows an attention's context."""
+    """Return the longest path through some layers. It follows no context or initial state."""
     lengths: dict[Layer, tuple[int, int]] = {}
     before: dict[Layer, Layer] = {}
     for layer in layers:
-        has_context = layer.name == "cross-attention" or any(
-            inner.name == "cross-attention" for inner in layer.inner
+        has_context = layer.kind == "recurrent" or any(
+            each.name == "cross-attention" for each in (layer, *layer.inner)
         )
         sources = [s for s in (layer.sources[:1] if has_context else layer.sources) if s in lengths]
         rows, weight = 0, 0

@@ -114,9 +114,7 @@ def _stack(canvas: Canvas, boxes: Sequence[Shape], x: float, y: float, *, is_ris
 def _caption(canvas: Canvas, layers: Sequence[Layer], x: float, y: float, side: int) -> None:
     """Name the layers that an arrow stands for, on one side of it."""
     if layers:
-        text = text_of(
-            ", ".join(layer.label.replace(", ×", " ×") for layer in layers), wrap=_LINE + 8
-        )
+        text = text_of(", ".join(layer.label for layer in layers), wrap=_LINE + 8)
         canvas.put(text, x + side * (5 + text.width / 2), y)
 
 

@@ -25,7 +25,6 @@ from fxsum.views.diagram.paper.reading import Reader
 from fxsum.views.diagram.streams import name_of
 
 Found: TypeAlias = "tuple[Layer, Sequence[Layer]] | None"
-Rule: TypeAlias = Callable[[Reader, Layer, Targets], Found]
 
 _GATES = {"SiLU": "SwiGLU", "GELU": "GEGLU", "ReLU": "ReGLU"}
 _SQUASHING = ("Sigmoid", "Hard sigmoid", "Tanh", "Erf")
@@ -70,8 +69,10 @@ def _written_out(reader: Reader, last: Layer, targets: Targets) -> Found:
         return None
     reductions = [layer.name for layer in group if layer.kind == "reduction"]
     if reductions:
-        name = "layer" if reductions[1:] else "RMS" if reductions == ["average pool"] else "L2"
-        layer, source = whole(group, "norm", f"{name} norm"), sources_of(group)[0]
+        name = "RMS norm" if reductions == ["average pool"] else "L2 norm"
+        if reductions[1:]:
+            name = "layer norm" if any(layer.name == "−" for layer in group) else "normalization"
+        layer, source = whole(group, "norm", name), sources_of(group)[0]
         return replace(layer, channels=source.channels, extent=source.extent), group
     # x·sigmoid(1.702x) and the forms with tanh or erf all approximate GELU.
     before = reader.nodes[group[0].nodes[0] - 1]
@@ -145,6 +146,16 @@ def _patch_merging(reader: Reader, last: Layer, targets: Targets) -> Found:
     return replace(whole(group, "linear", "patch merging"), width=last.width, stride="/2"), group
 
 
+def _positions(reader: Reader, last: Layer, targets: Targets) -> Found:
+    """Find the positions that an attention adds to its queries and keys, but not to its values."""
+    if last.kind != "attention":
+        return None
+    group = grown([last], targets, lambda layer: layer.aside == "positions")
+    if not any(layer.sources[0] in last.sources for layer in group[:-1]):
+        return None
+    return replace(last, aside=last.aside or "positions"), group
+
+
 def _modulation(reader: Reader, last: Layer, targets: Targets) -> Found:
     if last.kind != "modulation" or last.name != "shift":
         return None
@@ -215,7 +226,7 @@ def _with_experts(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
         if routed := [reader.nodes[n] for n in products if n in chosen]:
             layer.width = str(routed[-1]["inputs"][0].shape[-1])
             # Two products besides the router's are an expert that every token visits.
-            layer.detail = "and a shared one" if len(products) - len(routed) > 2 else ""
+            layer.name += " + shared" if len(products) - len(routed) > 2 else ""
         groups[layer] = group
     return merged(layers, groups)
 
@@ -244,7 +255,6 @@ def with_compounds(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
     for early in _written_out, _adapter:
         layers = _applied(layers, partial(early, reader))
     layers = _with_experts(with_attention(layers, reader), reader)
-    rules: list[Rule] = [_excitation, _feed_forward, _patch_merging, _modulation, _add_and_norm]
-    for rule in rules:
+    for rule in _positions, _excitation, _feed_forward, _patch_merging, _modulation, _add_and_norm:
         layers = _applied(layers, partial(rule, reader))
     return _with_tangles_closed(layers, reader)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from fxsum.views.diagram.paper.layers import Kind, Layer, capitalised, merged, targets_of, whole
@@ -29,7 +29,7 @@ def with_followers_folded(layers: Sequence[Layer], kept: Callable[[Layer], bool]
         for kind in () if layer in taken or layer.is_residual else _FOLLOWERS.get(layer.kind, ()):
             later, *others = targets[group[-1]]
             # One that begins another module belongs to what comes next.
-            is_near = layer.path[: len(later.path) - 1] == later.path[:-1]
+            is_near = any(each.path[: len(later.path) - 1] == later.path[:-1] for each in group)
             is_plain = later.kind == kind and not (later.is_residual or kept(later))
             is_apart = layer.kind == "linear" and kind == "norm" and "batch" not in later.name
             if is_plain and is_near and not (others or is_apart):
@@ -67,17 +67,19 @@ def _rule(alike: Sequence[Layer], noun: str, exceptions: Mapping[str, set[Layer]
     (but, names), *others = rules.items()
     sentence = f"{' and '.join(names)} {'follow' if names[1:] else 'follows'} each {noun}{but}"
     sentence += "".join(f", and {names[0]} all{but}" for but, names in others)
-    return f"{capitalised(sentence)}."
+    return f"{sentence}."
 
 
-def captioned(layers: Sequence[Layer], last_in_blocks: set[Layer]) -> dict[Kind, str]:
+def captioned(layers: Sequence[Layer], blocks: Collection[Sequence[Layer]]) -> dict[Kind, str]:
     """Take the followers that a rule covers off their layers, and return each kind's rule."""
     targets = targets_of(layers)
+    in_blocks = {layer for block in blocks for layer in block}
+    last_in_blocks = {block[-1] for block in blocks}
     final: set[Layer] = set()  # the layers with no weights after them
     for layer in reversed(layers):
         if all(later in final and not later.width for later in targets[layer]):
             final.add(layer)
-    summed = {layer for layer in layers if any(later.kind == "add" for later in targets[layer])}
+    summed = {layer for layer in layers if {later.kind for later in targets[layer]} == {"add"}}
     exceptions = {
         "": set[Layer](),
         " but the last": final,
@@ -86,10 +88,14 @@ def captioned(layers: Sequence[Layer], last_in_blocks: set[Layer]) -> dict[Kind,
         " but the last of a branch or a head": summed | final,
         " but the last of a block or a head": summed | last_in_blocks | final,
     }
-    rules = {
-        kind: _rule([layer for layer in layers if layer.kind == kind], noun, exceptions)
-        for kind, noun in _NOUNS.items()
-    }
+    rules: dict[Kind, str] = {}
+    for kind, noun in _NOUNS.items():
+        alike = [layer for layer in layers if layer.kind == kind]
+        rules[kind] = capitalised(_rule(alike, noun, exceptions))
+        if rule := _rule([layer for layer in alike if layer in in_blocks], noun, exceptions):
+            rules[kind] = f"{rules[kind]} In the blocks, {rule}".lstrip()
+    transposed = [layer for layer in layers if layer.kind == "resize" and layer.width]
+    rules["resize"] = capitalised(_rule(transposed, "transposed convolution", exceptions))
     networks = [layer for layer in layers if layer.kind == "feed forward" and layer.after]
     if len({layer.after for layer in networks}) == 1:
         rules["feed forward"] = f"Feed-forward layers use {networks[0].after[0]}."

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from itertools import groupby
 
 from fxsum.dag.blocks import Blocks
@@ -23,6 +25,9 @@ from fxsum.views.outline.repeats import repeats
 
 _LONGEST_BLOCK, _LEAST_PLAIN_BLOCK = 26, 4
 _ANONYMOUS = ("Sequential", "ModuleList", "ModuleDict")
+_SUFFIX = re.compile(r"(?<=[a-z])[123][dD](Model)?$")
+# Shorter words are left alone, as in "ResNet" and "ConvNeXt".
+_LATER_WORD = re.compile(r"(?:(?<=[a-z0-9])|(?<=[A-Z]{3}))[A-Z][a-z]{3,}")
 
 
 def layers_by_call(layers: Sequence[Layer]) -> dict[int, list[Layer]]:
@@ -35,8 +40,12 @@ def layers_by_call(layers: Sequence[Layer]) -> dict[int, list[Layer]]:
 
 
 def name_of_call(measurements: Measurements, call: int) -> str:
+    """Return a module's type in words, such as "Inverted residual"."""
     kind = measurements.modules[measurements.calls[call].module].type
-    return "Block" if kind in _ANONYMOUS else kind.lstrip("_")
+    if kind in _ANONYMOUS:
+        return "Block"
+    words = _LATER_WORD.sub(lambda word: f" {word[0].lower()} ", _SUFFIX.sub("", kind.lstrip("_")))
+    return " ".join(words.split())
 
 
 def _exits(group: Sequence[Layer], targets: Targets) -> list[Layer]:
@@ -112,9 +121,19 @@ def block_of(group: Sequence[Layer], name: str, targets: Targets) -> Layer:
         entry.text = "context"
     block = whole(group, "block", name)
     block.inner, block.width = [*copies.values(), *exits], str(block.channels)
-    if sources and any(layer.stride for layer in group):
-        block.stride = stride_between(sources[0].extent, block.extent)
+    block.stride = _stride_of(group)
     return block
+
+
+def _stride_of(group: Sequence[Layer]) -> str:
+    """Multiply the strides on the way from a group's first source to its last layer."""
+    scales: dict[Layer, Fraction] = {}
+    for layer in group:
+        scale = scales.get(layer.sources[0], Fraction(1)) if layer.sources else Fraction(1)
+        factor = Fraction(layer.stride[1:] or 1)
+        scales[layer] = scale / factor if layer.stride.startswith("/") else scale * factor
+    last = scales[group[-1]]
+    return stride_between([last.denominator], [last.numerator])
 
 
 def wiring_of(layers: Sequence[Layer], key: Callable[[Layer], Hashable]) -> Hashable:
@@ -229,15 +248,21 @@ def closed(
     return merged(layers, groups)
 
 
-def blockless_calls(layers: Sequence[Layer], depth: int) -> list[int]:
-    """List the outermost calls below `depth` that hold layers but no block, the fullest first."""
+def blockless_calls(
+    layers: Sequence[Layer], depth: int, measurements: Measurements
+) -> list[list[int]]:
+    """Group by type the outermost calls below `depth` that hold no block, the fullest first."""
     found: dict[int, int] = {}
     for call, group in layers_by_call(layers).items():
         path = group[0].path
         is_plain = len(group) > 2 and all(not each.inner or each.name == "Block" for each in group)
         if is_plain and path.index(call) > depth and found.keys().isdisjoint(path):
             found[call] = len(group)
-    return sorted(found, key=lambda call: -found[call])
+    kinds: dict[Hashable, list[int]] = defaultdict(list)
+    for call in sorted(found, key=lambda call: -found[call]):
+        name = name_of_call(measurements, call)
+        kinds[call if name == "Block" else name].append(call)
+    return list(kinds.values())
 
 
 def squeezed(layers: Sequence[Layer], room: int) -> list[Layer]:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from fractions import Fraction
+from itertools import zip_longest
 from typing import NamedTuple
 
 from fxsum.views.diagram.paper.grouping import wiring_of
@@ -86,7 +87,8 @@ def _general(model: Layer, blocks: Sequence[Layer], units: dict[Layer, int]) -> 
             for block, twin in twins.items():
                 block.detail = twin.detail
         if "after" in varies:
-            layer.after = tuple(n for n in layer.after if all(n in t.after for t in twins.values()))
+            places = zip_longest(*(twin.after for twin in twins.values()), fillvalue="")
+            layer.after = tuple(_either(n) if all(n) else f"optional {_either(n)}" for n in places)
     return layers
 
 
@@ -113,6 +115,7 @@ def insets_of(runs: Sequence[Layer], *, most: int) -> tuple[list[Inset], list[st
     """Return the insets of the runs' blocks and a caption for them, and label the runs to match.
 
     A class with more than `most` variants gets one inset, if one variant has the layers of all.
+    With a `most` of 0, any other class shows only its commonest variant.
     """
     classes: dict[str, list[Layer]] = defaultdict(list)
     for run in runs:
@@ -131,12 +134,13 @@ def insets_of(runs: Sequence[Layer], *, most: int) -> tuple[list[Inset], list[st
         is_covered = all(len(_matched(v[0], fullest)) == len(v[0].inner) for v in variants)
         if len(variants) > most and is_covered:
             variants = [[fullest, *(block for block in places if block is not fullest)]]
-        if len(variants) > _MOST_VARIANTS:
-            sentences.append(f"{name} has {len(variants)} variants; the commonest are shown.")
+        room = _MOST_VARIANTS if most else 1
+        if len(variants) > room:
+            sentences.append(f"{name} has {len(variants)} variants; the rarer are not drawn.")
         drawings = [_general(variant[0], variant, units) for variant in variants]
         is_general = any("c" in layer.width for layers in drawings for layer in layers)
         title = f"{name}, c" if is_general else name
-        for at, variant in enumerate(variants[:_MOST_VARIANTS]):
+        for at, variant in enumerate(variants[:room]):
             insets.append(Inset(_when(variant, places) if at else title, drawings[at]))
         for run in stages:
             run.name, run.text = name, None

@@ -84,12 +84,12 @@ def capitalised(words: str) -> str:
 
 
 def stride_between(before: Sequence[int], after: Sequence[int]) -> str:
-    """Return "/2" or "×2" for a change of resolution, and nothing for what padding explains."""
+    """Return "/2" or "↑2" for a change of resolution, and nothing for what padding explains."""
     if len(before) != len(after) or not (before and all(before) and all(after)):
         return ""
     ratio = max(map(Fraction, before, after), key=lambda each: max(each, 1 / each))
     factor = round(max(ratio, 1 / ratio))
-    return "" if factor == 1 else f"/{factor}" if ratio > 1 else f"×{factor}"
+    return "" if factor == 1 else f"/{factor}" if ratio > 1 else f"↑{factor}"
 
 
 def targets_of(layers: Sequence[Layer]) -> Targets:

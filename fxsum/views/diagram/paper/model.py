@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import bad_option
@@ -38,7 +38,7 @@ class Model:
         layers = with_followers_folded(layers, lambda layer: layer.path[-1] in self.titles)
         self.layers = self._renamed(layers)
         calls = block_calls(self.layers, measurements)
-        self._rules = captioned(self.layers, {group[-1] for group in calls.values()})
+        self._rules = captioned(self.layers, calls.values())
         targets, blocks = targets_of(self.layers), {}
         for call, group in calls.items():
             block = block_of(group, name_of_call(measurements, call), targets)
@@ -49,13 +49,15 @@ class Model:
         self.blocks = with_loops_as_blocks(merged(self.layers, blocks), measurements)
         self._conditioning = reader.names_of(reader.conditioning)
 
-    def caption(self, shown: Iterable[Layer]) -> list[str]:
+    def caption(self, shown: Sequence[Layer]) -> list[str]:
         """Return the sentences that apply to the layers on a page."""
-        kinds, asides = zip(*((layer.kind, layer.aside) for layer in shown), strict=True)
+        kinds, asides = {layer.kind for layer in shown}, {layer.aside for layer in shown}
         sentences = [rule for kind, rule in self._rules.items() if rule and kind in kinds]
+        if any(layer.kind == "concatenate" and not layer.aside for layer in shown):
+            sentences.append("Concatenation is written ‖.")
         if self._conditioning and any(aside and aside in self._conditioning for aside in asides):
             names = " and ".join(self._conditioning.rsplit(", ", 1))
-            sentences.append(f"The layers that embed {names} are not drawn.")
+            sentences.append(f"The embedding of {names} is not drawn.")
         return sentences
 
     def _renamed(self, layers: list[Layer]) -> list[Layer]:

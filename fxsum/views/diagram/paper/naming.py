@@ -52,8 +52,10 @@ def _convolution(node: Node, weight: Sequence[int]) -> Layer:
             layer.name, layer.width = f"depthwise {layer.name}", ""
         else:
             layer.detail = f"{given[-axes - 1] // weight[1]} groups"
-    # An unpadded kernel can shrink a small map by as much as a stride would.
-    if weight and all(b - a == k - 1 for b, a, k in zip(before, after, weight[2:], strict=False)):
+    # An unpadded kernel can resize a small map by as much as a stride would.
+    if weight and all(
+        abs(b - a) == k - 1 for b, a, k in zip(before, after, weight[2:], strict=False)
+    ):
         layer.stride = ""
     return layer
 
@@ -86,11 +88,17 @@ def layer_of(node: Node, weights: Mapping[str, Weight], operands: int) -> Layer 
     shapes = [weights[used].shape for used in node["weights"] if used in weights]
     weight = max(shapes, key=len, default=())
     if family == "convolution" and node["inputs"] and len(made) > max(len(weight) - 2, 1):
-        return _convolution(node, weight if len(weight) > 2 else ())
+        # A weight that is computed, as under weight norm, is an input.
+        computed = node["inputs"][1].shape if node["inputs"][1:] else ()
+        return _convolution(node, max(weight, computed, key=len))
     if family == "linear" and node["macs"]:
         if operands > 1 or not (weight or node["params"] or name == "linear"):
             return Layer("product", "matrix product")
         width = made[-1] if made else 1
+        if (
+            name != "linear" and weight and made[-2:-1] == weight[:1] and width not in weight
+        ):  # weight @ x
+            return Layer("linear", "linear", width=str(made[-2]))
         return Layer("linear", "linear", channels=width, extent=made[1:-1], width=str(width))
     if family in ("embedding", "recurrent") and made:
         kind: Kind = "embedding" if family == "embedding" else "recurrent"

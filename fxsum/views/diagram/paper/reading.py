@@ -117,7 +117,9 @@ class Reader:
     def _read(self, number: int) -> None:
         node, streams = self.nodes[number], self.streams
         conditions = streams.conditions(number)
-        self._makers[number] = sources = self._feeding(number, conditions)
+        # `view_as` and its like take only a shape or a dtype from their second operand.
+        models = list(self._sources[number])[1:] if name_of(node).endswith("_as") else []
+        self._makers[number] = sources = self._feeding(number, conditions + models)
         if not (streams.is_data[number] and sources):
             return
         layer = layer_of(node, self.weights, len(sources))
@@ -136,6 +138,8 @@ class Reader:
         dilation = re.search(r"dilation=\((\d+)", settings)
         if layer.kind == "convolution" and dilation and dilation[1] != "1":
             layer.detail = ", ".join(filter(None, [layer.detail, f"dilation {dilation[1]}"]))
+        if layer.kind == "recurrent":  # the sequence comes before the initial state
+            sources.sort(key=lambda source: source.kind == "recurrent")
         layer.nodes, layer.sources = [number], sources
         layer.path = self._paths[node["call"] or 0]
         if not layer.channels:
