@@ -17,7 +17,7 @@ from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import AT, MACS, PARAMS, Figures, Part
 from fxsum.views.outline.runs import is_parallel
 
-_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
+CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 _WORD = re.compile(r"[A-Z]+(?![a-z])\d*|[A-Z][a-z]+\d*|.")
 
 
@@ -25,7 +25,7 @@ def shared_prefix(measurements: Measurements) -> str:
     """Return the words that begin the type of every module with submodules, such as "Llama"."""
     modules = measurements.modules
     parents = {module.parent for module in modules.values() if module.parent is not None}
-    types = {modules[name].type for name in parents}.difference(_CONTAINERS)
+    types = {modules[name].type for name in parents}.difference(CONTAINERS)
     if len(types) < 2:
         return ""
     columns = zip(*(_WORD.findall(kind)[:-1] for kind in types), strict=False)  # each keeps a word

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import accumulate, chain, product
+from itertools import accumulate, chain, compress, product
 
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError, named
@@ -29,6 +29,7 @@ from fxsum.views.outline.parts import AT
 
 _MOST_IN_PLACE, _MOST_INSETS, _MOST_STRIPS, _MOST_CLOSED = 3, 6, 6, 8
 _MOST_BOXES, _MOST_RANKED, _SHORT_INSET = 120, 45, 8
+_SLACK = 0.15
 
 
 class _Pages:
@@ -47,8 +48,7 @@ class _Pages:
             return
         if not panel.repeats and (canvas := u_of(panel.layers, direction)):
             yield canvas
-            if not self._view.aspect:
-                return
+            return
         may_wrap = self._view.aspect or direction == "right"
         for strips in range(1, (_MOST_STRIPS if may_wrap else 2) + 1):
             if canvas := column_of(panel, direction, strips):
@@ -99,7 +99,7 @@ class _Pages:
         self, layers: Sequence[Layer], calls: Collection[int], has_insets: bool
     ) -> list[Layer]:
         model = self._model
-        return closed(layers, calls, model.measurements, model.titles, has_insets=has_insets)
+        return closed(layers, calls, model.names, model.titles, has_insets=has_insets)
 
     def __iter__(self) -> Iterator[list[Canvas]]:
         model, view = self._model, self._view
@@ -108,7 +108,7 @@ class _Pages:
             if not view.fold:
                 yield self._pages(Panel(model.layers))
             yield from self._with_blocks_drawn(model.blocks)
-            kinds = blockless_calls(model.blocks, model.depth, model.measurements)[:_MOST_CLOSED]
+            kinds = blockless_calls(model.blocks, model.depth, model.names)[:_MOST_CLOSED]
             choices = [*kinds, *list(accumulate(kinds))[1:]]  # each alone, and then ever more
             for has_insets, calls in product((True, False), choices):
                 yield from self._with_blocks_drawn(self._closed(model.blocks, calls, has_insets))
@@ -130,9 +130,9 @@ def _best(pages: Iterable[list[Canvas]], aspect: float | None) -> Canvas:
     smallest: list[Canvas] = []
     for alike in pages:
         if fitting := list(filter(fits, alike)):
-            if aspect is not None:
-                return min(fitting, key=lambda page: misfit(page, aspect))
-            return fitting[0]
+            # Later pages have more strips, which are worth it only for a clearly better shape.
+            misfits = [misfit(page, aspect) if aspect else 0 for page in fitting]
+            return next(compress(fitting, (each <= min(misfits) + _SLACK for each in misfits)))
         smallest = [max(chain(smallest, alike), key=scale_of)] if alike else smallest
     return smallest[0]
 

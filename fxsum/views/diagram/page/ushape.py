@@ -120,7 +120,7 @@ def _caption(canvas: Canvas, layers: Sequence[Layer], x: float, y: float, side: 
 
 def u_of(layers: Sequence[Layer], direction: str) -> Canvas | None:
     """Draw layers as a U, or return None if they are not an encoder and a decoder with skips."""
-    found = _levels(layers) if direction != "right" else None
+    found = _levels(layers)
     if found is None:
         return None
     levels, bottom = found
@@ -169,7 +169,8 @@ def u_of(layers: Sequence[Layer], direction: str) -> Canvas | None:
     canvas.arrows.append(square(last, circle, *corners))
     _caption(canvas, bottom[:steps], source.x, source.bottom + _STEP / 2, -1)
     _caption(canvas, levels[-1].up, circle.x, rights[-1][0].bottom + _STEP / 2, 1)
-    canvas.turn(direction)
+    if direction == "up":  # a U already runs from left to right
+        canvas.turn(direction)
     return canvas
 
 

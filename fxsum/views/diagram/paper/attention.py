@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from math import isqrt
 
 from fxsum.views.diagram.kernels import is_causal
@@ -41,16 +42,16 @@ def _core(layer: Layer, targets: Targets) -> list[Layer]:
 
 def _with_projections(core: Sequence[Layer], targets: Targets, taken: set[Layer]) -> list[Layer]:
     """Extend a core by what only feeds it, in the innermost module that has a projection."""
+
+    def is_free_inside(host: tuple[int, ...], layer: Layer) -> bool:
+        return layer.path[: len(host)] == host and layer not in taken
+
     if [later.kind for later in targets[core[-1]]] == ["multiply"]:  # a gate on the heads
         core = [*core, *targets[core[-1]]]
     path, group = core[0].path, list(core)
     while path and not any(layer.kind in _PROJECTIONS for layer in group):
         host, path = path, path[:-1]
-        group = grown(
-            core,
-            targets,
-            lambda layer, host=host: layer.path[: len(host)] == host and layer not in taken,  # type: ignore[misc]
-        )
+        group = grown(core, targets, partial(is_free_inside, host))
     # What comes before the projections, such as a norm, is not part of the attention.
     kept: list[Layer] = []
     for layer in group:

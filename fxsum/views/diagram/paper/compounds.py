@@ -246,7 +246,8 @@ def _with_tangles_closed(layers: Sequence[Layer], reader: Reader) -> list[Layer]
         if is_weightless and most >= _LEAST_TANGLE:
             functions = Counter(reader.nodes[layer.nodes[0]]["function"] for layer in group)
             name = functions.most_common(1)[0][0].replace("_", " ").strip()
-            groups[whole(group, "other", name or f"{len(group)} operations")] = group
+            layer = whole(group, "other", name or f"{len(group)} operations")
+            groups[replace(layer, extent=group[0].sources[0].extent)] = group
     return merged(layers, groups)
 
 

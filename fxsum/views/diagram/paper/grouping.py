@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -21,13 +20,10 @@ from fxsum.views.diagram.paper.layers import (
     targets_of,
     whole,
 )
+from fxsum.views.diagram.paper.naming import UNNAMED
 from fxsum.views.outline.repeats import repeats
 
 _LONGEST_BLOCK, _LEAST_PLAIN_BLOCK = 26, 4
-_ANONYMOUS = ("Sequential", "ModuleList", "ModuleDict")
-_SUFFIX = re.compile(r"(?<=[a-z])[123][dD](Model)?$")
-# Shorter words are left alone, as in "ResNet" and "ConvNeXt".
-_LATER_WORD = re.compile(r"(?:(?<=[a-z0-9])|(?<=[A-Z]{3}))[A-Z][a-z]{3,}")
 
 
 def layers_by_call(layers: Sequence[Layer]) -> dict[int, list[Layer]]:
@@ -37,15 +33,6 @@ def layers_by_call(layers: Sequence[Layer]) -> dict[int, list[Layer]]:
         for call in layer.path:
             found[call].append(layer)
     return found
-
-
-def name_of_call(measurements: Measurements, call: int) -> str:
-    """Return a module's type in words, such as "Inverted residual"."""
-    kind = measurements.modules[measurements.calls[call].module].type
-    if kind in _ANONYMOUS:
-        return "Block"
-    words = _LATER_WORD.sub(lambda word: f" {word[0].lower()} ", _SUFFIX.sub("", kind.lstrip("_")))
-    return " ".join(words.split())
 
 
 def _exits(group: Sequence[Layer], targets: Targets) -> list[Layer]:
@@ -70,7 +57,9 @@ def _is_rich(group: Sequence[Layer]) -> bool:
     return len(group) >= _LEAST_PLAIN_BLOCK or (has_join and len(group) > 1)
 
 
-def block_calls(layers: Sequence[Layer], measurements: Measurements) -> dict[int, list[Layer]]:
+def block_calls(
+    layers: Sequence[Layer], measurements: Measurements, names: Sequence[str]
+) -> dict[int, list[Layer]]:
     """Choose the calls to draw as blocks: the outermost that repeat and are no stage of blocks."""
     targets, calls = targets_of(layers), measurements.calls
     position = {layer: at for at, layer in enumerate(layers)}
@@ -82,15 +71,14 @@ def block_calls(layers: Sequence[Layer], measurements: Measurements) -> dict[int
         and _is_closed(group, targets)
     }
     # Of a module and the wrapper around it, the inner one is the block, unless it has no name.
-    names = {call: name_of_call(measurements, call) for call in groups}
     alike = defaultdict(list)
     for call, group in groups.items():
         alike[group[0], group[-1]].append(call)
-    chosen = [max(same, key=lambda c: (names[c] != "Block", c)) for same in alike.values()]
+    chosen = [max(same, key=lambda c: (names[c] != UNNAMED, c)) for same in alike.values()]
     designs = Blocks(measurements).repeated
     # A class's other instances are variants of its block, as the first of a stage is.
     kinds: dict[int, Hashable] = {
-        call: designs.get(call, ~call) if names[call] == "Block" else names[call] for call in chosen
+        call: designs.get(call, ~call) if names[call] == UNNAMED else names[call] for call in chosen
     }
     uses = Counter(kinds.values())
     rich = {kinds[call] for call in chosen if _is_rich(groups[call]) and uses[kinds[call]] > 1}
@@ -147,15 +135,15 @@ def appearance(layer: Layer) -> Hashable:
     return layer.label, layer.aside, layer.count, wiring_of(layer.inner, appearance)
 
 
-def _main_name(group: Sequence[Layer], measurements: Measurements) -> str:
+def _main_name(group: Sequence[Layer], names: Sequence[str]) -> str:
     """Name a group after the module that holds most of it, if one does."""
     outer = len(whole(group, "block", "").path)
     calls = Counter(call for layer in group for call in layer.path[outer : outer + 1])
     most = [call for call, held in calls.items() if 2 * held > len(group)]
-    return name_of_call(measurements, most[0]) if most else "Block"
+    return names[most[0]] if most else UNNAMED
 
 
-def with_loops_as_blocks(layers: Sequence[Layer], measurements: Measurements) -> list[Layer]:
+def with_loops_as_blocks(layers: Sequence[Layer], names: Sequence[str]) -> list[Layer]:
     """Make blocks of layers that repeat with no module around each repeat."""
     targets = targets_of(layers)
     position = {layer: at for at, layer in enumerate(layers)}
@@ -176,7 +164,7 @@ def with_loops_as_blocks(layers: Sequence[Layer], measurements: Measurements) ->
             found = [layers[first + n * period :][:period] for n in range(whole_repeats)]
             if all(_is_closed(g, targets) and len(_exits(g, targets)) == 1 for g in found):
                 if found[1:] and (_is_rich(found[0]) or found[2:]):
-                    name = _main_name(found[0], measurements)
+                    name = _main_name(found[0], names)
                     groups |= {block_of(group, name, targets): group for group in found}
                 break
     return merged(layers, groups)
@@ -221,7 +209,7 @@ def with_runs(layers: Sequence[Layer], *, by_stage: bool) -> list[Layer]:
 def closed(
     layers: Sequence[Layer],
     calls: Collection[int],
-    measurements: Measurements,
+    names: Sequence[str],
     labels: Mapping[int, str],
     *,
     has_insets: bool = False,
@@ -235,8 +223,8 @@ def closed(
         group = list(inside)
         if call is None or not group[1:]:
             continue
-        name, is_closed = name_of_call(measurements, call), _is_closed(group, targets)
-        if name == "Block":
+        name, is_closed = names[call], _is_closed(group, targets)
+        if name == UNNAMED:
             name = f"{len(group)} layers"
         block = block_of(group, name, targets)
         if not (has_insets and is_closed and len(group) <= _LONGEST_BLOCK):
@@ -248,20 +236,17 @@ def closed(
     return merged(layers, groups)
 
 
-def blockless_calls(
-    layers: Sequence[Layer], depth: int, measurements: Measurements
-) -> list[list[int]]:
+def blockless_calls(layers: Sequence[Layer], depth: int, names: Sequence[str]) -> list[list[int]]:
     """Group by type the outermost calls below `depth` that hold no block, the fullest first."""
     found: dict[int, int] = {}
     for call, group in layers_by_call(layers).items():
         path = group[0].path
-        is_plain = len(group) > 2 and all(not each.inner or each.name == "Block" for each in group)
+        is_plain = len(group) > 2 and all(not each.inner or each.name == UNNAMED for each in group)
         if is_plain and path.index(call) > depth and found.keys().isdisjoint(path):
             found[call] = len(group)
     kinds: dict[Hashable, list[int]] = defaultdict(list)
     for call in sorted(found, key=lambda call: -found[call]):
-        name = name_of_call(measurements, call)
-        kinds[call if name == "Block" else name].append(call)
+        kinds[call if names[call] == UNNAMED else names[call]].append(call)
     return list(kinds.values())
 
 

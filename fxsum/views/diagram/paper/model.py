@@ -12,10 +12,10 @@ from fxsum.views.diagram.paper.grouping import (
     block_calls,
     block_of,
     layers_by_call,
-    name_of_call,
     with_loops_as_blocks,
 )
 from fxsum.views.diagram.paper.layers import Layer, merged, targets_of, whole
+from fxsum.views.diagram.paper.naming import call_names
 from fxsum.views.diagram.paper.reading import Reader
 from fxsum.views.options import View, labels_by_module
 
@@ -24,7 +24,7 @@ class Model:
     """`layers` lists every layer, and `blocks` the same with each block's layers as one."""
 
     def __init__(self, measurements: Measurements, view: View) -> None:
-        self.measurements = measurements
+        self.measurements, self.names = measurements, call_names(measurements)
         labels = dict(view.labels or {})
         by_module = labels_by_module(measurements, labels)
         self.titles = {
@@ -37,16 +37,16 @@ class Model:
         layers = with_compounds(reader.layers(), reader)
         layers = with_followers_folded(layers, lambda layer: layer.path[-1] in self.titles)
         self.layers = self._renamed(layers)
-        calls = block_calls(self.layers, measurements)
+        calls = block_calls(self.layers, measurements, self.names)
         self._rules = captioned(self.layers, calls.values())
         targets, blocks = targets_of(self.layers), {}
         for call, group in calls.items():
-            block = block_of(group, name_of_call(measurements, call), targets)
+            block = block_of(group, self.names[call], targets)
             # A label for the module around some blocks, such as an encoder, names them.
             named = [self.titles[outer] for outer in block.path if outer in self.titles and outer]
             block.text = named[-1] if named else None
             blocks[block] = group
-        self.blocks = with_loops_as_blocks(merged(self.layers, blocks), measurements)
+        self.blocks = with_loops_as_blocks(merged(self.layers, blocks), self.names)
         self._conditioning = reader.names_of(reader.conditioning)
 
     def caption(self, shown: Sequence[Layer]) -> list[str]:
@@ -64,7 +64,7 @@ class Model:
         """Give the user's label to a module's layer. Several that form no block become one."""
         if not self.titles:
             return layers
-        blocks = block_calls(layers, self.measurements)
+        blocks = block_calls(layers, self.measurements, self.names)
         holders = {
             outer for call, group in blocks.items() for outer in group[0].path if outer <= call
         }

@@ -1,16 +1,23 @@
-"""Names one operation as a paper would, from its shapes and weights."""
+"""Names an operation as a paper would, from its shapes and weights, and a block by its type."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from math import prod
 
 from fxsum._utils.units import format_shape
+from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node, Weight
 from fxsum.views.diagram.kernels import window_of
 from fxsum.views.diagram.paper.layers import Kind, Layer, stride_between
 from fxsum.views.diagram.streams import name_of
+from fxsum.views.diagram.words import CONTAINERS, shared_prefix
 
+UNNAMED = "Block"
+_AXES = re.compile(r"(?<=[a-z])[123][dD](Model)?$")
+# Shorter words are left alone, as in "ResNet" and "ConvNeXt".
+_LATER_WORD = re.compile(r"(?:(?<=[a-z0-9])|(?<=[A-Z]{3}))[A-Z][a-z]{3,}")
 _SPELLINGS = "ReLU ReLU6 GELU SiLU ELU SELU CELU PReLU RReLU GLU Mish Tanh Sigmoid Softplus Erf"
 ACTIVATIONS = {name.lower(): name for name in _SPELLINGS.split()} | {
     "leaky_relu": "Leaky ReLU",
@@ -30,6 +37,24 @@ _RESIZING = ("interpolate", "upsample", "pixel_shuffle", "pixel_unshuffle")
 _SCORING = {"softmax": "softmax", "log_softmax": "log softmax"}
 _REDUCTIONS = {"mean": "average pool", "amax": "max pool", "topk": "top-k"}
 _SILENT = ("view", "movement", "creation", "elementwise", "collective")
+
+
+def _in_words(kind: str, prefix: str) -> str:
+    """Write a type as words, such as "Inverted residual". It keeps a prefix before a lone word."""
+    if kind in CONTAINERS:
+        return UNNAMED
+    kind = _AXES.sub("", kind.lstrip("_"))
+    if _LATER_WORD.search(kind.removeprefix(prefix)):
+        kind = kind.removeprefix(prefix)
+    return " ".join(_LATER_WORD.sub(lambda word: f" {word[0].lower()} ", kind).split())
+
+
+def call_names(measurements: Measurements) -> list[str]:
+    """Return the name that each module call would have as a block."""
+    modules, prefix = measurements.modules, shared_prefix(measurements)
+    kinds = [modules[call.module].type for call in measurements.calls]
+    names = {kind: _in_words(kind, prefix) for kind in set(kinds)}
+    return [names[kind] for kind in kinds]
 
 
 def _spaced(name: str) -> str:
@@ -95,9 +120,8 @@ def layer_of(node: Node, weights: Mapping[str, Weight], operands: int) -> Layer 
         if operands > 1 or not (weight or node["params"] or name == "linear"):
             return Layer("product", "matrix product")
         width = made[-1] if made else 1
-        if (
-            name != "linear" and weight and made[-2:-1] == weight[:1] and width not in weight
-        ):  # weight @ x
+        is_weight_first = weight and made[-2:-1] == weight[:1] and width not in weight
+        if is_weight_first and name != "linear":  # as in `weight @ x`
             return Layer("linear", "linear", width=str(made[-2]))
         return Layer("linear", "linear", channels=width, extent=made[1:-1], width=str(width))
     if family in ("embedding", "recurrent") and made:
