@@ -44,13 +44,14 @@ def analyze(
         dtype: as if the model and its floating inputs had been cast to it.
         autocast: as if under `torch.autocast("cuda", dtype)`.
         optimizer: a name such as "adamw", or a function from parameters to an optimizer.
+        framework: "torch" or "transformers", whose conventions a training step follows.
         loss: a function from the model's output to the loss, or an output's name.
         accumulation: the micro-batches for each optimizer step.
         checkpointing: True to recompute each repeated block in the backward pass.
         lora: the rank of adapters on every linear layer, with all else frozen.
-        quantize: "int8", "fp8", "int4", "nf4" or "mxfp4", for the linear layers and experts.
+        quantize: "int8", "fp8", "int4", "nf4", "mxfp4" or "nvfp4", for the weights.
         generate: a number of new tokens, which makes the call the prefill of a generation.
-        devices, sharding: a count, and "ddp", "zero1", "zero2" or "fsdp", for one device's share.
+        devices, sharding: a count, and "ddp", "zero1", "zero2", "zero3" or "fsdp".
         tensor_parallel: the devices that each layer is split over, by the model's own plan or by
             `tensor_parallel_plan`, a dict from modules' names to styles such as "colwise".
         gpu: a name such as "h100", or a `Gpu`, for an estimate of the time and the fit.

@@ -4,13 +4,15 @@ Each is declared once, in `AnalysisOptions`. Its keyword, its flag, its check an
 saved report all follow from that. Nothing here imports torch until a dtype is checked.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict
 
 from fxsum._utils.numbers import whole_number
 from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either, named
+from fxsum.plans import FRAMEWORKS, Plan
 from fxsum.spec import as_dtype, dtype_name
 
 if TYPE_CHECKING:
@@ -21,13 +23,18 @@ if TYPE_CHECKING:
     from fxsum.hardware.gpus import Gpu
 
 OptimizerFactory: TypeAlias = Callable[[list["torch.nn.Parameter"]], "torch.optim.Optimizer"]
-# The options as a report keeps them: each as a word, a number, a bool or None.
-Settings: TypeAlias = Mapping[str, Any]
 
-FUSED_OPTIMIZERS = ("sgd", "adam", "adamw", "adamw8bit")
-OPTIMIZERS = (*FUSED_OPTIMIZERS, "adamw-foreach", "adafactor", "muon")
-QUANTISATIONS = ("int8", "fp8", "int4", "nf4", "mxfp4")
-SHARDINGS = ("ddp", "zero1", "zero2", "fsdp")
+OPTIMIZERS = (
+    "sgd", "sgd-momentum", "adam", "adamw", "adam-fused", "adamw-fused", "adamw-foreach",
+    "adamw8bit", "adafactor", "muon",
+)  # fmt: skip
+_TRAINERS_OPTIMIZERS = {
+    "adamw_torch": "adamw-foreach",
+    "adamw_torch_fused": "adamw-fused",
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), "adamw8bit"),
+}
+QUANTISATIONS = ("int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4")
+SHARDINGS = ("ddp", "zero1", "zero2", "zero3", "fsdp")
 
 
 @dataclass(frozen=True)
@@ -71,13 +78,35 @@ def _optimizer(option: str, value: Any) -> Any:
             got=value,
         )
     more = ", or a function from parameters to an optimizer"
+    if isinstance(value, str):
+        value = _TRAINERS_OPTIMIZERS.get(value.lower(), value)
     return value if callable(value) else _one_of(OPTIMIZERS, option, value, more)
+
+
+def _required(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # a builtin
+        return []
+    named = (
+        each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    )
+    return [each.name for each in named if each.default is each.empty]
 
 
 def _loss(option: str, value: Any) -> Any:
     if not (callable(value) or (isinstance(value, str) and value)):
         expected = "a function from the model's output to the loss, or an output's name"
         raise bad_option(option, value, "is no loss", expected)
+    if callable(value) and len(needed := _required(getattr(value, "forward", value))) > 1:
+        name = getattr(value, "__name__", None) or f"{type(value).__name__}()"
+        raise FxsumError(
+            f"loss= gets only the model's output, and {name} also needs its {needed[1]}. Pass a "
+            f"function that has one, as in loss=lambda output: {name}(output, {needed[1]}). For "
+            "classes, torch.zeros(batch, dtype=torch.long) will do.",
+            option=option,
+            got=value,
+        )
     return value
 
 
@@ -131,6 +160,16 @@ class AnalysisOptions(TypedDict, total=False):
         "str | OptimizerFactory | None",
         Option(_optimizer, ", ".join(OPTIMIZERS), "NAME", needs_training=True),
     ]
+    framework: Annotated[
+        Literal["torch", "transformers"] | None,
+        Option(
+            partial(_one_of, FRAMEWORKS),
+            f"whose conventions the step follows: {', '.join(FRAMEWORKS)}",
+            "NAME",
+            default="torch",
+            needs_training=True,
+        ),
+    ]
     loss: Annotated[
         str | Callable[[Any], Any] | None,
         Option(_loss, "the output that is the loss", "NAME", needs_training=True),
@@ -161,10 +200,10 @@ class AnalysisOptions(TypedDict, total=False):
         Option(whole_number, "freeze the model, and add adapters of rank N", "N", saved_as=int),
     ]
     quantize: Annotated[
-        Literal["int8", "fp8", "int4", "nf4", "mxfp4"] | None,
+        Literal["int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4"] | None,
         Option(
             partial(_one_of, QUANTISATIONS),
-            f"store linear layers and experts as {', '.join(QUANTISATIONS)}",
+            f"store the weights as {', '.join(QUANTISATIONS)}",
             "NAME",
         ),
     ]
@@ -183,7 +222,7 @@ class AnalysisOptions(TypedDict, total=False):
         ),
     ]
     sharding: Annotated[
-        Literal["ddp", "zero1", "zero2", "fsdp"] | None,
+        Literal["ddp", "zero1", "zero2", "zero3", "fsdp"] | None,
         Option(
             partial(_one_of, SHARDINGS),
             f"{', '.join(SHARDINGS)}; for --devices",
@@ -194,7 +233,7 @@ class AnalysisOptions(TypedDict, total=False):
         int | None,
         Option(
             whole_number,
-            "split each layer over N devices, by the model's own plan",
+            "split each layer over N devices",
             "N",
             default=1,
             saved_as=int,
@@ -240,8 +279,8 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
             )
 
 
-def checked(given: Mapping[str, Any]) -> AnalysisOptions:
-    """Return a value for every option, or raise an error that names the one at fault."""
+def checked(given: Mapping[str, Any]) -> Plan:
+    """Return the plan that some options describe, or raise an error that names the one at fault."""
     refuse_unknown(given, OPTIONS)
     chosen = {
         name: OPTIONS[name].check(name, value)
@@ -250,8 +289,10 @@ def checked(given: Mapping[str, Any]) -> AnalysisOptions:
     }
     is_training = chosen.get("mode") == "train"
     for name, value in chosen.items():
-        needs_training = OPTIONS[name].needs_training or (name == "sharding" and "zero" in value)
-        if needs_training and value is not False and not is_training:
+        needs_training = OPTIONS[name].needs_training or (
+            name == "sharding" and value in ("zero1", "zero2")
+        )
+        if needs_training and value not in (False, "torch") and not is_training:
             message = named(name) + " describes a training step. Pass " + TRAINING + " with it."
             raise FxsumError(message, option=name, got=value)
     if "sharding" in chosen and "devices" not in chosen:
@@ -266,19 +307,4 @@ def checked(given: Mapping[str, Any]) -> AnalysisOptions:
             raise FxsumError(message + ".", option=name)
     if chosen.get("devices", 1) > 1:
         chosen.setdefault("sharding", "ddp")
-    return cast(
-        AnalysisOptions, {name: option.default for name, option in OPTIONS.items()} | chosen
-    )
-
-
-def _saved(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
-    if callable(value) or isinstance(value, Mapping):
-        return value.__name__ if isinstance(value, type) else "custom"
-    return dtype_name(value)
-
-
-def settings_of(options: AnalysisOptions) -> Settings:
-    """Return checked options as a report keeps them. An estimate sets the GPU's name."""
-    return {name: _saved(value) for name, value in (options | {"gpu": None}).items()}
+    return Plan.of({name: option.default for name, option in OPTIONS.items()} | chosen)

@@ -14,7 +14,7 @@ import fxsum
 PACKAGE = Path(fxsum.__file__).parent
 LAYERS = [
     "errors _torch",
-    "_utils spec options",
+    "_utils spec plans options",
     "dag",
     "hardware",
     "fake",
@@ -79,7 +79,7 @@ def test_no_files_or_folders_import_each_other():
 def test_folders_stay_small():
     for folder in {path.parent for path in PACKAGE.rglob("*.py")}:
         files = [path for path in folder.iterdir() if path.is_file()]
-        assert len(files) <= (10 if folder == PACKAGE else 16), folder
+        assert len(files) <= (11 if folder == PACKAGE else 16), folder
 
 
 @each_file

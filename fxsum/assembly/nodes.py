@@ -20,7 +20,7 @@ from fxsum.memory.cache import cache_outputs
 from fxsum.memory.peak import forward_peak, highs, resident_bytes
 from fxsum.memory.training import step_memory
 from fxsum.model.inputs import is_cache_path
-from fxsum.options import Settings
+from fxsum.plans import Settings
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Step, Trace
 
@@ -198,6 +198,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         notes=tuple(notes_of(trace)),
         inactive_params=inactive_params(trace),
         tokens=_tokens(trace, bool(settings["context"])),
+        split=trace.split,
         peak=forward_peak(trace, forward_highs, is_cache, resident) if trace.calls else None,
         step=training,
         profile=profile,

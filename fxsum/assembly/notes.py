@@ -66,6 +66,12 @@ _NOTES: dict[Finding, tuple[str, bool, str]] = {
         "the config is quantised by the method {!r}, which fxsum does not know. The weights count "
         "at full size.",
     ),
+    "no-peft": (
+        "lora",
+        True,
+        "whether stacked experts get adapters is peft's choice, and none are counted. Install it.",
+    ),
+    "unsplit": ("unsplit", False, "tensor parallelism leaves each device all of {}."),
     "frozen": ("frozen", False, "quantised weights cannot be trained, and get no gradients."),
     "no-loss": ("no-loss", False, "no output has a gradient, so there is no backward pass."),
     "out-of-range": ("out-of-range", False, "looks up {}, so a real run would fail here."),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,7 +12,9 @@ from difflib import get_close_matches
 from typing import Any
 
 from fxsum.cli import flags
+from fxsum.cli.baselines import inputs_like, options_like
 from fxsum.cli.values import Shaped
+from fxsum.dag.measurements import Measurements
 from fxsum.dag.saved import as_path
 from fxsum.errors import FxsumError, TraceError, did_you_mean, flag_of, message_of
 from fxsum.hardware.gpus import as_gpu
@@ -63,6 +64,8 @@ class Sources:
     def __init__(self, given: Namespace, announce: Callable[[str], None]) -> None:
         self._given, self._announce = given, announce
         self.cautions: dict[str, None] = {}
+        self._saved: dict[str, Report] = {}
+        self._models: dict[str, tuple[Any, list[str]]] = {}  # with their cautions
         self._gpu = None if given.gpu is None else as_gpu(given.gpu)
         measuring = (
             "inputs",
@@ -80,10 +83,17 @@ class Sources:
                 )
 
     def report(self, name: str) -> Report:
-        if is_saved(name):
+        if not is_saved(name):
+            return self._measured(name, self._given.batch)
+        if name not in self._saved:
             self._announce(f"Reading {name}")
-            return load(name).on(self._gpu) if self._gpu else load(name)
-        return self._measured(name, self._given.batch)
+            self._saved[name] = load(name)
+        return self._saved[name].on(self._gpu) if self._gpu else self._saved[name]
+
+    def _baseline(self) -> Measurements | None:
+        """Return the saved side of a diff, whose inputs and options the other side takes."""
+        saved = filter(is_saved, self._given.names) if self._given.job == "diff" else ()
+        return next((measurements_of(self.report(name)) for name in saved), None)
 
     def fit(self, name: str) -> Fit:
         report = self.report(name)
@@ -122,38 +132,58 @@ class Sources:
         self.cautions = cautions[shown]
         return batch, reports[shown]
 
-    @_keeping_folder()
-    def _measured(self, name: str, batch: int | None, changes: Changes | None = None) -> Report:
-        given = self._given
-        self._announce("Importing torch")
-        from fxsum.api import analyze
-        from fxsum.loaders import build
-        from fxsum.loaders.inputs.labels import training_inputs
-        from fxsum.loaders.libraries import quiet
+    def _built(
+        self, name: str, batch: int | None, baseline: Measurements | None, train: bool
+    ) -> Any:
+        """Return a model with its inputs. One that states no inputs of its own is built once."""
+        from fxsum.loaders import model_of, with_inputs
+        from fxsum.loaders.request import Request
 
-        options = flags.chosen(given, flags.ANALYSIS_OPTIONS) | (changes or {})
-        options["gpu"] = self._gpu
-        checked(options)
+        given = self._given
         inputs = [(typed.name, _argument(typed.value)) for typed in given.inputs or ()]
         plain = {key: _setting(value) for key, value in given.arg or ()}
-        plain |= {key: value for key, value in inputs if key and not isinstance(value, Spec)}
+        request = Request(
+            name, batch, given.seq,
+            args=[value for key, value in inputs if key is None],
+            kwargs={key: value for key, value in inputs if key is not None} | plain,
+            infer_inputs=given.infer_inputs is None,
+            config={key: _setting(value) for key, value in given.config or ()},
+            trust_remote_code=bool(given.trust_remote_code), unpickle=bool(given.unpickle),
+        )  # fmt: skip
+        if name in self._models:
+            model, request.cautions = self._models[name][0], list(self._models[name][1])
+        else:
+            self._announce(f"Building {name}")
+            model = model_of(request)
+            if request.example is None:
+                self._models[name] = model, list(request.cautions)
+        if baseline is not None and not inputs and request.infer_inputs:
+            request.args, kwargs = inputs_like(baseline, model)
+            request.kwargs = kwargs | plain
+            request.infer_inputs = baseline.traced
+        built = with_inputs(model, request, train)
+        self.cautions |= dict.fromkeys(request.cautions)
+        return built
+
+    @_keeping_folder()
+    def _measured(self, name: str, batch: int | None, changes: Changes | None = None) -> Report:
+        given, baseline = self._given, self._baseline()
+        self._announce("Importing torch")
+        from fxsum._utils.signatures import base_model
+        from fxsum.api import analyze
+        from fxsum.loaders.libraries import quiet
+        from fxsum.what_if.layers import is_pretrained
+
+        options = flags.chosen(given, flags.ANALYSIS_OPTIONS) | (changes or {})
+        options |= {"gpu": self._gpu} if self._gpu else {}
+        options = options if baseline is None else options_like(baseline, options)
+        plan = checked(options)
+        model, args, kwargs = self._built(name, batch, baseline, train=plan.loss == "loss")
+        if plan.is_training and is_pretrained(base_model(model)):
+            options.setdefault("framework", "transformers")
+        inputs = [(typed.name, typed.value) for typed in given.inputs or ()]
         subject = f"{name} with a batch of {batch:,}" if given.largest_batch else name
         subject += f" with {spelt(changes, as_flags=True)}" if changes else ""
-        self._announce(f"Building {subject}")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model, args, kwargs = build(
-                name,
-                batch=batch,
-                seq=given.seq,
-                args=[value for key, value in inputs if key is None],
-                kwargs={key: value for key, value in inputs if key is not None} | plain,
-                infer_inputs=given.infer_inputs is None,
-                config={key: _setting(value) for key, value in given.config or ()},
-                trust_remote_code=bool(given.trust_remote_code),
-                unpickle=bool(given.unpickle),
-            )
-        self.cautions |= dict.fromkeys(str(warning.message) for warning in caught)
         if not (args or kwargs):
             for option in flags.chosen(given, [*_NEED_AN_INPUT, "batch", "seq"]):
                 raise FxsumError(
@@ -167,8 +197,6 @@ class Sources:
             kwargs = _with_one_new_token(kwargs, keeps_prompt=True)
         self._announce(f"Tracing {subject}")
         with nullcontext() if given.debug else quiet():
-            if given.mode and (labelled := training_inputs(model, args, kwargs)):
-                kwargs, options = labelled, {"loss": "loss"} | options
             report = analyze(model, args=args or None, kwargs=kwargs or None, **options)
         _check_spelling([key for key, _ in inputs if key], model, report)
         _check_names([key for key, _ in given.arg or ()], model)

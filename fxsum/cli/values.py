@@ -78,6 +78,9 @@ def chart_from(text: str) -> tuple[str, str]:
 
 
 def whole_number_from(text: str, least: int) -> int:
+    """Read "4096", "4,096" or "4k". As for a model's context, k is 1,024."""
+    if short := re.fullmatch(r"([0-9]{1,9}) ?([kKM])", text.strip()):
+        text = str(int(short[1]) * 1024 ** (2 if short[2] == "M" else 1))
     if not re.fullmatch(r"[0-9]{1,18}|[0-9]{1,3}([,_][0-9]{3}){1,5}", text.strip()):
         raise FxsumError(f"{text!r} is not a whole number. Pass one of {least} or more.")
     number = int(text.replace(",", ""))

@@ -26,7 +26,7 @@ from fxsum.dag.records import (
     Weight,
 )
 from fxsum.errors import FxsumError
-from fxsum.options import Settings
+from fxsum.plans import Settings
 
 SUMMED = tuple(field.name for field in fields(Totals))
 _summed_values = itemgetter(*SUMMED)
@@ -53,6 +53,7 @@ class Measurements:
     notes: tuple[Note, ...]
     inactive_params: int = 0  # those of experts that one token does not visit
     tokens: int | None = None  # in the whole batch, for a language model
+    split: str = ""  # the layers that tensor parallelism has split, in words
     peak: Peak | None = None
     step: Training | None = None  # read it as `training`
     profile: tuple[StepPeak, ...] = ()  # the step's memory, as the highs of short stretches

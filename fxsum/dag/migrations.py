@@ -31,8 +31,19 @@ def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
+    """Name the optimizer that was measured, and leave empty what was not kept then."""
+    settings = {"framework": "torch"} | data["settings"]
+    if settings["optimizer"] in ("adam", "adamw"):
+        settings["optimizer"] += "-fused"
+    return data | {"version": 3, "settings": settings, "split": ""}
+
+
 # From each version to the next.
-_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_version_1}
+_STEPS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    1: _from_version_1,
+    2: _from_version_2,
+}
 
 
 def migrated(data: dict[str, Any]) -> dict[str, Any]:

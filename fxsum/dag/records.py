@@ -108,7 +108,8 @@ class Kernel(NamedTuple):
     written_bytes: int
     # A product as matrices: their count, and the rows, columns and inner size of each.
     # A norm or a softmax: its rows, and their length.
-    # A collective: its devices, those that they are spread among, and 1 if work goes on meanwhile.
+    # A collective: its devices, those that they are spread among, and 1 if work goes on meanwhile;
+    # then 1 if it runs only with a step's last micro-batch.
     shape: tuple[int, ...] = ()
     window: int = 1  # the elements of a convolution's or a pooling's window; a recurrence's steps
     layout: KernelLayout = "flat"

@@ -35,7 +35,7 @@ from fxsum.errors import FxsumError
 from fxsum.options import OPTIONS
 
 FORMAT = "fxsum-report"
-VERSION = 2
+VERSION = 3
 
 Json: TypeAlias = dict[str, Any]
 _Reader: TypeAlias = Callable[[Any], Any]
@@ -83,6 +83,7 @@ def to_data(measurements: Measurements) -> Json:
         "settings": dict(measurements.settings),
         "inactive_params": measurements.inactive_params,
         "tokens": measurements.tokens,
+        "split": measurements.split,
         "peak": measurements.peak and asdict(measurements.peak),
         "training": measurements.training and asdict(measurements.training),
         "generation": measurements.generation and asdict(measurements.generation),
@@ -255,6 +256,7 @@ def _from_data(data: Json) -> Measurements:
         notes=entry("notes", tuple[Note, ...]),
         inactive_params=entry("inactive_params", int),
         tokens=entry("tokens", int | None),
+        split=entry("split", str),
         peak=entry("peak", Peak | None),
         step=entry("training", Training | None),
         generation=entry("generation", Generation | None),

@@ -31,6 +31,10 @@ def _overlaps(kernel: Kernel) -> bool:
     return kernel.family == "collective" and bool(kernel.shape[2])
 
 
+def _is_once(kernel: Kernel) -> bool:
+    return kernel.family == "collective" and kernel.shape[3:] == (1,)
+
+
 class _Clock:
     """The times of some kernels on one GPU."""
 
@@ -56,8 +60,10 @@ class _Clock:
         """Return each kernel's seconds, less what the computation hides of a collective."""
         computing, sending = self._split(work.eager)
         share = max(sending - computing, 0) / (sending or 1)
+        running = dict(work.eager)
         return {
-            kernel: own * (share if _overlaps(kernel) else 1) for kernel, own in self.total.items()
+            kernel: own * (share * (kernel in running) if _overlaps(kernel) else 1)
+            for kernel, own in self.total.items()
         }
 
     def eager(self, work: Work) -> float:
@@ -95,6 +101,15 @@ def _by_node(nodes: Sequence[Node], clock: _Clock, work: Work) -> list[tuple[flo
     ]
 
 
+def _earlier_micro_batch(work: Work) -> Work:
+    """Leave out the collectives that run only with a step's last micro-batch."""
+
+    def each_time(kernels: Iterable[tuple[Kernel, int]]) -> tuple[tuple[Kernel, int], ...]:
+        return tuple(pair for pair in kernels if not _is_once(pair[0]))
+
+    return Work(each_time(work.eager), each_time(work.fused), work.calls)
+
+
 def _check_has_kernels(measurements: Measurements) -> None:
     if any(node["flops"] for node in measurements.nodes) and not any(
         node["kernels"] for node in measurements.nodes
@@ -114,7 +129,11 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
     if not measurements.traced:
         return replace(measurements, settings=settings, estimate=estimate)
     work, update, repeats = work_of(measurements), measurements.update, settings["accumulation"]
-    passes = [(repeats, work), *((step.share, step.work) for step in measurements.steps)]
+    passes = [
+        (1, work),
+        (repeats - 1, _earlier_micro_batch(work)),
+        *((step.share, step.work) for step in measurements.steps),
+    ]
     counted = chain(update, *(each.eager + each.fused for _, each in passes))
     clock = _Clock((kernel for kernel, _ in counted), gpu)
     first, updating = clock.eager(work), clock.busy(update)
@@ -146,9 +165,14 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
         bandwidth_gb_s=gpu.bandwidth_gb_s,
     )
     nodes, trained = measurements.nodes, measurements.totals.trainable_params or 1
+    rows = _by_node(nodes, clock, work)
+    earlier = _by_node(nodes, clock, passes[1][1]) if repeats > 1 else rows
     changes = [
-        {"seconds": repeats * own + updating * node["trainable_params"] / trained, "bound": bound}
-        for node, (own, bound) in zip(nodes, _by_node(nodes, clock, work), strict=True)
+        {
+            "seconds": own + (repeats - 1) * before + updating * node["trainable_params"] / trained,
+            "bound": bound,
+        }
+        for node, (own, bound), (before, _) in zip(nodes, rows, earlier, strict=True)
     ]
     graph = with_attributes(measurements.graph, changes)
     return replace(measurements, settings=settings, estimate=estimate, graph=graph)

@@ -207,7 +207,7 @@ def launches_of(kernel: Kernel) -> int:
 
 def _collective_seconds(kernel: Kernel, gpu: Gpu, constants: Constants) -> float:
     """Time a ring, in which each device sends and receives all but its own part."""
-    devices, reach, _ = kernel.shape
+    devices, reach = kernel.shape[:2]
     passes = 2 if kernel.name == "all_reduce" else 1
     bandwidth = gpu.link_gb_s
     if reach > gpu.gpus_per_machine:  # those of one machine share out the traffic to the others

@@ -14,6 +14,8 @@ from fxsum.loaders.inputs import choose_inputs
 from fxsum.loaders.libraries import check_layer_counts, quiet
 from fxsum.loaders.names import model_named
 from fxsum.loaders.request import Request
+from fxsum.model.inputs import Arguments
+from fxsum.pipeline import labelled
 
 __all__ = ["Built", "build"]
 
@@ -34,6 +36,7 @@ def build(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     infer_inputs: bool = True,
+    train: bool = False,
     config: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
     unpickle: bool = False,
@@ -47,6 +50,7 @@ def build(
     - `batch`, `seq`: the batch size and the number of tokens.
     - `args`, `kwargs`: inputs of your own. Each replaces the one that would have been worked out.
     - `infer_inputs=False`: add no input to those.
+    - `train=True`: add the labels that transformers' Trainer would pass.
     - `config`: constructor arguments, or values that override the config's. A dotted key such as
       "text_config.num_hidden_layers" reaches into a nested config.
     - `trust_remote_code`: run the Python code that a repository or a model's folder brings.
@@ -68,10 +72,23 @@ def build(
         trust_remote_code=trust_remote_code,
         unpickle=unpickle,
     )
-    check_layer_counts(request.config, "config=")
-    with quiet(), applied(random_state_kept):
-        model = model_named(request)
-        built = Built(model, *choose_inputs(model, request))
+    built = with_inputs(model_of(request), request, train)
     for caution in request.cautions:
         warnings.warn(caution, stacklevel=2)
     return built
+
+
+def model_of(request: Request) -> Any:
+    """Build the model that a request names."""
+    check_layer_counts(request.config, "config=")
+    with quiet(), applied(random_state_kept):
+        return model_named(request)
+
+
+def with_inputs(model: Any, request: Request, train: bool = False) -> Built:
+    """Work out the inputs that a request asks for."""
+    with quiet(), applied(random_state_kept):
+        arguments = Arguments(*choose_inputs(model, request))
+        if train and (arguments.args or arguments.kwargs):
+            arguments = labelled(model, arguments)
+    return Built(model, arguments.args, arguments.kwargs)

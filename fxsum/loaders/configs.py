@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import re
 from typing import Any
 
 from fxsum.errors import FxsumError, either
+from fxsum.loaders.adapters import adapted
 from fxsum.loaders.diffusers_models import diffusers_model
-from fxsum.loaders.hub import repository_named
-from fxsum.loaders.libraries import check_layer_counts, construct, failing_as, require
+from fxsum.loaders.libraries import check_layer_counts, failing_as
 from fxsum.loaders.repository import (
     ADAPTER_CONFIG,
-    CONFIG_FILES,
     PIPELINE_INDEX,
     Folder,
     Repository,
@@ -24,30 +21,20 @@ from fxsum.loaders.transformers_models import transformers_model_from
 from fxsum.loaders.vision_models import timm_model_from
 
 _DENOISERS = ("transformer", "unet", "prior", "decoder")
-# peft's task types, as transformers' tables of classes name them.
-_TASKS = {
-    "CAUSAL_LM": "FOR_CAUSAL_LM",
-    "SEQ_2_SEQ_LM": "FOR_SEQ_TO_SEQ_CAUSAL_LM",
-    "SEQ_CLS": "FOR_SEQUENCE_CLASSIFICATION",
-    "TOKEN_CLS": "FOR_TOKEN_CLASSIFICATION",
-    "QUESTION_ANS": "FOR_QUESTION_ANSWERING",
-    "FEATURE_EXTRACTION": "",
-}
 
 
 def model_in_repository(repository: Repository, request: Request) -> Any:
     """Build what a folder or a repository holds, with its adapter or its further modules."""
     is_local = isinstance(repository, Folder)
-    if is_local and (path := repository.find(ADAPTER_CONFIG)):
-        return _adapted(read_json(path), repository, request)
+    if path := repository.find(ADAPTER_CONFIG):
+        saved = read_json(path, f"{repository}/{ADAPTER_CONFIG}")
+        return adapted(saved, repository, request, _transformer_in)
     if is_local and (model := _sentence_model(repository, request)) is not None:
         return model
-    for filename in CONFIG_FILES:
+    for filename in "config.json", PIPELINE_INDEX:
         if path := repository.find(filename):
             label = f"{repository}/{filename}"
             config = read_json(path, label)
-            if filename == ADAPTER_CONFIG:
-                return _adapted(config, repository, request)
             # Only a model with no head is worth the further request.
             is_bare = str(config.get("architectures")).endswith(("Model']", "MaskedLM']"))
             model = _sentence_model(repository, request) if is_bare and not is_local else None
@@ -76,35 +63,6 @@ def _sentence_model(repository: Repository, request: Request) -> Any:
     with failing_as(f"{repository}/modules.json cannot be read"):
         folder = str(listed[0]["path"])
     return with_further_modules(_transformer_in(repository, request, folder), listed, repository)
-
-
-def _base_of(name: object, adapter: Repository, request: Request) -> Repository:
-    """Find the model that an adapter was made for."""
-    if isinstance(adapter, Folder):
-        for folder in adapter.location, str(name), os.path.join(adapter.location, str(name)):
-            if Folder(folder).find("config.json"):
-                return Folder(folder)
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise FxsumError(
-            f"{adapter} is an adapter for {name!r}, which is not there. Set "
-            f"base_model_name_or_path in its {ADAPTER_CONFIG} to a folder or a repository."
-        )
-    return repository_named(name, request)
-
-
-def _adapted(saved: dict[str, Any], repository: Repository, request: Request) -> Any:
-    peft = require("peft", request.name)
-    request.task = _TASKS.get(str(saved.get("task_type")))
-    base = _base_of(saved.get("base_model_name_or_path"), repository, request)
-    model = _transformer_in(base, request)
-    # Other ways to initialise an adapter read the weights.
-    saved = saved | dict.fromkeys(saved.keys() & {"init_lora_weights"}, True)
-    saved["inference_mode"] = False
-
-    def make() -> Any:
-        return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**saved)).eval()
-
-    return construct(make, str(repository), f"Check its {ADAPTER_CONFIG}.")
 
 
 def model_from_config(

@@ -56,6 +56,8 @@ def entries_in(path: Path) -> dict[str, Entry]:
         if not 0 < length <= _LARGEST_HEADER:
             raise FxsumError(f"{damaged}: it does not begin with the length of a header.")
         text = file.read(length)
+    if len(text) < length:
+        raise FxsumError(f"{damaged}: its header is longer than the file.")
     try:
         header = {name: entry for name, entry in json.loads(text).items() if name != "__metadata__"}
         entries = {name: _entry(path, name, entry) for name, entry in header.items()}

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from fxsum.errors import FxsumError
+from fxsum.loaders.headers import entries_in
 from fxsum.loaders.libraries import describe, require
 from fxsum.loaders.repository import CONFIG_FILES
 from fxsum.loaders.request import Request
@@ -40,6 +41,7 @@ class HubRepository:
     location: str
     subfolder: str
     revision: str | None
+    cautions: list[str]
 
     def __str__(self) -> str:
         return f"hf:{self.location}/{self.subfolder}".rstrip("/")
@@ -62,12 +64,35 @@ class HubRepository:
             is_answer = isinstance(error, errors.HfHubHTTPError)
             if is_answer and isinstance(error, errors.EntryNotFoundError):
                 return None
-            cached = self._cached(filename)
-            if cached is None and not any(map(self._cached, CONFIG_FILES)):
-                cause = error if is_answer else error.__cause__
-                cause = cause if isinstance(cause, errors.HfHubHTTPError) else error
-                raise FxsumError(self._explain(cause)) from error
-            return cached
+            cause = error if is_answer else error.__cause__
+            cause = cause if isinstance(cause, errors.HfHubHTTPError) else error
+            return self._without_an_answer(filename, cause)
+
+    def _without_an_answer(self, filename: str, error: Exception) -> Path | None:
+        """Answer from the cache. A file that it knows nothing of may or may not exist."""
+        found = self.client.try_to_load_from_cache(**self._file(filename))
+        if found is not None:
+            return Path(found) if isinstance(found, str) else None
+        status = getattr(getattr(error, "response", None), "status_code", None) or 0
+        if status >= 500 or status == 429 or not any(map(self._cached, CONFIG_FILES)):
+            raise FxsumError(self._explain(error, filename)) from error
+        doubt = f"The Hub gave no answer for {self}, so it is taken to have only its cached files."
+        if not self.client.constants.HF_HUB_OFFLINE and doubt not in self.cautions:
+            self.cautions.append(doubt)
+        return None
+
+    def shapes_in(self, filename: str) -> dict[str, tuple[int, ...]]:
+        """Read the shapes in a safetensors file from its header alone; none if that fails."""
+        if cached := self._cached(filename):
+            return {name: entry.shape for name, entry in entries_in(cached).items()}
+        errors, file = import_module("huggingface_hub.errors"), self._file(filename)
+        try:
+            header = self.client.parse_safetensors_file_metadata(**file)
+        except Exception as error:
+            if not isinstance(error, errors.EntryNotFoundError | errors.OfflineModeIsEnabled):
+                self.cautions.append(f"The shapes in {self}/{filename} could not be read.")
+            return {}
+        return {name: tuple(tensor.shape) for name, tensor in header.tensors.items()}
 
     def _file(self, filename: str) -> dict[str, Any]:
         path = f"{self.subfolder}/{filename}".lstrip("/")
@@ -77,7 +102,7 @@ class HubRepository:
         found = self.client.try_to_load_from_cache(**self._file(filename))
         return Path(found) if isinstance(found, str) else None
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: Exception, filename: str) -> str:
         errors = import_module("huggingface_hub.errors")
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         by_hand = "or pass the path of a config.json that you have"
@@ -98,7 +123,7 @@ class HubRepository:
             return f"{self} is not cached and HF_HUB_OFFLINE is set. Unset it, {by_hand}."
         cause = f"HTTP {status}" if status else describe(error)
         return (
-            f"The Hugging Face Hub cannot be reached for {self} ({cause}), and its config is not "
+            f"The Hugging Face Hub cannot be reached for {self} ({cause}), and {filename} is not "
             f"cached. Check the network connection and try again, {by_hand}."
         )
 
@@ -133,4 +158,6 @@ def repository_named(name: str, request: Request) -> HubRepository:
         parts.pop()  # a file's page stands for its folder
     if ".." in parts or not all(parts):
         raise FxsumError(f"{request.name!r} names no repository. Write hf:owner/name.")
-    return HubRepository(client, "/".join(parts[:2]), "/".join(parts[2:]), revision)
+    return HubRepository(
+        client, "/".join(parts[:2]), "/".join(parts[2:]), revision, request.cautions
+    )

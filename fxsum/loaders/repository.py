@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fxsum.errors import FxsumError
+from fxsum.loaders.headers import entries_in
 
 PIPELINE_INDEX, ADAPTER_CONFIG = "model_index.json", "adapter_config.json"
 CONFIG_FILES = ("config.json", PIPELINE_INDEX, ADAPTER_CONFIG)
@@ -26,6 +27,9 @@ class Repository(Protocol):
     def find(self, filename: str) -> Path | None:
         """A local path of the file, or None if there is no such file."""
 
+    def shapes_in(self, filename: str) -> dict[str, tuple[int, ...]]:
+        """The shapes of the tensors in a safetensors file; none if there is no such file."""
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -38,6 +42,10 @@ class Folder:
     def find(self, filename: str) -> Path | None:
         path = Path(self.location, filename)
         return path if path.is_file() else None
+
+    def shapes_in(self, filename: str) -> dict[str, tuple[int, ...]]:
+        path = self.find(filename)
+        return {name: entry.shape for name, entry in entries_in(path).items()} if path else {}
 
 
 def _special_float(found: dict[str, Any]) -> Any:

@@ -40,6 +40,7 @@ class Request:
     uses_seq: bool = False
     # The head that an adapter or a wrapper needs, as "FOR_CAUSAL_LM"; "" for none.
     task: str | None = None
+    architecture: str | None = None  # or the very class that it needs
     # Ways in which the model differs from what its name suggests; `build` warns of each.
     cautions: list[str] = field(default_factory=list)
 

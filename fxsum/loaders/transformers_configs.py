@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fxsum._utils.signatures import named_parameters
+from fxsum.loaders.flash_attention import is_flash
 from fxsum.loaders.libraries import check_keys
 from fxsum.loaders.request import Request
 from fxsum.spec import as_dtype
@@ -26,12 +27,19 @@ _DROPPED = frozenset(
         "_experts_implementation",
         "_experts_implementation_internal",
         "quantization_config",
+        "compression_config",
         "use_pretrained_backbone",
         "pretrained",
         "checkpoint_path",
     }
 )
-_ALWAYS_SETTABLE = ("num_labels", "attn_implementation", "experts_implementation", "use_cache")
+_ALWAYS_SETTABLE = (
+    "quantization_config",
+    "num_labels",
+    "attn_implementation",
+    "experts_implementation",
+    "use_cache",
+)
 
 
 def without_downloads(saved: dict[str, Any]) -> dict[str, Any]:
@@ -84,6 +92,8 @@ def odd_values(saved: Mapping[str, Any], config_class: Any, prefix: str = "") ->
 def configured(config_class: Any, saved: dict[str, Any], request: Request) -> Any:
     """Overrides go to the constructor, so that values derived from them follow."""
     values = copy.deepcopy(saved)
+    if values.get("model_type") != config_class.model_type and config_class.model_type:
+        values.pop("model_type", None)  # AutoConfig has chosen another type
     if request.config:
         try:
             before = config_class(**copy.deepcopy(values))
@@ -98,6 +108,11 @@ def _override(
     values: dict[str, Any], config: Any, config_class: Any, path: list[str], value: Any
 ) -> None:
     key, *rest = path
+    if (key == "attn_implementation" and is_flash(value)) or (path, value) == (
+        ["quantization_config"],
+        None,
+    ):
+        return
     if key in ("dtype", "torch_dtype") and value is not None:
         key, value = "dtype", as_dtype(value)
     aliases = getattr(config_class, "attribute_map", {})

@@ -14,8 +14,10 @@ import torch
 from torch import nn
 
 from fxsum.errors import FxsumError, did_you_mean, message_of
+from fxsum.loaders.flash_attention import is_flash, use_flash_attention
 from fxsum.loaders.headers import entries_in
 from fxsum.loaders.libraries import construct, failing_as, require, unprinted
+from fxsum.loaders.quantised import KEYS, quantisation_of
 from fxsum.loaders.repository import Folder, Repository
 from fxsum.loaders.request import SET_CONFIG, TRUST_REMOTE_CODE, Request
 from fxsum.loaders.transformers_configs import (
@@ -81,7 +83,9 @@ def transformers_model_from(
 ) -> Any:
     """The model that a config.json describes."""
     require("transformers", request.name)
-    quantisation, saved = nested_value(saved, "quantization_config"), without_downloads(saved)
+    # A config under another name may lie among those of other models.
+    quantisation = quantisation_of(saved, repository if label.endswith("config.json") else None)
+    saved = {key: value for key, value in without_downloads(saved).items() if key not in KEYS}
     if not (saved.get("dtype") or saved.get("torch_dtype")):
         # A quantised checkpoint computes in half precision.
         stated = nested_value(saved, "dtype", "torch_dtype") or _dtype_of_weights(repository)
@@ -220,7 +224,7 @@ def _class_names(config: Any) -> Iterator[str]:
 @unprinted()
 def _class_for(config: Any, request: Request) -> Any:
     transformers = importlib.import_module("transformers")
-    named = _architecture(getattr(config, "architectures", None))
+    named = request.architecture or _architecture(getattr(config, "architectures", None))
     home = type(config).__module__.replace(".configuration_", ".modeling_")
     with failing_as(f"{request.name} cannot be imported"):
         wanted = _auto_tables().get(request.task or "?", {}).get(config.model_type)
@@ -259,7 +263,10 @@ def _built(cls: Any, config: Any, request: Request, advice: str) -> Any:
         # This is what the Auto classes call: it applies the config's dtype.
         return cls._from_config(_part_for(cls, config) or config)
 
-    return construct(make, request.name, advice).eval()
+    model = construct(make, request.name, advice).eval()
+    if is_flash(request.config.get("attn_implementation")):
+        use_flash_attention(model)
+    return model
 
 
 def _remote_model(

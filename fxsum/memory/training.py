@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fxsum.dag.records import STEP_KINDS, Phase, StepPeak, Training
 from fxsum.memory.peak import resident_bytes
-from fxsum.options import Settings
+from fxsum.plans import Settings
 from fxsum.tracing.trace import Step, Trace
 from fxsum.what_if.weights import share_of
 

@@ -110,11 +110,17 @@ def _recipes(report: Report) -> Iterator[Changes]:
         return
     mixed = {"autocast": "bf16"} if half and not settings["autocast"] else {}
     yield from [mixed] * bool(mixed)
-    if settings["optimizer"] not in (None, "sgd", "adamw8bit", "adafactor"):
+    if settings["optimizer"] not in (None, "sgd", "sgd-momentum", "adamw8bit", "adafactor"):
         yield mixed | {"optimizer": "adamw8bit"}
     adapters = {} if settings["lora"] else {"lora": _LORA_RANK}
     yield from [half | adapters] * bool(adapters)
-    yield from [half | adapters | {"quantize": "nf4"}] * is_dense
+    if is_dense:  # peft's preparation leaves all else in float32
+        yield (
+            half
+            | adapters
+            | {"quantize": "nf4"}
+            | ({} if settings["autocast"] else {"autocast": "bf16"})
+        )
 
 
 class _Search:
@@ -177,8 +183,10 @@ class _Search:
             recomputed = self.largest_batch(recipe | {"checkpointing": True})
             yield from [recomputed] if recomputed else []
 
-    def fewest_devices(self, report: Report) -> Way | None:
-        """Find the fewest devices, in a power of two, that the model fits on as it is."""
+    def fewest_devices(self, recipe: Changes) -> Way | None:
+        """Find the fewest devices, in a power of two, that the model fits on under a recipe."""
+        if (report := self.report(recipe)) is None:
+            return None
         is_training = self._settings["mode"] == "train"
         option = "devices" if is_training else "tensor_parallel"
         count = 2 * self._settings[option]
@@ -189,7 +197,9 @@ class _Search:
             count *= 2
         more: Changes = {}
         while count <= _MOST_DEVICES:
-            changes = {option: count} | ({"sharding": "fsdp"} if is_training else {}) | more
+            changes = (
+                recipe | {option: count} | ({"sharding": "fsdp"} if is_training else {}) | more
+            )
             spread = self.report(changes)
             if spread is None or _fits(spread):
                 return None if spread is None else Way(changes, spread)
@@ -213,5 +223,7 @@ def fit_of(measure: Measure, report: Report, batch: int) -> Fit:
         is_needless = any(way.options.items() <= recipe.items() for way in ways)
         if len(ways) < _MOST_WAYS and not is_needless:
             ways += search.ways(recipe)
-    spread = search.fewest_devices(report)
+    spread = search.fewest_devices({})
+    if spread is None and not ways:
+        spread = next(filter(None, map(search.fewest_devices, list(_recipes(report))[1:])), None)
     return Fit(report, (*ways[:_MOST_WAYS], *([spread] if spread else [])))

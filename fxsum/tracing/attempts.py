@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,9 +20,11 @@ from fxsum._utils.random_state import host_random_state
 from fxsum._utils.undo import run_with
 from fxsum.errors import FxsumError, named
 from fxsum.model.inputs import Arguments
+from fxsum.plans import Plan
 from fxsum.spec import Spec, as_dtype
 from fxsum.tracing.decoding import decode
 from fxsum.tracing.overrides.fused import SecondDerivative
+from fxsum.tracing.pairing import loosened, pairs_in
 from fxsum.tracing.readings import Steers
 from fxsum.tracing.run import Conditions, Run
 from fxsum.tracing.step.backward import Overwritten
@@ -41,9 +43,11 @@ def traced(
 ) -> Trace:
     """Trace a call, or with no arguments only list the weights. A failure is in the trace."""
     if arguments is None:
-        return Run(model, conditions).finish()
-    random_state, context = host_random_state(), conditions.options["context"] or 0
-    if context and conditions.options["generate"]:  # its prefill has run, so this very likely does
+        return Run(model, replace(conditions, pairs=())).finish()
+    random_state, context = host_random_state(), conditions.plan.context or 0
+    if conditions.plan.mesh.tensor > 1:
+        conditions = _with_pairs(model, arguments, conditions)
+    if context and conditions.plan.generate:  # its prefill has run, so this very likely does
         trace = _attempt(model, arguments, conditions, context=context)
         if trace.failure is None and not trace.saw("invented", "grew"):
             return trace
@@ -52,11 +56,11 @@ def traced(
         conditions = replace(conditions, needs_true_views=True)
         trace = _attempt(model, arguments, conditions, backward)
     if trace.saw("stepped"):
-        _refuse_changes_to_a_step(conditions.options)
+        _refuse_changes_to_a_step(conditions.plan)
     if trace.saw("grew") or trace.saw("stepped"):
         conditions = replace(conditions, warms_up=True, is_under_way=trace.saw("stepped"))
         trace = _attempt(model, arguments, conditions, backward)
-    elif trace.saw("kept") and conditions.options["accumulation"] == 1:
+    elif trace.saw("kept") and conditions.plan.accumulation == 1:
         later = _attempt(model, arguments, replace(conditions, follows_a_step=True), backward)
         # A model that carries its state on is reset by its user, or its next step is another job.
         if later.failure is None and _macs(later, conditions) == _macs(trace, conditions):
@@ -93,14 +97,28 @@ def traced(
     return trace
 
 
+def _with_pairs(model: Model, arguments: Arguments, conditions: Conditions) -> Conditions:
+    """Find how to split the layers that the model's own plan leaves out, so that it still runs."""
+    if not Run(model, conditions).finish().unplanned:
+        return conditions
+    trace, conditions = _on_either_device(model, arguments, conditions)
+    pairs = [] if trace.failure else pairs_in(trace)
+    while any(not pair.is_loose for pair in pairs):
+        failure = _attempt(model, arguments, replace(conditions, pairs=pairs)).failure
+        if failure is None:
+            break
+        pairs = loosened(pairs, failure.module.replace(".base_layer", ""))
+    return replace(conditions, pairs=pairs)
+
+
 def _macs(trace: Trace, conditions: Conditions) -> int:
     calls = (call for operation in trace.operations for call in operation.operators)
     return sum(map(conditions.macs_of, calls))
 
 
-def _refuse_changes_to_a_step(options: Mapping[str, Any]) -> None:
-    if options["lora"] or options["accumulation"] > 1:
-        option = "lora" if options["lora"] else "accumulation"
+def _refuse_changes_to_a_step(plan: Plan) -> None:
+    if plan.lora or plan.accumulation > 1:
+        option = "lora" if plan.lora else "accumulation"
         raise FxsumError(
             named(option) + " cannot change a function that calls backward() itself. Pass the "
             "model instead, or write it into the function.",

@@ -104,7 +104,7 @@ def decode(run: Run, arguments: Arguments, context: int) -> None:
             if run.failure is None:
                 _check_used(run, found[1])
     except _NoCache as reason:
-        option = "generate" if run.conditions.options["generate"] else "context"
+        option = "generate" if run.conditions.plan.generate else "context"
         raise _no_cache(option, reason) from None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -25,7 +25,7 @@ from fxsum.fake.tensor import Fake
 from fxsum.model.inputs import Arguments
 from fxsum.model.inventory import Inventory
 from fxsum.model.subject import Subject
-from fxsum.options import AnalysisOptions
+from fxsum.plans import Plan
 from fxsum.shape_prop.record import operand_of, record_of
 from fxsum.shape_prop.values.escaped import escaped_value
 from fxsum.tracing.arguments import Inputs
@@ -38,13 +38,14 @@ from fxsum.tracing.step.updates import Updates
 from fxsum.tracing.trace import Failure, Finding, Observation, Port, Step, Trace
 from fxsum.what_if.buffers import Kind
 from fxsum.what_if.changes import Changes, autocast_of
+from fxsum.what_if.parallel.plans import Pair
 
 
 @dataclass(frozen=True)
 class Conditions:
     """How a run is made. All after the third are corrections that earlier runs suggested."""
 
-    options: AnalysisOptions
+    plan: Plan
     macs_of: Callable[[Call], int]
     checks_large_indices: bool = False  # slower, for a search that must not pass a table's end
     input_dtypes: Mapping[int, torch.dtype] = field(default_factory=dict)
@@ -60,24 +61,25 @@ class Conditions:
     follows_a_step: bool = False  # an unrecorded step first leaves what the model keeps
     seed: int | None = None  # for the model's own random generators
     probes: bool = False  # drawn values are `Probe`s, and the run ends if one is used
+    pairs: Sequence[Pair] | None = None  # of layers to split, where the model's plan has none
     has_other_values: bool = False  # than ones, in the integer inputs that state none
     masks_cover_context: bool = True  # a state-space model's cover only the new tokens
 
     @property
     def is_training(self) -> bool:
-        return self.options["mode"] == "train"
+        return self.plan.is_training
 
 
 class Run:
     """Call `prepare`, `forward` and `backward` as far as they apply, and then `finish`."""
 
     def __init__(self, model: Callable[..., Any], conditions: Conditions) -> None:
-        options: Mapping[str, Any] = conditions.options
-        converter = Converter(escaped_value, options["dtype"])
+        plan = conditions.plan
+        converter = Converter(escaped_value, plan.dtype)
         self.conditions = conditions
         self.subject = Subject(model, converter)
         self.recorder = Recorder(
-            converter, conditions.macs_of, autocast_of(options), conditions.probes
+            converter, conditions.macs_of, autocast_of(plan), conditions.probes
         )
         self.recorder.checks_large_indices = conditions.checks_large_indices
         self.recorder.substitutes.is_unfused = conditions.is_unfused
@@ -86,7 +88,7 @@ class Run:
         )
         self.recorder.has_dtensors = bool(self.subject.dtensors)
         timeline = self.recorder.kernels.timeline
-        self._changes = Changes(self.subject, converter, timeline, options)
+        self._changes = Changes(self.subject, converter, timeline, plan, conditions.pairs)
         self.inventory = Inventory(self.subject, converter)
         self.updates = Updates(self.recorder)
         self._training: TrainingStep | None = None
@@ -97,8 +99,8 @@ class Run:
         self._result: Any = None
         self._outputs: list[Port] = []
         self._step: Step | None = None
-        self._has_stepped = self._has_new_parameters = self._grew = False
-        self._loss = self.subject.copier.copy(options["loss"], is_hook=True)
+        self._has_stepped = self._has_new_parameters = self._grew = self._has_own_loss = False
+        self._loss = self.subject.copier.copy(plan.loss, is_hook=True)
         self._built_weights: list[Fake] = []
         generators = self.subject.copier.generators
         if conditions.seed is not None:
@@ -122,12 +124,14 @@ class Run:
             return inputs.copied(arguments, floating, corrected, conditions.arrays_as_tensors)
 
         if conditions.is_training:
-            self._training = TrainingStep(recorder, self.updates, self._changes, conditions.options)
+            self._training = TrainingStep(recorder, self.updates, self._changes, conditions.plan)
             self._training.copy_hooks(subject.copier)
         if conditions.warms_up and not conditions.is_under_way:
             self._warm_up(copied(Inputs(subject, recorder)))
-        if conditions.is_under_way or (conditions.options["accumulation"] or 1) > 1:
-            self._earlier_step(copied(Inputs(subject, recorder)))
+        if conditions.is_under_way or conditions.plan.accumulation > 1:
+            fsdp = None if conditions.is_under_way else self._changes.fsdp
+            with fsdp.earlier_micro_batch() if fsdp else nullcontext():
+                self._earlier_step(copied(Inputs(subject, recorder)))
         elif conditions.follows_a_step and self._training is not None:
             self._earlier_step(copied(Inputs(subject, recorder)))
             self._training.drop_gradients()
@@ -247,6 +251,8 @@ class Run:
             result = call()
             outputs.extend(self._ports(result))
             recorder.scopes.run_in_root(self._changes.end_forward)
+            if loss is None and self._keeps_only_the_loss(result):
+                return losses.output_named(result, "loss")
             if isinstance(loss, str):
                 return losses.output_named(result, loss)
             return result if loss is None else recorder.scopes.run_in_root(partial(loss, result))
@@ -261,6 +267,11 @@ class Run:
             losses.refuse_real_leaves(self._result, recorder.converter)
             if callable(loss):
                 outputs.append(*self._ports({"loss": losses.checked_loss(self._result)}))
+
+    def _keeps_only_the_loss(self, result: Any) -> bool:
+        has_loss = isinstance(getattr(result, "loss", None), Tensor)
+        self._has_own_loss = has_loss and self.conditions.plan.framework.passes_labels
+        return self._has_own_loss
 
     def _ports(self, result: Any) -> Iterator[Port]:
         seen: set[int] = set()
@@ -280,7 +291,8 @@ class Run:
 
     def _losses(self, training: TrainingStep) -> list[Tensor]:
         """Return what the backward pass starts from, and tell the step what that is."""
-        given, ended = self.conditions.options["loss"], training.own_backward_ended
+        given, ended = self.conditions.plan.loss, training.own_backward_ended
+        given = "loss" if self._has_own_loss else given
         if given is not None:
             name = getattr(given, "__name__", type(given).__name__).replace(
                 "<lambda>", "a function"
@@ -310,15 +322,12 @@ class Run:
 
     def backward(self) -> None:
         """Run the backward pass of a training step, and step its optimizer."""
-        training, optimizer = self._training, self.conditions.options["optimizer"]
+        training, optimizer = self._training, self.conditions.plan.optimizer
         assert training is not None
         self._differentiate()
         if self.failure is None and optimizer:
-            tables = {
-                module.weight.shape
-                for module in self.subject.modules.values()
-                if isinstance(module, nn.Embedding)
-            }
+            modules = self.subject.modules.values()
+            tables = [module.weight for module in modules if isinstance(module, nn.Embedding)]
             update = partial(training.update, optimizer, tables)
             run_with(self._stand_ins(), partial(self.recorder.with_modes, update))
         if self.failure is None:
@@ -328,7 +337,7 @@ class Run:
         state, subject = self.recorder.converter.state, self.subject
         readings = self.recorder.readings
         yield from readings.observations
-        is_full_training = self.conditions.is_training and not self.conditions.options["lora"]
+        is_full_training = self.conditions.is_training and not self.conditions.plan.lora
         flags: dict[Finding, bool] = {
             "strays": state.has_strays,
             "addresses": state.gave_addresses,
@@ -343,8 +352,7 @@ class Run:
             "stepped": self._has_stepped,
             "frozen": self._changes.is_quantised and is_full_training,
         }
-        if self._changes.unknown_method:
-            yield Observation("quantisation", "", self._changes.unknown_method)
+        yield from (Observation(kind, "", detail) for kind, detail in self._changes.remarks.items())
         yield from (Observation(finding) for finding, is_seen in flags.items() if is_seen)
         left = self.recorder.readings.first_array
         if left is not None and self.recorder.readings.arrays_taken > left[1]:
@@ -418,6 +426,8 @@ class Run:
             buffer_kinds=kinds,
             settings=self._changes.settings,
             step=self._step,
+            split=self._changes.split,
+            unplanned=self._changes.unplanned,
             failure=self.failure,
         )
         if self._step is not None and self._leaves_tensors(trace):

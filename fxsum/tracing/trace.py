@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from operator import itemgetter
@@ -31,6 +31,8 @@ Finding = Literal[
     "wrapper",  # a weight's own dispatch could not be followed; the detail is its class
     "grew",  # forward gave the model new parameters
     "quantisation",  # the config names a method that fxsum does not know; the detail is its name
+    "unsplit",  # much of the model is whole on each device; the detail names it
+    "no-peft",  # peft is not there to say which experts it would adapt
     "frozen",  # quantised weights are left out of a training step
     "lazy",
     "offloaded",
@@ -111,6 +113,8 @@ class Trace:
     settings: Mapping[str, object]  # options that follow from how the user has spread the model
     step: Step | None = None
     failure: Failure | None = None
+    split: str = ""  # what tensor parallelism has split
+    unplanned: Mapping[str, str] = field(default_factory=dict)  # see `Splitter`
 
     @cached_property
     def records(self) -> list[Record]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,8 +16,14 @@ from fxsum import _torch
 from fxsum.errors import FxsumError, named
 from fxsum.fake.conversion import Converter
 from fxsum.fake.tensor import Fake
-from fxsum.what_if.layers import expert_weights, features_of, is_router, output_heads
-from fxsum.what_if.weights import new_weight, resident_of
+from fxsum.what_if.layers import (
+    expert_weights,
+    features_of,
+    output_heads,
+    own_layers,
+    pretrained_models,
+)
+from fxsum.what_if.weights import new_weight, replace_weights, resident_of
 
 _ALPHA = 8  # peft's default
 
@@ -67,8 +76,7 @@ def _with_folded_weight(
 
 def _adapt_weight(module: nn.Module, name: str, rank: int, converter: Converter) -> None:
     *experts, outputs, inputs = getattr(module, name).shape
-    # Two projections in one tensor share an adapter of twice the rank.
-    width = rank * (1 + ("gate_up" in name)) * (experts[0] if experts else 1)
+    width = rank * (experts[0] if experts else 1)
     adapter = _matrix(converter, inputs, width), _matrix(converter, width, outputs)
     prefix = f"{name}_" if experts else ""
     vars(module)[_torch.CHILDREN].update(
@@ -77,13 +85,72 @@ def _adapt_weight(module: nn.Module, name: str, rank: int, converter: Converter)
     vars(module)["forward"] = partial(_with_folded_weight, module, name, module.forward, adapter)
 
 
-def add_adapters(root: nn.Module, rank: int, converter: Converter) -> None:
-    """Freeze a model, and give each linear layer but the output head an adapter."""
-    heads, modules = output_heads(root), list(root.modules())
+def _weights_that_peft_adapts(model: Any, rank: int) -> Iterator[tuple[nn.Module, str, int]]:
+    """Yield the bare weights that "all-linear" covers, such as experts, with their ranks."""
+    config = import_module("peft").LoraConfig(r=rank, target_modules="all-linear")
+    conversion = import_module("peft.utils.transformers_weight_conversion")
+    conversion.convert_peft_config_for_transformers(config, model, None)
+    targets = tuple(f".{target}" for target in config.target_parameters or ())
+    for layer in own_layers(model):
+        for key in () if features_of(layer.module) else vars(layer.module)[_torch.PARAMETERS]:
+            if (name := f".{layer.name}.{key}").endswith(targets):
+                ranks = (
+                    own for text, own in config.rank_pattern.items() if re.fullmatch(text, name)
+                )
+                yield layer.module, key, next(ranks, rank)
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(weight.requires_grad for weight in module.parameters())
+
+
+def _references(root: nn.Module, is_function: bool) -> set[nn.Module]:
+    """Return the modules of each frozen model that runs beside one that trains, as in DPO."""
+    models = [] if isinstance(root, nn.Sequential) else list(root.children())
+    trained = {type(model) for model in models if not _is_frozen(model)}
+    frozen = filter(_is_frozen, models) if trained else ()
+    beside = (
+        model
+        for model in frozen
+        if is_function or (type(model) in trained and any(model.children()))
+    )
+    return {module for model in beside for module in model.modules()}
+
+
+def has_adapters(root: nn.Module) -> bool:
+    tables = (vars(module)[_torch.CHILDREN] for module in root.modules())
+    return any("lora_A" in children or "base_layer" in children for children in tables)
+
+
+def prepare_for_qlora(root: nn.Module, converter: Converter) -> None:
+    """Cast the weights that are not quantised to float32, as peft's preparation for QLoRA does."""
+    wider = {}
+    for weight in root.parameters():
+        is_half = isinstance(weight, Fake) and weight.dtype in (torch.float16, torch.bfloat16)
+        if is_half and not (resident := resident_of(weight)).stored_as:  # type: ignore[arg-type]
+            new = new_weight(converter, tuple(weight.shape), torch.float32, weight.requires_grad)
+            resident_of(new).shape, wider[id(weight)] = resident.shape, new
+    replace_weights(root, wider)
+
+
+def add_adapters(root: nn.Module, rank: int, converter: Converter, is_function: bool) -> bool:
+    """Freeze a model, and give each linear layer but the output head an adapter.
+
+    Returns False if the model has stacked experts, and peft is not there to say what they get.
+    """
+    left_alone = output_heads(root) | _references(root, is_function)
     layers = [
         (module, features)
-        for module in modules
-        if module not in heads and (features := features_of(module))
+        for _, module, _ in own_layers(root)
+        if module not in left_alone and (features := features_of(module))
+    ]
+    models = [model for model in pretrained_models(root) if model not in left_alone]
+    mixtures = [
+        model for model in models if any(list(expert_weights(each)) for each in model.modules())
+    ]
+    can_ask = not mixtures or find_spec("peft") is not None
+    bare = [
+        found for model in mixtures if can_ask for found in _weights_that_peft_adapts(model, rank)
     ]
     if not layers:
         raise FxsumError(
@@ -104,6 +171,6 @@ def add_adapters(root: nn.Module, rank: int, converter: Converter) -> None:
         up = _matrix(converter, rank, outputs, (rows, rank))
         vars(module)[_torch.CHILDREN].update(lora_A=down, lora_B=up)
         vars(module)["forward"] = partial(_adapted, module.forward, down, up)
-    for module in modules:
-        for name in ["weight"] if is_router(module) else dict(expert_weights(module)):
-            _adapt_weight(module, name, rank, converter)
+    for module, name, own_rank in bare:
+        _adapt_weight(module, name, own_rank, converter)
+    return can_ask

@@ -11,7 +11,7 @@ from fxsum.loaders.files.checkpoint import checkpoint_of_entries
 from fxsum.loaders.files.exported import exported_model
 from fxsum.loaders.files.gguf_files import gguf_model
 from fxsum.loaders.files.pickles import PICKLE_SUFFIXES, pickled_model
-from fxsum.loaders.files.shards import gathered, shards_beside, shards_listed
+from fxsum.loaders.files.shards import doubt_about, gathered, shards_beside, shards_listed
 from fxsum.loaders.headers import entries_in
 from fxsum.loaders.python_code import object_in_file
 from fxsum.loaders.repository import ADAPTER_CONFIG, CONFIG_FILES, Folder, read_json
@@ -50,6 +50,8 @@ def _in_file(path: Path, request: Request) -> Any:
 
 
 def _in_shards(shards: list[Path], request: Request) -> Any:
+    if doubt := doubt_about(shards):
+        request.cautions.append(doubt)
     if shards[0].suffix.lower() in PICKLE_SUFFIXES:
         return pickled_model(shards, request)
     request.refuse_config("holds only weights")

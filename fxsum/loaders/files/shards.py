@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fxsum.errors import FxsumError
+from fxsum.loaders.repository import read_json
 
 _SHARD = re.compile(r"(.*[-_])(\d{1,9})([-_]of[-_](\d{1,6})\b.*)")
 _T = TypeVar("_T")
@@ -18,6 +19,10 @@ def shards_beside(path: Path) -> list[Path]:
     shard = _SHARD.fullmatch(path.name)
     if shard is None or not 0 <= int(shard[2]) <= int(shard[4]) > 0:
         return [path]
+    for index in sorted(path.parent.glob("*.index*.json")):
+        listed = read_json(index).get("weight_map")
+        if isinstance(listed, dict) and path.name in listed.values():
+            return sorted(shards_listed({"weight_map": listed}, index))
     found = {
         int(other[2]): sibling
         for sibling in path.parent.iterdir()
@@ -30,6 +35,19 @@ def shards_beside(path: Path) -> list[Path]:
         found.get(number) or path.with_name(f"{shard[1]}{number:0{width}}{shard[3]}")
         for number in range(first, total + (first or total in found))
     ]
+
+
+def doubt_about(shards: Sequence[Path]) -> str:
+    """Say if shards that count from 0 may lack their last one, which only an index would tell."""
+    shard = _SHARD.fullmatch(shards[0].name)
+    if shard is None or int(shard[2]) or len(shards) > int(shard[4]):
+        return ""
+    if any(shards[0].parent.glob("*.index*.json")):
+        return ""
+    return (
+        f"The shards of {shards[0].name} count from 0 and have no index. If they run up to "
+        f"{int(shard[4])}, as some writers' do, the last one is missing."
+    )
 
 
 def shards_listed(index: Mapping[str, Any], path: Path) -> list[Path]:

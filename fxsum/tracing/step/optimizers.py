@@ -28,29 +28,44 @@ def _adam_state_in_8_bits(parameter: Fake) -> int:
     """Two moments of a byte an element, with a scale for each block. Small ones stay float32."""
     count = parameter.fx_layout.numel
     if count < _SMALLEST_IN_8_BITS:
-        return 2 * count * _FLOAT32_BYTES
+        return _float32_moments(parameter)
     return 2 * (count + ceil(count / _BLOCK_IN_8_BITS) * _FLOAT32_BYTES)
 
 
-# A fused kernel updates in place, so the state's bytes for each parameter say all about it.
+def _float32_moments(parameter: Fake) -> int:
+    return 2 * parameter.fx_layout.numel * _FLOAT32_BYTES
+
+
+# These update in place, so the state's bytes for each parameter say all about them.
 _FUSED: dict[str, Callable[[Fake], int]] = {
     "sgd": lambda parameter: 0,
-    "adam": _adam_state,
-    "adamw": _adam_state,
+    "sgd-momentum": lambda parameter: parameter.fx_layout.info.nbytes,
+    "adam-fused": _adam_state,
+    "adamw-fused": _adam_state,
     "adamw8bit": _adam_state_in_8_bits,
 }
-_TRACED = {"adamw-foreach": "AdamW", "adafactor": "Adafactor", "muon": "Muon"}
+_TRACED = {
+    "adam": "Adam",
+    "adamw": "AdamW",
+    "adamw-foreach": "AdamW",
+    "adafactor": "Adafactor",
+    "muon": "Muon",
+}
 
 
-def fused_state_bytes(name: str, parameters: Sequence[Fake]) -> int:
+def fused_state_bytes(name: str, parameters: Sequence[Fake], in_float32: set[int]) -> int:
+    """Count an optimizer's state. 8-bit Adam keeps float32 for the ids in `in_float32`."""
     gradients: list[Any] = [parameter.grad for parameter in parameters]
-    if name != "sgd" and any(gradient.layout is not torch.strided for gradient in gradients):
+    if "sgd" not in name and any(gradient.layout is not torch.strided for gradient in gradients):
         raise FxsumError(
             named("optimizer", name) + " does not support sparse gradients. Use sgd, or pass "
             "torch.optim.SparseAdam or Adagrad.",
             option="optimizer",
         )
-    return sum(map(_FUSED[name], parameters))
+    wide = in_float32 if name == "adamw8bit" else set()
+    return sum(
+        (_float32_moments if id(each) in wide else _FUSED[name])(each) for each in parameters
+    )
 
 
 def planned(
@@ -74,7 +89,7 @@ def planned(
         if weight.dim() == 2 and weight.shape not in table_shapes
     }
     rest = [weight for weight in parameters if id(weight) not in hidden]
-    return factory, list(hidden.values()), "adamw", rest
+    return factory, list(hidden.values()), "adamw-fused", rest
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:

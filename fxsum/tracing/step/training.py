@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from fxsum.fake.storage import Resident, Storage
 from fxsum.fake.tensor import Fake
 from fxsum.model.copying import Copier
 from fxsum.options import OptimizerFactory
+from fxsum.plans import Plan
 from fxsum.tracing.recorder import Recorder
 from fxsum.tracing.step import optimizers
 from fxsum.tracing.step.backward import BackwardLog
@@ -23,8 +24,6 @@ from fxsum.tracing.step.updates import Updates
 from fxsum.tracing.trace import Gradient, Step
 from fxsum.what_if.changes import Changes
 from fxsum.what_if.weights import first_rows, new_weight
-
-_ZERO = ("zero1", "zero2")
 
 
 def _storages(tensor: Fake) -> list[Storage]:
@@ -46,18 +45,16 @@ def _summed(losses: Sequence[Tensor]) -> list[Tensor]:
 class TrainingStep:
     """One run's backward passes and optimizers."""
 
-    def __init__(
-        self, recorder: Recorder, updates: Updates, changes: Changes, options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, recorder: Recorder, updates: Updates, changes: Changes, plan: Plan) -> None:
         self.log = recorder.backward = BackwardLog(recorder.kernels, recorder.scopes)
         self.loss = ""  # in words
         self.own_backward_ended: int | None = None  # before this operation, if there was one
         self.parameters: Sequence[Fake] = ()  # the model's
         self.gradients: dict[Resident | None, list[Gradient]] = {}
-        self._recorder, self._updates, self._options = recorder, updates, options
+        self._recorder, self._updates, self._plan = recorder, updates, plan
         self._changes = changes
         self._gradient_blocks: set[int] = set()
-        self._fused_bytes = self._updated_bytes = 0
+        self._fused_bytes = self._updated_bytes = self._master_bytes = 0
         recorder.on_backward, recorder.kernels.on_write = self._own_backward, recorder.note_write
 
     def copy_hooks(self, copier: Copier) -> None:
@@ -122,9 +119,7 @@ class TrainingStep:
         listed = {weight.fx_storage.resident for weight in self.parameters}
         others = (fake for _, fake in self._recorder.converter.residents())
         weights = [*self.parameters, *(w for w in others if w.fx_storage.resident not in listed)]
-        if (
-            self._options["tensor_parallel"] > 1
-        ):  # the whole weights that it replaced are still there
+        if self._plan.mesh.tensor > 1:  # the whole weights that it replaced are still there
             weights = list(self.parameters)
         found = {
             id(weight): weight for weight in weights if weight.requires_grad and weight.is_leaf
@@ -143,7 +138,7 @@ class TrainingStep:
 
         self._run_backward(outputs, work if losses and self.log.has_operations else int)
 
-    def update(self, optimizer: str | OptimizerFactory, table_shapes: set[torch.Size]) -> None:
+    def update(self, optimizer: str | OptimizerFactory, tables: Sequence[Tensor]) -> None:
         """Take the optimizer's step. Call it under the recorder's modes."""
         if self._updates.optimizers:
             raise FxsumError(
@@ -151,10 +146,14 @@ class TrainingStep:
                 option="optimizer",
             )
         with self._recorder.scopes.muted():
-            weights = [self._as_stepped(w) for w in self._trainable() if not _is_stepped_on_host(w)]
-        factory, traced, name, fused = optimizers.planned(optimizer, weights, table_shapes)
+            own = (weight for weight in self._trainable() if not _is_stepped_on_host(weight))
+            stepped = {id(weight): self._as_stepped(weight) for weight in own}
+        shapes = {table.shape for table in tables}
+        factory, traced, name, fused = optimizers.planned(optimizer, [*stepped.values()], shapes)
         fused = [weight for weight in fused if weight.grad is not None]
-        self._fused_bytes = optimizers.fused_state_bytes(name, fused)
+        wide = tables if self._plan.framework.has_float32_table_moments else ()
+        in_float32 = {id(stepped.get(id(table))) for table in wide}
+        self._fused_bytes = optimizers.fused_state_bytes(name, fused, in_float32)
         self._updated_bytes = sum(weight.fx_layout.info.nbytes for weight in fused)
         if factory is not None and traced:
             self._step_twice(factory, traced)
@@ -162,11 +161,18 @@ class TrainingStep:
     def _as_stepped(self, weight: Fake) -> Fake:
         """Return a weight as this device's optimizer sees it: whole, or its shard in its dtype."""
         resident, converter = weight.fx_storage.resident, self._recorder.converter
-        shards = self._options["devices"] if self._options["sharding"] in _ZERO else 1
+        mesh = self._plan.mesh
+        shards = mesh.data if mesh.is_zero and not mesh.shards_weights else 1
         if resident is None or (shards == 1 and resident.dtype is None and resident.shape is None):
             return weight
-        shape = first_rows(weight.fx_layout.shape, shards * resident.shards)
-        shard = new_weight(converter, shape, resident.dtype or weight.dtype)
+        shape, dtype = (
+            first_rows(weight.shape, shards * resident.shards),
+            resident.dtype or weight.dtype,
+        )
+        has_master = mesh.is_zero and dtype.itemsize < 4
+        shard = new_weight(converter, tuple(shape), torch.float32 if has_master else dtype)
+        if has_master and resident in self.gradients:
+            self._master_bytes += shard.fx_layout.info.nbytes
         if resident in self.gradients:  # which is on the timeline already
             shard.grad = new_weight(converter, shape, shard.dtype, is_trainable=False)
         return shard
@@ -200,7 +206,9 @@ class TrainingStep:
             gradient_blocks=frozenset(self._gradient_blocks),
             recomputed_blocks=frozenset(self.log.recomputed_blocks),
             state_blocks=frozenset(storage.block for storage in state) - {-1},
-            state_bytes=self._fused_bytes + sum(storage.nbytes for storage in state),
+            state_bytes=self._fused_bytes
+            + self._master_bytes
+            + sum(storage.nbytes for storage in state),
             updates=tuple(updates.spans),
             update_operators=tuple(updates.operators),
             fused_bytes=(self._updated_bytes, self._fused_bytes),

@@ -12,7 +12,6 @@ from fxsum._utils.units import format_rate, format_seconds
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import STEP_KINDS, Estimate, Generation, Note, Training
 from fxsum.errors import printable
-from fxsum.options import FUSED_OPTIMIZERS
 from fxsum.views.outline.cells import format_figure, format_share
 
 _INPUTS_LISTED = 6
@@ -54,6 +53,8 @@ def option_phrases(measurements: Measurements) -> list[str]:
     """The mode, and each other option that was used."""
     settings = measurements.settings
     phrases = [f"{settings['mode']} mode"]
+    if settings["framework"] != "torch":
+        phrases.append(f"as {printable(settings['framework'])} trains")
     if settings["dtype"]:
         phrases.append(f"as {settings['dtype']}")
     if settings["autocast"]:
@@ -70,6 +71,8 @@ def option_phrases(measurements: Measurements) -> list[str]:
         phrases.append(f"accumulation over {settings['accumulation']:,} micro-batches")
     if settings["tensor_parallel"] > 1:
         phrases.append(f"one device of {settings['tensor_parallel']} in tensor parallel")
+    if measurements.split:
+        phrases.append(f"which splits {printable(measurements.split)}")
     if settings["devices"] > 1:
         phrases.append(f"one of {settings['devices']:,} with {settings['sharding']}")
     if settings["gpu"]:
@@ -134,7 +137,7 @@ def _step_facts(measurements: Measurements, step: Training, figures: _Figures) -
     yield Fact("Backward", work + figures.sizes(kept))
     name = printable(settings["optimizer"] or "")
     state = figures.sizes([(f"{name} state".lstrip(), step.optimizer_bytes)]) or [name] * bool(name)
-    yield Fact("Optimizer", state + ["fused"] * (name in FUSED_OPTIMIZERS))
+    yield Fact("Optimizer", state)
     parts = [f"peak {figures.size(step.peak_bytes)}"]
     if peak is None:
         parts += figures.sizes([("weights", step.param_bytes)])
@@ -189,6 +192,11 @@ def _estimate_facts(
 ) -> Iterator[Fact]:
     verdict = "fits" if estimate.fits else "does not fit"
     what = "" if measurements.traced else "for the weights alone, "
+    step = measurements.training
+    if step is not None and not (
+        measurements.settings["optimizer"] or step.optimizer_bytes or measurements.update
+    ):
+        what = "with no optimizer, "
     needed, usable = figures.size(estimate.memory_bytes), figures.size(estimate.usable_bytes)
     yield Fact(
         "Estimate",

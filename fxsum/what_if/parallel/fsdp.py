@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from fxsum.fake.conversion import Converter
 from fxsum.fake.storage import Resident, Storage
 from fxsum.fake.tensor import Fake, alias_of
 from fxsum.what_if.buffers import Buffers
-from fxsum.what_if.collectives import Group
+from fxsum.what_if.parallel.collectives import Group
 from fxsum.what_if.weights import new_weight, replace_weights, resident_of, share_of
 
 
@@ -35,6 +36,7 @@ class Policy(NamedTuple):
     key: int | None = None  # the same for modules that are gathered together
     forward_prefetch: tuple[int, ...] = ()  # other modules' keys
     backward_prefetch: tuple[int, ...] = ()
+    shard_dtype: torch.dtype | None = None  # that trainable shards are kept in; None for their own
 
 
 def policy_of(unit: _torch.FsdpUnit) -> Policy:
@@ -72,6 +74,7 @@ class _Unit:
     whole: Storage | None = None
     part: Storage | None = None  # what is kept after forward, if fewer devices share it then
     gradients: Storage | None = None  # this device's shards
+    unsent: Storage | None = None  # whole gradients that earlier micro-batches have added up
     turns: list[int] = field(default_factory=list)  # its places in the streams' order
     is_in_backward: bool = False
 
@@ -100,7 +103,9 @@ class Fsdp:
         policies: dict[nn.Module, Policy],
         converter: Converter,
         buffers: Buffers,
+        reduces_once: bool,
     ) -> None:
+        self._reduces_once, self._syncs = reduces_once, True
         self.gradient_bytes: dict[Resident, int] = {}  # of this device's shards
         self._buffers = buffers
         self._units: dict[nn.Module, _Unit] = {}
@@ -112,6 +117,13 @@ class Fsdp:
         replace_weights(root, halves)
         for module in self._units:
             vars(module)["forward"] = partial(self._forward, module, module.forward)
+
+    @contextmanager
+    def earlier_micro_batch(self) -> Iterator[None]:
+        """Inside runs a micro-batch that is not its step's last."""
+        self._syncs = not self._reduces_once
+        yield
+        self._syncs = True
 
     def _add_units(self, root: nn.Module, policies: dict[nn.Module, Policy]) -> None:
         pending: list[tuple[nn.Module, _Streams | None]] = [(root, None)]
@@ -143,6 +155,9 @@ class Fsdp:
         shard = gathered = share_of(resident.nbytes, shape, policy.group.devices)
         resident.nbytes, resident.dtype, resident.shards = shard, weight.dtype, policy.group.devices
         resident.is_on_host = policy.offloads
+        if policy.shard_dtype and weight.requires_grad:
+            resident.dtype = policy.shard_dtype
+            resident.nbytes = shard * policy.shard_dtype.itemsize // weight.itemsize
         if policy.dtype not in (None, weight.dtype) and weight.is_floating_point():
             assert policy.dtype is not None
             half = halves[id(weight)] = new_weight(
@@ -247,15 +262,25 @@ class Fsdp:
             )
         if not learnt:
             return
+        whole = sent * policy.group.devices
+        if not self._syncs or unit.unsent:
+            unit.unsent = unit.unsent or self._buffers.new(whole, "gradients")
+            self._drop_gradients_of(learnt)
+        if not self._syncs:
+            return
         unit.streams.last_sent = None
-        unit.streams.last_sent = self._buffers.new(sent * policy.group.devices, "temporaries")
-        for weight in learnt:
-            self._buffers.drop_gradient(weight)
+        unit.streams.last_sent, unit.unsent = self._buffers.new(whole, "temporaries"), None
+        self._drop_gradients_of(learnt)
         arrived = self._buffers.new(kept, "gradients")
         unit.gradients = None if policy.offloads else unit.gradients or arrived
-        policy.group.send("reduce_scatter", sent * policy.group.devices)
+        policy.group.send("reduce_scatter", whole, self._reduces_once)
         if policy.replicas > 1:
-            Group(policy.replicas, policy.replicas * policy.group.reach).send("all_reduce", sent)
+            replicas = Group(policy.replicas, policy.replicas * policy.group.reach)
+            replicas.send("all_reduce", sent, self._reduces_once)
+
+    def _drop_gradients_of(self, weights: list[Fake]) -> None:
+        for weight in weights:
+            self._buffers.drop_gradient(weight)
 
     def end_backward(self) -> None:
         for unit in self._by_key.values():

@@ -15,7 +15,7 @@ from fxsum.fake.operators import define, implement
 from fxsum.shape_prop.shapes import New, shape_rule
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter")
-_ARGUMENTS = "Tensor? x, int[]? size, int nbytes, int devices, int reach, bool overlaps"
+_ARGUMENTS = "Tensor? x, int[]? size, int nbytes, int devices, int reach, bool overlaps, bool once"
 
 
 def _values(x: Tensor, size: Sequence[int] | None, *_: Any) -> list[Tensor]:
@@ -46,10 +46,15 @@ class Group:
         """Return a tensor of `size` that the computation has to wait for."""
         nbytes = max(x.numel(), prod(size)) * x.element_size()
         operator = getattr(torch.ops.fxsum, kind)
-        result: Tensor = operator(x, list(size), nbytes, self.devices, self.reach, False)[0]
+        result: Tensor = operator(x, list(size), nbytes, self.devices, self.reach, False, False)[0]
         return result
 
-    def send(self, kind: str, nbytes: int) -> None:
-        """Note a collective on weights or gradients, which runs beside the computation."""
+    def send(self, kind: str, nbytes: int, is_once: bool = False) -> None:
+        """Note a collective on weights or gradients, which runs beside the computation.
+
+        One that `is_once` runs only with the last micro-batch of a step.
+        """
         if nbytes:
-            getattr(torch.ops.fxsum, kind)(None, None, nbytes, self.devices, self.reach, True)
+            getattr(torch.ops.fxsum, kind)(
+                None, None, nbytes, self.devices, self.reach, True, is_once
+            )

@@ -18,13 +18,14 @@ class Format:
     scale_bytes: float
     has_zeros: bool = False
     has_group_index: bool = False  # an int32 for each input feature, which says its group
+    matrix_bytes: int = 0  # of a scale for the whole matrix, besides
     unpacks: bool = False  # its kernel first writes the whole matrix out in the compute dtype
 
     def stored_bytes(self, outputs: int, inputs: int) -> int:
         blocks = ceil(outputs / self.block[0]) * ceil(inputs / self.block[1])
         each_block = self.scale_bytes + self.has_zeros * self.bits / 8
-        index = 4 * inputs * self.has_group_index
-        return ceil(outputs * inputs * self.bits / 8) + ceil(blocks * each_block) + index
+        rest = 4 * inputs * self.has_group_index + self.matrix_bytes
+        return ceil(outputs * inputs * self.bits / 8) + ceil(blocks * each_block) + rest
 
 
 def four_bit(name: str, is_nested: bool) -> Format:
@@ -38,4 +39,5 @@ FORMATS = {
     "int4": Format("int4", 4, (1, 128), 2, has_zeros=True),
     "nf4": four_bit("nf4", is_nested=True),
     "mxfp4": Format("mxfp4", 4, (1, 32), 1),
+    "nvfp4": Format("nvfp4", 4, (1, 16), 1, matrix_bytes=4),
 }

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from fxsum.errors import FxsumError
-from fxsum.what_if.formats import FORMATS, WHOLE, Format, four_bit
+from fxsum.what_if.quantisation.formats import FORMATS, WHOLE, Format, four_bit
+from fxsum.what_if.quantisation.names import Patterns
 
 Config = Mapping[str, Any]
-# Checkpoints and transformers' classes differ in these levels of a module's name.
-_OPTIONAL_LEVELS = re.compile(r"(?<![^.])(language_)?model\.")
-_SKIP_LISTS = ("modules_to_not_convert", "llm_int8_skip_modules", "ignored_layers", "ignore")
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+_ROUTERS = "re:.*(^|[._])(gate|router)$"
 
 
 @dataclass(frozen=True)
@@ -22,26 +23,24 @@ class Recipe:
 
     rules: Sequence[tuple[Sequence[str], Format | None]]
     has_head: bool = False
+    has_tables: bool = False
     is_decoder_only: bool = False  # other towers and all that is outside the blocks are left alone
     prefers_experts: bool = False  # a model that has experts gets nothing else quantised
+    is_bitsandbytes: bool = False  # which transformers gives linear layers only, by its own rules
+    skipped: Sequence[str] | None = None  # for those rules
 
-    def format_of(self, name: str) -> Format | None:
-        return next((format for patterns, format in self.rules if _names(patterns, name)), None)
+    @cached_property
+    def _matchers(self) -> list[tuple[Patterns, Format | None]]:
+        return [(Patterns(patterns), format) for patterns, format in self.rules]
 
+    @property
+    def tells_experts_apart(self) -> bool:
+        return any(patterns.tells_experts_apart for patterns, _ in self._matchers)
 
-def _names(patterns: Iterable[str], name: str) -> bool:
-    """Whether a pattern names a module or one above it. One that starts with "re:" is a regex."""
-    short = _OPTIONAL_LEVELS.sub("", name)
-    for pattern in patterns:
-        if pattern.startswith("re:"):
-            if re.match(pattern[3:], name) or re.match(pattern[3:], f"model.{short}"):
-                return True
-            continue
-        parts = _OPTIONAL_LEVELS.sub("", pattern).replace(".*", ".?*").split("*")
-        glob = ".*".join(re.escape(part).replace(r"\.\?", r"\.?") for part in parts)
-        if re.search(rf"(^|\.){glob}(\.|$)", short):
-            return True
-    return False
+    def format_of(self, names: Collection[str]) -> Format | None:
+        """Return the format of a layer that goes by any of some names."""
+        found = (format for patterns, format in self._matchers if any(map(patterns.match, names)))
+        return next(found, None)
 
 
 def _number(config: Config, *keys: str, default: int) -> int:
@@ -93,10 +92,64 @@ def _fp8(config: Config) -> Recipe:
 
 
 def _bitsandbytes(config: Config) -> Recipe:
-    if config.get("load_in_8bit") or config.get("_load_in_8bit"):
-        return Recipe([(["*"], FORMATS["int8"])])
     name, is_nested = config.get("bnb_4bit_quant_type"), config.get("bnb_4bit_use_double_quant")
-    return Recipe([(["*"], four_bit(str(name or "fp4"), bool(is_nested)))])
+    format = four_bit(str(name or "fp4"), bool(is_nested))
+    if config.get("load_in_8bit") or config.get("_load_in_8bit"):
+        format = FORMATS["int8"]
+    skipped = config.get("llm_int8_skip_modules")
+    return Recipe([(["*"], format)], is_bitsandbytes=True, skipped=skipped)
+
+
+def _modelopt_format(config: Config) -> Format | None:
+    """Read NVIDIA's name of an algorithm. An unknown one is a KeyError."""
+    name = str(config.get("quant_algo") or "").upper()
+    if not name:  # only the cache is quantised
+        return None
+    if "NVFP4" in name:
+        return replace(FORMATS["nvfp4"], block=(1, _number(config, "group_size", default=16)))
+    if "AWQ" in name:
+        return Format("int4", 4, (1, _number(config, "group_size", default=128)), 4)
+    return {
+        "FP8": replace(FORMATS["fp8"], block=(WHOLE, WHOLE)),
+        "FP8_PER_CHANNEL_PER_TOKEN": replace(FORMATS["fp8"], block=(1, WHOLE)),
+        "FP8_PB_WO": FORMATS["fp8"],
+        "MXFP8": Format("fp8", 8, (1, 32), 1),
+        "MXFP4": FORMATS["mxfp4"],
+        "W4A8_MXFP4_FP8": FORMATS["mxfp4"],
+        "INT8": FORMATS["int8"],
+        "W8A16": FORMATS["int8"],
+        "W8A8_SQ_PER_CHANNEL": FORMATS["int8"],
+    }[name]
+
+
+def _modelopt(config: Config) -> Recipe | None:
+    layers: dict[Format | None, list[str]] = {}
+    try:
+        for name, own in (config.get("quantized_layers") or {}).items():
+            layers.setdefault(_modelopt_format(own), []).append(name)
+        if layers:
+            return Recipe([(names, format) for format, names in layers.items()], has_head=True)
+        if config.get("quant_algo") == "MIXED_PRECISION":
+            return _compressed_tensors(config)
+        return Recipe([([_ROUTERS], None), (["*"], _modelopt_format(config))])
+    except KeyError:
+        return None
+
+
+def _mlx(config: Config) -> Recipe:
+    def format_of(config: Config) -> Format:
+        if config.get("mode") in ("mxfp4", "nvfp4"):
+            return FORMATS[config["mode"]]
+        bits, group = _number(config, "bits", default=4), _number(config, "group_size", default=64)
+        return Format(f"int{bits}", bits, (1, group), 4)  # a scale and an offset, in half precision
+
+    rules: list[tuple[Sequence[str], Format | None]] = [
+        ([name], format_of(own) if own else None)
+        for name, own in config.items()
+        if own is False or isinstance(own, Mapping)
+    ]
+    rules += (["*vision*", "visual", "*audio*"], None), (["*"], format_of(config))
+    return Recipe(rules, has_head=True, has_tables=True)
 
 
 def _compressed(weights: Config, packing: str) -> Format:
@@ -104,11 +157,13 @@ def _compressed(weights: Config, packing: str) -> Format:
     group = _number(weights, "group_size", default=-1)
     block = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE)}.get(strategy, (1, group))
     is_float = weights.get("type") == "float"
+    if is_float and bits == 4 and group in (16, 32):
+        return FORMATS["nvfp4" if group == 16 else "mxfp4"]
     return Format(
         f"{'fp' if is_float else 'int'}{bits}",
         bits if "pack" in packing else max(bits, 8),
         _block(weights["block_structure"]) if strategy == "block" else block,
-        1 if is_float and bits == 4 else 2,
+        2,
         has_zeros=weights.get("symmetric") is False,
         has_group_index=weights.get("actorder") in ("group", True),
     )
@@ -134,6 +189,9 @@ _READERS: dict[str, Callable[[Config], Recipe | None]] = {
     "mxfp4": lambda config: recipe_named("mxfp4"),
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "modelopt_fp4": _modelopt,
+    "mlx": _mlx,
 }
 
 
@@ -141,13 +199,29 @@ def method_of(config: Config) -> str:
     method = config.get("quant_method")
     if method is None and (config.get("load_in_4bit") or config.get("load_in_8bit")):
         return "bitsandbytes"
+    if method is None and "quant_algo" in config:
+        return "modelopt"
     return str(getattr(method, "value", method) or "unnamed").lower()
+
+
+def stated_in(config: Config) -> Config | None:
+    """Return the quantisation that a model's config states, under whichever key."""
+    found: Any = config.get("quantization_config") or config.get("compression_config")
+    found = found.to_dict() if hasattr(found, "to_dict") else found
+    mlx = config.get("quantization")
+    if isinstance(mlx, Mapping) and "bits" in mlx and not (found and found.get("quant_method")):
+        return {**mlx, "quant_method": "mlx"}
+    if not (found and isinstance(found, Mapping)):
+        return None
+    experts = config.get("expert_dtype")
+    return {"expert_dtype": experts, **found} if experts else found
 
 
 def recipe_named(name: str) -> Recipe:
     """Return the recipe of `quantize=name`. Routers stay as they are, as in published models."""
-    rules = [(["re:.*(^|[._])(gate|router)$"], None), (["*"], FORMATS[name])]
-    return Recipe(rules, prefers_experts=name == "mxfp4")
+    if name in ("int8", "nf4"):
+        return Recipe([(["*"], FORMATS[name])], is_bitsandbytes=True)
+    return Recipe([([_ROUTERS], None), (["*"], FORMATS[name])], prefers_experts=name == "mxfp4")
 
 
 def recipe_of(config: Config) -> Recipe | None:
@@ -157,8 +231,8 @@ def recipe_of(config: Config) -> Recipe | None:
         if recipe is None:
             return None
         skipped = [pattern for key in _SKIP_LISTS for pattern in config.get(key) or ()]
-        for patterns, _ in (rules := [(skipped, None), *recipe.rules]):
-            _names(patterns, "")  # a bad pattern fails here
+        recipe = replace(recipe, rules=[(skipped, None), *recipe.rules])
+        recipe.format_of([""])  # a bad pattern fails here
     except (ValueError, TypeError, LookupError, AttributeError, re.error) as error:
         raise FxsumError(f"The config's quantization_config cannot be read: {error}.") from error
-    return replace(recipe, rules=rules)
+    return recipe

@@ -1,0 +1,1 @@
+"""One device's part of a model that is spread over several."""
