@@ -33,6 +33,11 @@ def _no_progress_bars() -> Iterator[None]:
             utils.enable_progress_bars()
 
 
+def _status_of(error: object) -> int:
+    """Return the HTTP status that an error carries, or 0 if the Hub did not answer."""
+    return getattr(getattr(error, "response", None), "status_code", None) or 0
+
+
 @dataclass(frozen=True)
 class HubRepository:
     """A repository, or one folder of it."""
@@ -61,19 +66,20 @@ class HubRepository:
                 f"{self.location!r} is not a repository's name. Write hf:owner/name."
             ) from error
         except Exception as error:
-            is_answer = isinstance(error, errors.HfHubHTTPError)
-            if is_answer and isinstance(error, errors.EntryNotFoundError):
+            answers = (each for each in (error, error.__cause__) if each and _status_of(each))
+            cause = next(answers, error)
+            # A mirror's 404 does not say that it is the file which is missing.
+            more_is_missing = errors.RepositoryNotFoundError | errors.RevisionNotFoundError
+            if _status_of(cause) == 404 and not isinstance(cause, more_is_missing):
                 return None
-            cause = error if is_answer else error.__cause__
-            cause = cause if isinstance(cause, errors.HfHubHTTPError) else error
             return self._without_an_answer(filename, cause)
 
-    def _without_an_answer(self, filename: str, error: Exception) -> Path | None:
+    def _without_an_answer(self, filename: str, error: BaseException) -> Path | None:
         """Answer from the cache. A file that it knows nothing of may or may not exist."""
         found = self.client.try_to_load_from_cache(**self._file(filename))
         if found is not None:
             return Path(found) if isinstance(found, str) else None
-        status = getattr(getattr(error, "response", None), "status_code", None) or 0
+        status = _status_of(error)
         if status >= 500 or status == 429 or not any(map(self._cached, CONFIG_FILES)):
             raise FxsumError(self._explain(error, filename)) from error
         doubt = f"The Hub gave no answer for {self}, so it is taken to have only its cached files."
@@ -102,11 +108,11 @@ class HubRepository:
         found = self.client.try_to_load_from_cache(**self._file(filename))
         return Path(found) if isinstance(found, str) else None
 
-    def _explain(self, error: Exception, filename: str) -> str:
+    def _explain(self, error: BaseException, filename: str) -> str:
         errors = import_module("huggingface_hub.errors")
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         by_hand = "or pass the path of a config.json that you have"
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        status = _status_of(error)
         if isinstance(error, errors.GatedRepoError):
             return (
                 f"{self} is gated. Accept its terms at https://huggingface.co/{self.location} and "

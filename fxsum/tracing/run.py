@@ -337,7 +337,6 @@ class Run:
         state, subject = self.recorder.converter.state, self.subject
         readings = self.recorder.readings
         yield from readings.observations
-        is_full_training = self.conditions.is_training and not self.conditions.plan.lora
         flags: dict[Finding, bool] = {
             "strays": state.has_strays,
             "addresses": state.gave_addresses,
@@ -350,7 +349,6 @@ class Run:
             "grew": self._grew,
             "no-loss": self._step is not None and not self._step.loss,
             "stepped": self._has_stepped,
-            "frozen": self._changes.is_quantised and is_full_training,
         }
         yield from (Observation(kind, "", detail) for kind, detail in self._changes.remarks.items())
         yield from (Observation(finding) for finding, is_seen in flags.items() if is_seen)

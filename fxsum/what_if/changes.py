@@ -73,15 +73,17 @@ class Changes:
             if splitter.left_whole:
                 self.remarks["unsplit"] = splitter.left_whole
         quantised = quantise(subject, timeline, plan)
-        self.is_quantised = quantised.weights > 0
         if quantised.unknown_method:
             self.remarks["quantisation"] = quantised.unknown_method
         if plan.lora:
             if not add_adapters(root, plan.lora, converter, subject.is_function):
                 self.remarks["no-peft"] = ""
             subject.name_modules()
-        if quantised.is_bitsandbytes and plan.is_training and has_adapters(root):
-            prepare_for_qlora(root, converter)
+        if quantised.weights and plan.is_training:
+            if not has_adapters(root):
+                self.remarks["frozen"] = ""
+            elif quantised.is_bitsandbytes:
+                prepare_for_qlora(root, converter)
         add_collectives(splits, Group(split_over, split_over))
         if plan.checkpointing:
             checkpoint_blocks(root)

@@ -177,3 +177,11 @@ def test_a_file_of_weights_differs_from_a_model_in_its_weights_alone(command):
         found = command(f"diff {names} --json").data
         assert (found["added"], found["removed"]) == ([], [])
         assert [each["name"] for each in found["changed"]] == ["head"]
+
+
+def test_a_model_is_measured_as_the_saved_side_was(command):
+    command("models.py:Net -i 4x3x32x32 --train --optimizer adamw -o base.json")
+    totals = command("diff base.json models.py:Net --json").totals
+    assert totals["training.peak_bytes"]["after"] == totals["training.peak_bytes"]["before"] > 0
+    other = command("diff base.json models.py:Net --optimizer sgd --json").totals
+    assert other["training.optimizer_bytes"]["after"] == 0 == other["macs"]["change"]

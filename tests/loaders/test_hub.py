@@ -25,6 +25,8 @@ FILES = {
     "/me/lora/resolve/main/adapter_config.json": json.dumps(
         {"peft_type": "LORA", "base_model_name_or_path": "me/tiny"}
     ),
+    "/me/mirrored/resolve/main/config.json": json.dumps(GPT2),
+    "/busy/tiny/resolve/main/config.json": json.dumps(GPT2),
     "/me/broken/resolve/main/config.json": "{",
     "/me/custom/resolve/main/config.json": json.dumps(
         {"model_type": "mine", "auto_map": {"AutoModel": "code.Mine"}}
@@ -35,6 +37,7 @@ REFUSALS = {
     "absent": (401, "RepoNotFound"),
     "busy": (503, "Unavailable"),
     "v9": (404, "RevisionNotFound"),
+    "mirrored": (404, ""),
 }
 
 
@@ -108,6 +111,7 @@ def params(name):
     ("name", "more"),
     [
         ("hf:me/tiny", 0),
+        ("hf:me/mirrored", 0),
         ("hf:me/tiny@v2", 8),
         ("hf:me/tiny/part", 16),
         ("https://huggingface.co/me/tiny", 0),
@@ -118,7 +122,7 @@ def params(name):
 )
 def test_only_the_config_is_fetched(hub, capfd, name, more):
     assert params(name) == GPT2_PARAMS + more
-    assert {path.rpartition("/")[2] for path in hub.asked} == {"config.json"}
+    assert all(path.endswith("config.json") for path in hub.asked)
     assert capfd.readouterr() == ("", "")
 
 
@@ -128,6 +132,7 @@ def test_only_the_config_is_fetched(hub, capfd, name, more):
         ("me/gated", "is gated. Accept its terms"),
         ("me/absent", "was not found"),
         ("me/busy", "cannot be reached .*HTTP 503"),
+        ("busy/tiny", "cannot be reached .*HTTP 503"),  # for all files but its config
         ("me/tiny@v9", "no branch, tag or commit named 'v9'"),
         ("me/adapter", r"has no config\.json"),
         ("me/broken", r"hf:me/broken/config\.json is not valid JSON"),

@@ -285,7 +285,7 @@ class Splitter:
                     if id(weight) in self._parts:
                         split[label] += weight.numel()
                     else:
-                        whole[re.sub(r"\d+", "*", name) or label] += weight.numel()
+                        whole[re.sub(r"\b\d+\b", "*", name) or label] += weight.numel()
         share = whole.total() / ((split.total() + whole.total()) or 1)
         left = (
             f"{share:.0%} of the weights: {_first_names(whole)}" if share > _MOST_LEFT_WHOLE else ""
