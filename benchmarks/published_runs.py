@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 import fxsum
-from fxsum.hardware.fusion import work_of
 from fxsum.report import measurements_of
+from fxsum.simulate.fusion import work_of
 
 NEW_TOKENS = 2048
 QUANTIZE = {"BF16": None, "GPTQ-Int8": "int8", "GPTQ-Int4": "int4", "AWQ": "int4"}

@@ -16,9 +16,9 @@ import numpy
 from published_runs import NEW_TOKENS, Run, runs_in
 from scipy.optimize import least_squares
 
-from fxsum.hardware.constants import FITTED, Constants
 from fxsum.hardware.gpus import GPUS
-from fxsum.hardware.timing import Table
+from fxsum.simulate.kernels.constants import FITTED, Constants
+from fxsum.simulate.kernels.timing import Table
 
 # Where a constant starts, and its bounds. Every rate and flow lies between 0 and 1.
 SHARE = (0.7, 0.01, 1.0)
@@ -47,7 +47,7 @@ WEIGHTS = {"timm": 1.0, "transformers": 5.0, "generation": 3.0}
 
 
 class Predictor:
-    """Times many runs at once, as `fxsum.hardware.estimate` times one."""
+    """Times many runs at once, as `fxsum.simulate.estimate` times one."""
 
     def __init__(self, runs: list[Run]) -> None:
         self.measured = numpy.array([run.seconds for run in runs])

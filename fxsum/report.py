@@ -137,7 +137,7 @@ class Report:
 
     def on(self, gpu: str | os.PathLike[str] | Gpu) -> Report:
         """Return this report with an estimate for a GPU. It needs neither the model nor torch."""
-        from fxsum.hardware.estimate import estimated
+        from fxsum.simulate.estimate import estimated
 
         return Report(estimated(self._measurements, as_gpu(gpu)))
 

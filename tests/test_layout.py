@@ -17,6 +17,7 @@ LAYERS = [
     "_utils spec plans options",
     "dag",
     "hardware",
+    "simulate",
     "fake",
     "model shape_prop",
     "what_if",
@@ -51,7 +52,7 @@ def test_imports_go_downward(path):
     top = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
     for name in imports(ast.parse(path.read_text("utf-8"))):
         package, *rest = name.split(".")
-        assert not (top in ("views", "dag", "hardware") and package == "torch")
+        assert not (top in ("views", "dag", "hardware", "simulate") and package == "torch")
         if package == "fxsum" and rest[:1] != ["__version__"]:
             assert LAYER_OF[rest[0] if rest else "__init__"] <= LAYER_OF[top], name
 

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import DecodingStep, Generation
-from fxsum.hardware.fusion import work_of
+from fxsum.simulate.fusion import work_of
 
 _FLOAT32_BYTES = 4
 

@@ -14,8 +14,9 @@ from fxsum.costs.experts import inactive_params
 from fxsum.costs.kernels import Descriptions
 from fxsum.costs.registry import Prices
 from fxsum.dag.graph import Edge, graph_of
+from fxsum.dag.kernels import Kernel
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Kernel, ModuleCall, Node, NodeKind, TensorInfo
+from fxsum.dag.records import ModuleCall, Node, NodeKind, TensorInfo
 from fxsum.memory.cache import cache_outputs
 from fxsum.memory.peak import forward_peak, highs, resident_bytes
 from fxsum.memory.training import step_memory

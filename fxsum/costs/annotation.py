@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from fxsum.costs.composites import price_of
-from fxsum.costs.kernels import Descriptions, Packing
+from fxsum.costs.kernels import Descriptions
 from fxsum.costs.registry import Prices
+from fxsum.dag.kernels import Packing
 from fxsum.dag.records import Weight
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Trace
@@ -49,7 +50,9 @@ def annotate(trace: Trace, prices: Prices) -> None:
 def _packings(trace: Trace) -> dict[int, Packing]:
     """Return the packing of each operation that reads a quantised weight, by its number."""
     return {
-        number: (resident.stored_as, resident.element_bytes)
+        number: Packing(
+            resident.stored_as, resident.element_bytes, "fp8" if resident.stored_as == "fp8" else ""
+        )
         for resident in trace.weights
         if resident.stored_as
         for number in trace.users.get(resident, ())

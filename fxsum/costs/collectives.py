@@ -7,7 +7,7 @@ from typing import Any
 from fxsum import _torch
 from fxsum._utils.trees import replaced
 from fxsum.costs.registry import FREE, Cost, cost
-from fxsum.dag.records import Kernel
+from fxsum.dag.kernels import Kernel, collective, collective_kind
 from fxsum.fake.history import Call
 from fxsum.fake.layout import Layout
 
@@ -31,11 +31,10 @@ def communication(call: Call) -> Cost:
 
 def collective_kernel(call: Call) -> Kernel:
     """Describe a collective by the bytes of the whole tensor, and the devices that it joins."""
-    name = call.name.rpartition("::")[2].replace("allreduce", "all_reduce")
-    name = "all_reduce" if name.startswith("all_reduce") else name.strip("_")
+    kind = collective_kind(call.name.rpartition("::")[2])
     if call.name.startswith("fxsum::"):
-        nbytes, *devices = call.args[2:]
-        return Kernel(name, "collective", "", 0, 0, nbytes, 0, tuple(map(int, devices)))
+        nbytes, devices, reach, overlaps, is_once = call.args[2:]
+        return collective(kind, nbytes, devices, reach, overlaps=overlaps, is_once=is_once)
     sizes = []
     for argument in (*call.args, call.outputs):
         tensors: list[Any] = []
@@ -43,4 +42,4 @@ def collective_kernel(call: Call) -> Kernel:
         sizes.append(sum(tensor.info.nbytes for tensor in tensors))
     group = call.argument("process_group" if call.name.startswith("c10d") else "group_name")
     count = _torch.group_size(getattr(group, "handle", group))
-    return Kernel(name, "collective", "", 0, 0, max(sizes), 0, (count, count, 0))
+    return collective(kind, max(sizes), count)

@@ -10,13 +10,21 @@ from fxsum import _torch
 from fxsum._utils.trees import gather
 from fxsum.costs.collectives import collective_kernel
 from fxsum.costs.registry import Price, Prices
-from fxsum.dag.records import Kernel, KernelLayout
+from fxsum.dag.kernels import (
+    Attention,
+    Convolution,
+    Kernel,
+    KernelLayout,
+    Packing,
+    Product,
+    Recurrence,
+    Rows,
+    visited_experts,
+)
 from fxsum.fake.history import Call
 from fxsum.fake.layout import Layout
 from fxsum.fake.operators import traits_of
 
-# A quantised operand's format, and the bytes that each of its elements takes.
-Packing = tuple[str, float] | None
 _GATHERING = frozenset("embedding index index_select gather take _unsafe_index".split())
 _SCATTERING = ("index_", "_index_put", "scatter", "put")
 _UNPACKED_FIRST, _MOST_ROWS_PACKED = ("nf4", "fp4"), 4  # as bitsandbytes does
@@ -48,7 +56,7 @@ def _layout(tensors: list[Layout]) -> KernelLayout:
     return "strided" if len(walks) > 1 or any(walk[2] for walk in walks) else "flat"
 
 
-def _normalised_rows(name: str, call: Call, data: Layout) -> tuple[int, ...]:
+def _normalised_rows(name: str, call: Call, data: Layout) -> Rows | None:
     """Return how many groups a norm or a softmax works on, and the size of each."""
     if "layer_norm" in name:
         size = prod(call.argument("normalized_shape"))
@@ -57,8 +65,8 @@ def _normalised_rows(name: str, call: Call, data: Layout) -> tuple[int, ...]:
     elif "rms_norm" in name:
         size = data.shape[-1]
     else:
-        return ()
-    return data.numel // max(size, 1), size
+        return None
+    return Rows(data.numel // max(size, 1), size)
 
 
 def _plain(call: Call, price: Price, operands: list[Layout]) -> Kernel:
@@ -73,14 +81,13 @@ def _plain(call: Call, price: Price, operands: list[Layout]) -> Kernel:
     elif name.startswith("_foreach") and not call.outputs:
         written = sum(map(_bytes, call.args[0]))
     first = (*operands, *call.outputs, None)[0]
-    window = prod(call.args[1]) if "pool" in name and isinstance(call.args[1], list) else 1
     layout = _layout([*operands, *call.outputs[:1]])
-    shape: tuple[int, ...] = ()
+    rows = None
     if first and price.family in ("normalization", "pooling"):
         is_channels_last = len(first.shape) > 2 and first.strides[1] == 1 < first.shape[1]
         layout = "flat" if is_channels_last else "channels first"
         if call.name.startswith(("aten::", "fxsum::")) and (
-            shape := _normalised_rows(name, call, first)
+            rows := _normalised_rows(name, call, first)
         ):
             layout = "flat" if first.strides[-1] == 1 else "transposed"
     return Kernel(
@@ -91,34 +98,33 @@ def _plain(call: Call, price: Price, operands: list[Layout]) -> Kernel:
         price.flops - 2 * price.macs,
         read,
         written,
-        shape,
-        window=1 if "adaptive" in name else window,
-        layout=layout,
+        layout,
+        rows,
     )
 
 
 def _product(
-    kernel: Kernel, call: Call, operands: list[Layout], packing: Packing
+    kernel: Kernel, call: Call, operands: list[Layout], packing: Packing | None
 ) -> Iterator[Kernel]:
     output, right = call.output, operands[-1]
-    if "grouped_mm" in kernel.name:
+    if is_grouped := "grouped_mm" in kernel.name:
         right = operands[1]
     columns = output.shape[-1] if output.shape else 1
     count, inner = prod(output.shape[:-2]), kernel.macs // max(output.numel, 1)
-    weight_bytes = round(right.numel * packing[1]) if packing else _bytes(right)
-    if "grouped_mm" in kernel.name and len(output.shape) == 2 and len(right.shape) == 3:
+    weight_bytes = round(right.numel * packing.element_bytes) if packing else _bytes(right)
+    if is_grouped and len(output.shape) == 2 and len(right.shape) == 3:
         # Only the experts that some token visits are read, if tokens pick them evenly.
         experts = right.shape[0]
-        count = max(round(experts * (1 - (1 - 1 / experts) ** output.shape[0])), 1)
+        count = visited_experts(experts, output.shape[0])
         weight_bytes = weight_bytes * count // experts
     rows = -(-output.numel // max(count * columns, 1))
-    if packing and packing[0] in _UNPACKED_FIRST and rows > _MOST_ROWS_PACKED:
+    if packing and packing.format in _UNPACKED_FIRST and rows > _MOST_ROWS_PACKED:
         yield Kernel("unpack", "movement", kernel.dtype, 0, 0, weight_bytes, _bytes(right))
         packing, weight_bytes = None, _bytes(right)
+    format, _, compute_format = packing or Packing("", 0)
     yield kernel._replace(
         read_bytes=kernel.read_bytes - _bytes(right) + weight_bytes,
-        shape=(count, rows, columns, inner),
-        weight_format=packing[0] if packing else "",
+        detail=Product(count, rows, columns, inner, format, compute_format, is_grouped),
     )
 
 
@@ -134,8 +140,9 @@ def _convolution(kernel: Kernel, call: Call) -> Iterator[Kernel]:
         flops=0,
         read_bytes=sizes[0] + sizes[1],
         written_bytes=sizes[2],
-        shape=(groups, rows, weight.shape[0] // groups, weight.shape[1] * window),
-        window=window,
+        detail=Convolution(
+            groups, rows, weight.shape[0] // groups, weight.shape[1], window, "tf32"
+        ),
         layout="flat" if is_channels_last else "channels first",
     )
     if not is_backward:
@@ -162,7 +169,7 @@ def _convolution(kernel: Kernel, call: Call) -> Iterator[Kernel]:
 
 def _attention(kernel: Kernel, call: Call) -> Kernel:
     is_backward = kernel.name.endswith("backward")
-    query, key = call.args[is_backward : is_backward + 2]
+    query, key, value, mask = call.args[is_backward : is_backward + 4]
     queries, keys, share = query.shape[-2], key.shape[-2], 1.0
     if call.argument("is_causal") and queries and keys:
         seen = min(queries, keys)
@@ -170,7 +177,18 @@ def _attention(kernel: Kernel, call: Call) -> Kernel:
     return kernel._replace(
         macs=round(kernel.macs * share * (1.25 if is_backward else 1)),  # it recomputes the scores
         flops=round(kernel.flops * share),
-        shape=(prod(query.shape[:-2]), queries, keys, query.shape[-1]),
+        detail=Attention(
+            prod(query.shape[:-3]),
+            prod(query.shape[-3:-2]),
+            prod(key.shape[-3:-2]),
+            queries,
+            keys,
+            key.shape[-1],
+            value.shape[-1],
+            is_causal=bool(call.argument("is_causal")),
+            has_mask=mask is not None,
+            computed_share=share,
+        ),
     )
 
 
@@ -178,10 +196,12 @@ def _recurrent(kernel: Kernel, call: Call) -> Kernel:
     state, weight = call.args[1][0], call.args[2][0]
     layers, batch = state.shape[0], prod(state.shape[1:-1])
     steps = layers * -(-prod(call.args[0].shape[:-1]) // max(batch, 1))
-    return kernel._replace(shape=(1, batch, weight.shape[0], state.shape[-1]), window=steps)
+    return kernel._replace(
+        detail=Recurrence(steps, batch, weight.shape[0], state.shape[-1], "tf32")
+    )
 
 
-def _described(call: Call, price: Price, packing: Packing) -> Iterator[Kernel]:
+def _described(call: Call, price: Price, packing: Packing | None) -> Iterator[Kernel]:
     if price.family == "view" or "empty" in call.name or "lift_fresh" in call.name:
         return
     if price.family == "collective":
@@ -207,9 +227,9 @@ class Descriptions:
 
     def __init__(self, prices: Prices) -> None:
         self._prices = prices
-        self._known: dict[tuple[Any, Packing], tuple[Kernel, ...]] = {}
+        self._known: dict[tuple[Any, Packing | None], tuple[Kernel, ...]] = {}
 
-    def of_all(self, calls: tuple[Call, ...], packing: Packing = None) -> tuple[Kernel, ...]:
+    def of_all(self, calls: tuple[Call, ...], packing: Packing | None = None) -> tuple[Kernel, ...]:
         found = self._known.get((calls, packing))
         if found is None:
             if len(calls) == 1:

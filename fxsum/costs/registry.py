@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from fxsum import _torch
-from fxsum.dag.records import Family
+from fxsum.dag.kernels import Family
 from fxsum.errors import FxsumError
 from fxsum.fake.history import Call, triton_name
 from fxsum.fake.operators import traits_of

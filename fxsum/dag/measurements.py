@@ -10,11 +10,11 @@ from operator import itemgetter
 from typing import Any
 
 from fxsum.dag.graph import Graph
+from fxsum.dag.kernels import Kernel
 from fxsum.dag.records import (
     DecodingStep,
     Estimate,
     Generation,
-    Kernel,
     ModuleCall,
     ModuleInfo,
     Node,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from fxsum.dag.kernels import collective_kind
 from fxsum.options import OPTIONS
 
 _SETTINGS_OF_1 = ("mode", "dtype", "autocast", "optimizer", "devices", "sharding", "context")
@@ -31,12 +32,46 @@ def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _detail_of_2(kernel: dict[str, Any]) -> dict[str, Any]:
+    """Name the sizes that version 2 kept in a kernel's `shape` and `window`."""
+    family, shape, window = kernel["family"], kernel["shape"], kernel["window"]
+    if not shape:
+        return {}
+    if family == "collective":
+        devices, reach, overlaps, *once = shape
+        kind, nbytes = collective_kind(str(kernel["name"])), kernel["read_bytes"]
+        flags = {"overlaps": bool(overlaps), "is_once": any(once)}
+        return {
+            family: {"kind": kind, "nbytes": nbytes, "devices": devices, "reach": reach} | flags
+        }
+    if family == "normalization":
+        return {"rows": dict(zip(("rows", "length"), shape, strict=True))}
+    count, rows, columns, inner = shape
+    if family == "convolution":
+        channels = {"out_channels": columns, "in_channels": inner // max(window, 1)}
+        sizes = {"groups": count, "positions": rows, "window": window} | channels
+        return {family: sizes | {"compute_format": "tf32"}}
+    if family == "attention":  # its heads were counted with its batch, and its mask was not kept
+        share = min(kernel["macs"] / max(2 * count * rows * columns * inner, 1), 1)
+        sizes = {"batch": count, "heads": 1, "kv_heads": 1, "queries": rows, "keys": columns}
+        sizes |= {"key_width": inner, "value_width": inner}
+        return {family: sizes | {"is_causal": share < 1, "computed_share": share}}
+    sizes = {"rows": rows, "columns": columns, "inner": inner}
+    if family == "recurrent":
+        return {"recurrence": sizes | {"steps": window, "compute_format": "tf32"}}
+    sizes |= {"matrices": count, "is_grouped": "grouped_mm" in kernel["name"]}
+    format = kernel["weight_format"]
+    formats = {"weight_format": format, "compute_format": "fp8" if format == "fp8" else ""}
+    return {"product": sizes | formats}
+
+
 def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
     """Name the optimizer that was measured, and leave empty what was not kept then."""
     settings = {"framework": "torch"} | data["settings"]
     if settings["optimizer"] in ("adam", "adamw"):
         settings["optimizer"] += "-fused"
-    return data | {"version": 3, "settings": settings, "split": ""}
+    kernels = [kernel | _detail_of_2(kernel) for kernel in data["kernels"]]
+    return data | {"version": 3, "settings": settings, "kernels": kernels, "split": ""}
 
 
 # From each version to the next.

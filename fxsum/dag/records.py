@@ -7,23 +7,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, TypedDict
 
 from fxsum._utils.units import format_shape
+from fxsum.dag.kernels import Family, Kernel
 
-Family = Literal[
-    "linear",  # matrix products, with or without weights
-    "convolution",
-    "attention",
-    "recurrent",
-    "embedding",
-    "normalization",  # softmax too
-    "pooling",  # resampling too
-    "elementwise",
-    "reduction",
-    "movement",  # copies, casts, concatenation, indexing
-    "view",
-    "creation",
-    "collective",  # between devices
-    "other",
-]
 NodeKind = Literal["input", "operation", "parameter", "output"]
 
 
@@ -90,38 +75,6 @@ class ModuleCall(NamedTuple):
     implied: bool = False
     result_is_mapping: bool = False
     source: str = ""  # the file and line that made the call
-
-
-# How a kernel walks its operands: all as one array, along one dimension, or across each other.
-KernelLayout = Literal["flat", "strided", "transposed", "channels first"]
-
-
-class Kernel(NamedTuple):
-    """One operator as a GPU would run it: all that its time follows from."""
-
-    name: str  # the operator's, without a namespace
-    family: Family
-    dtype: str  # that it computes in
-    macs: int  # that it executes, so under a causal mask about half of those that are counted
-    flops: int  # besides
-    read_bytes: int
-    written_bytes: int
-    # A product as matrices: their count, and the rows, columns and inner size of each.
-    # A norm or a softmax: its rows, and their length.
-    # A collective: its devices, those that they are spread among, and 1 if work goes on meanwhile;
-    # then 1 if it runs only with a step's last micro-batch.
-    shape: tuple[int, ...] = ()
-    window: int = 1  # the elements of a convolution's or a pooling's window; a recurrence's steps
-    layout: KernelLayout = "flat"
-    weight_format: str = ""  # if its weight is quantised
-
-    @property
-    def moved_bytes(self) -> int:
-        """What a device sends in a collective: in a ring, all but its own part, once or twice."""
-        if self.family != "collective":
-            return 0
-        passes = 2 if self.name == "all_reduce" else 1
-        return passes * self.read_bytes * (self.shape[0] - 1) // self.shape[0]
 
 
 class Node(TypedDict):

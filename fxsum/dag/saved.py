@@ -12,13 +12,13 @@ from typing import Any, Literal, TypeAlias, get_args, get_origin, get_type_hints
 from fxsum.dag import consistency
 from fxsum.dag.consistency import require
 from fxsum.dag.graph import edges_of, graph_of
+from fxsum.dag.kernels import Collective, Detail, Kernel
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.migrations import migrated
 from fxsum.dag.records import (
     DecodingStep,
     Estimate,
     Generation,
-    Kernel,
     ModuleCall,
     ModuleInfo,
     Nested,
@@ -96,10 +96,23 @@ def to_data(measurements: Measurements) -> Json:
         "weights": [weight._asdict() for weight in measurements.weights],
         "calls": calls,
         "tensors": [tensor._asdict() for tensor in tensors],
-        "kernels": [kernel._asdict() for kernel in kernels],
+        "kernels": list(map(_kernel_data, kernels)),
         "nodes": nodes,
         "edges": edges,
     }
+
+
+def _stated(record: Kernel | Detail) -> Json:
+    """Return the fields that differ from their defaults."""
+    defaults = record._field_defaults.items()
+    return dict(pair for pair in record._asdict().items() if pair not in defaults)
+
+
+def _kernel_data(kernel: Kernel) -> Json:
+    data = _stated(kernel._replace(detail=None))
+    if kernel.detail is not None:
+        data[type(kernel.detail).__name__.lower()] = _stated(kernel.detail)
+    return data
 
 
 def totals_of(measurements: Measurements) -> Json:
@@ -205,6 +218,21 @@ def _reader(hint: Any, special: dict[Any, _Reader]) -> _Reader:
     return lambda value: hint(**{name: read(_a_dict(value)[name]) for name, read in fields.items()})
 
 
+def _kernel_reader() -> _Reader:
+    common = _reader(Kernel, {get_type_hints(Kernel)["detail"]: lambda detail: detail})
+    details = {kind.__name__.lower(): (kind, _reader(kind, {})) for kind in get_args(Detail)}
+
+    def read(value: Any) -> Any:
+        detail = None
+        for key in details.keys() & _a_dict(value).keys():
+            kind, read_detail = details[key]
+            detail = read_detail(kind._field_defaults | _a_dict(value[key]))
+        require(not isinstance(detail, Collective) or detail.devices > 0, "a group is empty")
+        return common(Kernel._field_defaults | value | {"detail": detail})
+
+    return read
+
+
 def _from_data(data: Json) -> Measurements:
     tensors = _reader(tuple[TensorInfo, ...], {})(data["tensors"])
 
@@ -212,7 +240,7 @@ def _from_data(data: Json) -> Measurements:
         require(_an_int(value) < len(tensors), "a tensor is missing")
         return tensors[value]
 
-    kernels = _reader(tuple[Kernel, ...], {})(data["kernels"])
+    kernels = _reader(tuple[Kernel, ...], {Kernel: _kernel_reader()})(data["kernels"])
 
     def kernel(value: Any) -> Any:
         require(_an_int(value) < len(kernels), "a kernel is missing")

@@ -1,1 +1,1 @@
-"""GPUs, and the time that a DAG takes on one. Nothing here needs torch."""
+"""Descriptions of GPUs, as data."""

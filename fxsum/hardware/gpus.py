@@ -33,6 +33,8 @@ class Gpu:
     cache_mib: float = 6.0
     network_gb_s: float = 50.0  # 400 Gb/s
     gpus_per_machine: int = 8
+    tensor_efficiency: float | None = None  # the share of the peak that large products sustain
+    float32_efficiency: float = 0.74  # the same without tensor cores
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -51,6 +53,13 @@ class Gpu:
                 object.__setattr__(self, field.name, float(value))
 
     @property
+    def sustained_share(self) -> float:
+        """`tensor_efficiency`, or else what is usual for a GPU with these rates."""
+        # A gaming card's tensor cores run at half speed, so power does not hold them back.
+        is_capped = (self.float16_tflops or 0) < 2.1 * self.float32_tflops
+        return self.tensor_efficiency or (1.0 if is_capped else 0.8)
+
+    @property
     def memory_bytes(self) -> int:
         """The memory that a program can use."""
         return int(self.memory_gib * 2**30)
@@ -62,21 +71,134 @@ _USABLE, _WITH_ECC = 0.99, 15 / 16
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("t4", 16 * _WITH_ECC, 320, 8.1, None, 65, None, None, 16, 4),
+        Gpu(
+            "t4",
+            16 * _WITH_ECC,
+            320,
+            8.1,
+            None,
+            65,
+            None,
+            None,
+            16,
+            4,
+            tensor_efficiency=0.529,
+            float32_efficiency=0.529,
+        ),
         Gpu("v100", 32 * _USABLE, 900, 15.7, None, 125, None, None, 150, 6),
-        Gpu("v100-pcie", 32 * _USABLE, 900, 14, None, 112, None, None, 16, 6),
+        Gpu(
+            "v100-pcie",
+            32 * _USABLE,
+            900,
+            14,
+            None,
+            112,
+            None,
+            None,
+            16,
+            6,
+            float32_efficiency=0.987,
+        ),
         Gpu("a10", 24 * _WITH_ECC, 600, 31.2, 62.5, 125, 125, None, 32, 6),
-        Gpu("l4", 24 * _WITH_ECC, 300, 30.3, 60, 121, 121, 242, 32, 48),
+        Gpu(
+            "l4",
+            24 * _WITH_ECC,
+            300,
+            30.3,
+            60,
+            121,
+            121,
+            242,
+            32,
+            48,
+            tensor_efficiency=0.328,
+            float32_efficiency=0.328,
+        ),
         Gpu("l40s", 46068 / 1024, 864, 91.6, 183, 362, 362, 733, 32, 96),
-        Gpu("a100", 80 * _USABLE, 2039, 19.5, 156, 312, 312, None, 300, 40),
-        Gpu("a100-40gb", 40 * _USABLE, 1555, 19.5, 156, 312, 312, None, 300, 40),
-        Gpu("a100-pcie", 80 * _USABLE, 1935, 19.5, 156, 312, 312, None, 32, 40),
-        Gpu("a100-pcie-40gb", 40 * _USABLE, 1555, 19.5, 156, 312, 312, None, 32, 40),
-        Gpu("h100", 80 * _USABLE, 3350, 67, 494.5, 989, 989, 1979, 450, 50),
+        Gpu("a100", 80 * _USABLE, 2039, 19.5, 156, 312, 312, None, 300, 40, tensor_efficiency=0.87),
+        Gpu(
+            "a100-40gb",
+            40 * _USABLE,
+            1555,
+            19.5,
+            156,
+            312,
+            312,
+            None,
+            300,
+            40,
+            tensor_efficiency=0.87,
+        ),
+        Gpu(
+            "a100-pcie",
+            80 * _USABLE,
+            1935,
+            19.5,
+            156,
+            312,
+            312,
+            None,
+            32,
+            40,
+            tensor_efficiency=0.87,
+            float32_efficiency=0.769,
+        ),
+        Gpu(
+            "a100-pcie-40gb",
+            40 * _USABLE,
+            1555,
+            19.5,
+            156,
+            312,
+            312,
+            None,
+            32,
+            40,
+            tensor_efficiency=0.87,
+            float32_efficiency=0.854,
+        ),
+        Gpu(
+            "h100",
+            80 * _USABLE,
+            3350,
+            67,
+            494.5,
+            989,
+            989,
+            1979,
+            450,
+            50,
+            tensor_efficiency=0.8,
+            float32_efficiency=0.711,
+        ),
         Gpu("h100-pcie", 80 * _USABLE, 2000, 51, 378, 756, 756, 1513, 64, 50),
         Gpu("h200", 141 * _USABLE, 4800, 67, 494.5, 989, 989, 1979, 450, 50),
-        Gpu("b200", 180 * _USABLE, 7700, 80, 1125, 2250, 2250, 4500, 900, 126),
-        Gpu("mi300x", 192 * _USABLE, 5300, 163.4, 653.7, 1307, 1307, 2610, 448, 256),
+        Gpu(
+            "b200",
+            180 * _USABLE,
+            7700,
+            80,
+            1125,
+            2250,
+            2250,
+            4500,
+            900,
+            126,
+            tensor_efficiency=0.78,
+        ),
+        Gpu(
+            "mi300x",
+            192 * _USABLE,
+            5300,
+            163.4,
+            653.7,
+            1307,
+            1307,
+            2610,
+            448,
+            256,
+            tensor_efficiency=0.51,
+        ),
         Gpu("rtx3090", 24 * _USABLE, 936, 35.6, 35.6, 71, 71, None, 32, 6),
         Gpu("rtx4090", 24 * _USABLE, 1008, 82.6, 82.6, 165.2, 165.2, 330.3, 32, 72),
         Gpu("rtx5090", 32 * _USABLE, 1792, 104.8, None, 209.5, 209.5, None, 64, 96),

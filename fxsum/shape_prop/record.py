@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from torch import fx
 
 from fxsum._utils.frames import Place
-from fxsum.dag.records import Family, Kernel, TensorInfo
+from fxsum.dag.kernels import Family, Kernel
+from fxsum.dag.records import TensorInfo
 from fxsum.fake.history import Call
 from fxsum.fake.storage import Resident
 from fxsum.fake.tensor import Fake

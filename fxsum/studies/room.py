@@ -8,6 +8,7 @@ from fxsum._utils.units import parse_bytes
 from fxsum.errors import FxsumError, bad_option
 from fxsum.hardware.gpus import Gpu, as_gpu
 from fxsum.report import Report, measurements_of, memory_of
+from fxsum.simulate.memory import memory_needed
 
 
 class Room(NamedTuple):
@@ -19,8 +20,6 @@ class Room(NamedTuple):
         """Return the bytes to hold against `most`, or None if the report had no input."""
         if self.gpu is None or memory_of(report) is None:
             return memory_of(report)
-        from fxsum.hardware.estimate import memory_needed
-
         return memory_needed(measurements_of(report))
 
 

@@ -12,8 +12,8 @@ from torch import nn
 
 import fxsum
 from fxsum.cli import main
-from fxsum.hardware.constants import fitted
 from fxsum.hardware.gpus import GPUS, as_gpu
+from fxsum.simulate.kernels.constants import fitted
 from tests.core.test_step import stack
 from tests.reference import in_a_process, small_llama
 
@@ -45,7 +45,7 @@ def test_what_a_product_is_bound_by(rows, width, bound):
 def test_no_efficiency_is_above_one():
     constants = vars(fitted())
     shares = [value for name, value in constants.items() if name.endswith(("_rate", "_flow"))]
-    assert all(0 < share <= 1 for share in [*shares, *constants["float32_rates"].values()])
+    assert all(0 < share <= 1 for share in shares)
 
 
 # huggingface/pytorch-image-models at aa4b585, results/: milliseconds under float16 autocast.

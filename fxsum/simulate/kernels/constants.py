@@ -62,8 +62,6 @@ class Constants:
     link_flow: float  # of a link's bandwidth, in a collective
     hop_microseconds: float  # for each other device in a collective
 
-    float32_rates: dict[str, float]  # by GPU, what its float32 products sustain; "" for any other
-
 
 @cache
 def fitted() -> Constants:

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import prod
 
+from fxsum.dag.kernels import HALVES, Kernel
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Kernel, Node, Work
-
-_HALVES = ("float16", "bfloat16")
+from fxsum.dag.records import Node, Work
 
 
 def _stays(kernel: Kernel) -> bool:
@@ -74,7 +73,7 @@ def _stored_as(node: Node, takers: list[Node], are_fusible: bool) -> float:
     output = node["outputs"][0]
     own = output.nbytes / max(prod(output.shape), 1)
     dtypes = [kernel.dtype for taker in takers for kernel in taker["kernels"] if kernel.macs]
-    is_cast = len(dtypes) >= len(takers) and all(dtype in _HALVES for dtype in dtypes)
+    is_cast = len(dtypes) >= len(takers) and all(dtype in HALVES for dtype in dtypes)
     return min(own, 2) if is_cast and dtypes else own
 
 

@@ -7,32 +7,23 @@ from dataclasses import replace
 from itertools import chain
 
 from fxsum.dag.graph import with_attributes
+from fxsum.dag.kernels import Collective, Kernel
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Estimate, Kernel, Node, Work
+from fxsum.dag.records import Estimate, Node, Work
 from fxsum.errors import FxsumError, named
-from fxsum.hardware.constants import fitted
-from fxsum.hardware.fusion import calls_of, work_of
 from fxsum.hardware.gpus import Gpu
-from fxsum.hardware.timing import Table, peak_tflops
-
-# The allowance: for the CUDA context and workspaces, and a share of what comes and goes for the
-# allocator's rounding and fragmentation.
-_CONTEXT_BYTES, _ALLOCATOR_SHARE = 768 * 2**20, 0.1
-
-
-def memory_needed(measurements: Measurements) -> int:
-    """Return the peak of the whole call with the allowance; with no call, that of the weights."""
-    weights = (measurements.step or measurements.totals).param_bytes
-    peak = measurements.memory_bytes or weights + measurements.buffer_bytes
-    return peak + _CONTEXT_BYTES + int(_ALLOCATOR_SHARE * max(peak - weights, 0))
+from fxsum.simulate.fusion import calls_of, work_of
+from fxsum.simulate.kernels.constants import fitted
+from fxsum.simulate.kernels.timing import Table, peak_tflops
+from fxsum.simulate.memory import memory_needed
 
 
 def _overlaps(kernel: Kernel) -> bool:
-    return kernel.family == "collective" and bool(kernel.shape[2])
+    return isinstance(kernel.detail, Collective) and kernel.detail.overlaps
 
 
 def _is_once(kernel: Kernel) -> bool:
-    return kernel.family == "collective" and kernel.shape[3:] == (1,)
+    return isinstance(kernel.detail, Collective) and kernel.detail.is_once
 
 
 class _Clock:

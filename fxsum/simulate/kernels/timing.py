@@ -7,28 +7,33 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy
 
-from fxsum.dag.records import Kernel
+from fxsum.dag.kernels import (
+    HALVES,
+    Attention,
+    Collective,
+    Convolution,
+    Kernel,
+    Product,
+    Recurrence,
+    Rows,
+)
 from fxsum.errors import FxsumError, named
-from fxsum.hardware.constants import Constants
 from fxsum.hardware.gpus import Gpu
+from fxsum.simulate.kernels.constants import Constants
 
 Array: TypeAlias = "numpy.ndarray[Any, numpy.dtype[Any]]"
 
-_HALVES = ("float16", "bfloat16")
 _TILE = 128
 _FEWEST_TILED_QUERIES = 16  # with fewer, attention only streams its keys and values
-# The share of the half-precision peak that the best measured product reaches, by
-# stas00/ml-engineering. Power limits it, so the small server cards keep their float32 share.
-_SUSTAINED = {"a100": 0.87, "h100": 0.8, "h200": 0.8, "b200": 0.78, "mi300x": 0.51}
-_POWER_LIMITED, _USUALLY_SUSTAINED = ("t4", "l4"), 0.8
 
 
 def peak_tflops(gpu: Gpu, kernel: Kernel) -> float:
     """Return the peak rate for a product, or raise an error if the GPU lacks its dtype."""
     dtype = kernel.dtype
-    if dtype in _HALVES:
+    if dtype in HALVES:
         rate: float | None = getattr(gpu, f"{dtype}_tflops")
-        rate = (gpu.float8_tflops or rate) if rate and kernel.weight_format == "fp8" else rate
+        if rate and isinstance(kernel.detail, Product) and kernel.detail.compute_format == "fp8":
+            rate = gpu.float8_tflops or rate
     elif dtype.startswith("float8"):
         rate = gpu.float8_tflops
     elif dtype in ("float64", "complex128"):
@@ -39,7 +44,7 @@ def peak_tflops(gpu: Gpu, kernel: Kernel) -> float:
         uses_tf32 = kernel.family in ("convolution", "recurrent")
         rate = (gpu.tf32_tflops if uses_tf32 else None) or gpu.float32_tflops
     if rate is None:
-        has = [name for name in (*_HALVES, "float32") if getattr(gpu, f"{name}_tflops")]
+        has = [name for name in (*HALVES, "float32") if getattr(gpu, f"{name}_tflops")]
         raise FxsumError(
             f"The model computes in {dtype}, for which {gpu.name} has no rate. Pass "
             + named("dtype")
@@ -51,42 +56,59 @@ def peak_tflops(gpu: Gpu, kernel: Kernel) -> float:
     return rate
 
 
-def _sustained(gpu: Gpu, constants: Constants) -> tuple[float, float]:
-    """Return the shares of the peak that a GPU keeps up on its tensor cores and in float32."""
-    plain = constants.float32_rates.get(gpu.name, constants.float32_rates[""])
-    if gpu.name in _POWER_LIMITED:
-        return plain, plain
-    # A gaming card's tensor cores run at half speed, so nothing holds them back.
-    is_capped = (gpu.float16_tflops or 0) < 2.1 * gpu.float32_tflops
-    return _SUSTAINED.get(gpu.name.partition("-")[0], 1 if is_capped else _USUALLY_SUSTAINED), plain
+def _sides(kernel: Kernel) -> tuple[int, int, int, int]:
+    """Return a kernel as matrices: their count, and the rows, columns and inner size of each."""
+    detail = kernel.detail
+    if isinstance(detail, Product):
+        return detail[:4]
+    if isinstance(detail, Convolution):
+        inner = detail.in_channels * detail.window
+        return detail.groups, detail.positions, detail.out_channels, inner
+    if isinstance(detail, Attention):
+        return detail.batch * detail.heads, detail.queries, detail.keys, detail.key_width
+    if isinstance(detail, Recurrence):
+        return 1, detail.rows, detail.columns, detail.inner
+    return 1, 1, 1, 1
 
 
-def _kinds(kernel: Kernel) -> tuple[str, str]:
-    """Name a kernel's rate, if it is a product, and its flow."""
-    name, first = kernel.name, "_first" * (kernel.layout == "channels first")
-    if kernel.family == "convolution" and kernel.shape:
-        if kernel.shape[0] > 1 and kernel.shape[3] == kernel.window:
-            return f"depthwise{first}_rate", f"depthwise{first}_flow"
-        return "convolution_rate", "convolution_flow"
-    if kernel.family == "attention" and kernel.shape:
-        count, queries, keys, width = kernel.shape
-        has_mask = kernel.read_bytes > count * (queries + 2 * keys) * width * 2
-        is_flash = kernel.dtype in _HALVES and (name.endswith("backward") or not has_mask)
-        return "attention_rate" if is_flash else "masked_attention_rate", "product_flow"
+def _is_packed(kernel: Kernel) -> bool:
+    return isinstance(kernel.detail, Product) and bool(kernel.detail.weight_format)
+
+
+def _efficiencies(kernel: Kernel, of: Constants) -> tuple[float, float]:
+    """Return the shares of the peak rate and of the bandwidth that a kernel's kind reaches."""
+    name, detail, is_first = kernel.name, kernel.detail, kernel.layout == "channels first"
+    if isinstance(detail, Convolution):
+        if not _is_depthwise(kernel):
+            return of.convolution_rate, of.convolution_flow
+        if is_first:
+            return of.depthwise_first_rate, of.depthwise_first_flow
+        return of.depthwise_rate, of.depthwise_flow
+    if isinstance(detail, Attention):
+        is_flash = kernel.dtype in HALVES and not detail.has_mask
+        return of.attention_rate if is_flash else of.masked_attention_rate, of.product_flow
     if kernel.macs:
-        return "matmul_rate", "packed_flow" if kernel.weight_format else "product_flow"
+        return of.matmul_rate, of.packed_flow if _is_packed(kernel) else of.product_flow
     if name == "fused":
-        return "", "fused_flow"
+        return 1, of.fused_flow
     if kernel.family == "pooling":
-        return "", "pooling_backward_flow" if "backward" in name else f"pooling{first}_flow"
+        forward = of.pooling_first_flow if is_first else of.pooling_flow
+        return 1, of.pooling_backward_flow if "backward" in name else forward
     if "batch_norm" in name:
-        return "", "batch_norm_backward_flow" if "backward" in name else f"batch_norm{first}_flow"
+        forward = of.batch_norm_first_flow if is_first else of.batch_norm_flow
+        return 1, of.batch_norm_backward_flow if "backward" in name else forward
     if kernel.family == "normalization":
-        kind = "softmax" if "softmax" in name else "row_norm" if kernel.shape else "group_norm"
-        return "", f"{kind}_flow"
+        norm = of.row_norm_flow if detail else of.group_norm_flow
+        return 1, of.softmax_flow if "softmax" in name else norm
     if kernel.family == "reduction" or name == "cat":
-        return "", "cat_flow" if name == "cat" else "reduction_flow"
-    return "", "transposed_flow" if first else f"{kernel.layout}_flow"
+        return 1, of.cat_flow if name == "cat" else of.reduction_flow
+    walks = {"flat": of.flat_flow, "strided": of.strided_flow}
+    return 1, walks.get(kernel.layout, of.transposed_flow)
+
+
+def _is_depthwise(kernel: Kernel) -> bool:
+    detail = kernel.detail
+    return isinstance(detail, Convolution) and detail.groups > 1 and detail.in_channels == 1
 
 
 class Times(NamedTuple):
@@ -105,46 +127,44 @@ class Table:
             return numpy.fromiter(values, float, len(kernels))
 
         self._gpu = gpu
-        kinds = list(map(_kinds, kernels))
-        self._kinds = list(dict.fromkeys(kinds))
-        self._kind = column(map(self._kinds.index, kinds)).astype(int)
-        shapes = [kernel.shape if len(kernel.shape) == 4 else (1, 1, 1, 1) for kernel in kernels]
+        self._kernels, shapes = kernels, list(map(_sides, kernels))
         sides = numpy.array(shapes, float).reshape(-1, 4).clip(1)
         self._count, self._rows, self._columns, self._inner = sides.T
-        self._window = column(max(kernel.window, 1) for kernel in kernels)
+        self._window = column(
+            max(k.detail.window, 1) if isinstance(k.detail, Convolution) else 1 for k in kernels
+        )
         self._flops = column(2 * kernel.macs for kernel in kernels)
         self._softmax_flops = column(k.flops * (k.family == "attention") for k in kernels)
         self._bytes = column(kernel.read_bytes + kernel.written_bytes for kernel in kernels)
-        self._is_depthwise = column(rate.startswith("depthwise") for rate, _ in kinds) > 0
-        self._is_convolution = column(rate == "convolution_rate" for rate, _ in kinds) > 0
-        self._is_attention = column("attention" in rate for rate, _ in kinds) > 0
-        self._is_matmul = (
-            column(k.family != "convolution" and len(k.shape) == 4 for k in kernels) > 0
-        )
-        self._is_matmul &= ~self._is_attention
+        self._is_depthwise = column(map(_is_depthwise, kernels)) > 0
+        self._is_convolution = column(isinstance(k.detail, Convolution) for k in kernels) > 0
+        self._is_convolution &= ~self._is_depthwise
+        self._is_attention = column(isinstance(k.detail, Attention) for k in kernels) > 0
+        self._is_matmul = column(isinstance(k.detail, Product | Recurrence) for k in kernels) > 0
         peaks = column(peak_tflops(gpu, kernel) if kernel.macs else 1 for kernel in kernels)
         self._peak = 1e12 * numpy.where(self._is_depthwise, gpu.float32_tflops, peaks)
         self._is_plain = self._peak == 1e12 * gpu.float32_tflops
-        is_half = column(kernel.dtype in _HALVES for kernel in kernels) > 0
+        is_half = column(kernel.dtype in HALVES for kernel in kernels) > 0
         is_odd = (self._columns % 8 + self._inner % 8 > 0) & (self._rows > _FEWEST_TILED_QUERIES)
         self._is_unaligned = is_half & is_odd & self._is_matmul
         is_first = column(kernel.layout == "channels first" for kernel in kernels) > 0
         self._relayout_bytes = 2 * self._bytes * (is_first & self._is_convolution & is_half)
         self._is_weight_gradient = column(k.name.endswith("backward_weight") for k in kernels) > 0
-        self._is_packed = column(bool(kernel.weight_format) for kernel in kernels)
+        self._is_packed = column(map(_is_packed, kernels))
         self._norm_rows = column(
-            kernel.shape[0] if flow == "row_norm_flow" else 0
-            for kernel, (_, flow) in zip(kernels, kinds, strict=True)
+            k.detail.rows if isinstance(k.detail, Rows) and "softmax" not in k.name else 0
+            for k in kernels
         )
         self._copy_bytes = self._bytes * column(
             kernel.family == "normalization" and kernel.layout == "transposed" for kernel in kernels
         )
         self._launches = column(map(launches_of, kernels))
-        self._collectives = [(at, k) for at, k in enumerate(kernels) if k.family == "collective"]
+        self._collectives = [
+            (at, k.detail) for at, k in enumerate(kernels) if isinstance(k.detail, Collective)
+        ]
 
     def _by_kind(self, constants: Constants, which: int) -> Array:
-        values = [getattr(constants, kind[which], 1.0) for kind in self._kinds]
-        return numpy.array(values)[self._kind]  # type: ignore[no-any-return]
+        return numpy.array([_efficiencies(kernel, constants)[which] for kernel in self._kernels])
 
     def _compute(self, constants: Constants) -> Array:
         rows, columns, inner, edge = self._rows, self._columns, self._inner, constants.tile_edge
@@ -164,7 +184,7 @@ class Table:
             [tiled * waves, grouped * waves, attended],
             1.0,
         )
-        tensor_cores, plain = _sustained(self._gpu, constants)
+        tensor_cores, plain = self._gpu.sustained_share, self._gpu.float32_efficiency
         share = self._by_kind(constants, 0) * numpy.where(
             self._is_unaligned, constants.unaligned_rate, 1
         )
@@ -200,15 +220,15 @@ class Table:
 
 def launches_of(kernel: Kernel) -> int:
     """Count the launches behind a kernel. Fused work is one only where it ends in a write."""
-    if kernel.family == "recurrent":
-        return kernel.window
+    if isinstance(kernel.detail, Recurrence):
+        return kernel.detail.steps
     return int(kernel.name != "fused" or kernel.written_bytes > 0)
 
 
-def _collective_seconds(kernel: Kernel, gpu: Gpu, constants: Constants) -> float:
+def _collective_seconds(kernel: Collective, gpu: Gpu, constants: Constants) -> float:
     """Time a ring, in which each device sends and receives all but its own part."""
-    devices, reach = kernel.shape[:2]
-    passes = 2 if kernel.name == "all_reduce" else 1
+    devices, reach = kernel.devices, kernel.reach
+    passes = 2 if kernel.kind == "all_reduce" else 1
     bandwidth = gpu.link_gb_s
     if reach > gpu.gpus_per_machine:  # those of one machine share out the traffic to the others
         local = max(gpu.gpus_per_machine * devices // reach, 1)
