@@ -14,9 +14,10 @@ import fxsum
 PACKAGE = Path(fxsum.__file__).parent
 LAYERS = [
     "errors _torch",
-    "_utils spec options",
+    "_utils spec plans options",
     "dag",
     "hardware",
+    "simulate",
     "fake",
     "model shape_prop",
     "what_if",
@@ -51,7 +52,7 @@ def test_imports_go_downward(path):
     top = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
     for name in imports(ast.parse(path.read_text("utf-8"))):
         package, *rest = name.split(".")
-        assert not (top in ("views", "dag", "hardware") and package == "torch")
+        assert not (top in ("views", "dag", "hardware", "simulate") and package == "torch")
         if package == "fxsum" and rest[:1] != ["__version__"]:
             assert LAYER_OF[rest[0] if rest else "__init__"] <= LAYER_OF[top], name
 
@@ -79,7 +80,7 @@ def test_no_files_or_folders_import_each_other():
 def test_folders_stay_small():
     for folder in {path.parent for path in PACKAGE.rglob("*.py")}:
         files = [path for path in folder.iterdir() if path.is_file()]
-        assert len(files) <= (10 if folder == PACKAGE else 16), folder
+        assert len(files) <= (11 if folder == PACKAGE else 16), folder
 
 
 @each_file

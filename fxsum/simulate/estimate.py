@@ -7,28 +7,23 @@ from dataclasses import replace
 from itertools import chain
 
 from fxsum.dag.graph import with_attributes
+from fxsum.dag.kernels import Collective, Kernel
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Estimate, Kernel, Node, Work
+from fxsum.dag.records import Estimate, Node, Work
 from fxsum.errors import FxsumError, named
-from fxsum.hardware.constants import fitted
-from fxsum.hardware.fusion import calls_of, work_of
 from fxsum.hardware.gpus import Gpu
-from fxsum.hardware.timing import Table, peak_tflops
-
-# The allowance: for the CUDA context and workspaces, and a share of what comes and goes for the
-# allocator's rounding and fragmentation.
-_CONTEXT_BYTES, _ALLOCATOR_SHARE = 768 * 2**20, 0.1
-
-
-def memory_needed(measurements: Measurements) -> int:
-    """Return the peak of the whole call with the allowance; with no call, that of the weights."""
-    weights = (measurements.step or measurements.totals).param_bytes
-    peak = measurements.memory_bytes or weights + measurements.buffer_bytes
-    return peak + _CONTEXT_BYTES + int(_ALLOCATOR_SHARE * max(peak - weights, 0))
+from fxsum.simulate.fusion import calls_of, work_of
+from fxsum.simulate.kernels.constants import fitted
+from fxsum.simulate.kernels.timing import Table, peak_tflops
+from fxsum.simulate.memory import memory_needed
 
 
 def _overlaps(kernel: Kernel) -> bool:
-    return kernel.family == "collective" and bool(kernel.shape[2])
+    return isinstance(kernel.detail, Collective) and kernel.detail.overlaps
+
+
+def _is_once(kernel: Kernel) -> bool:
+    return isinstance(kernel.detail, Collective) and kernel.detail.is_once
 
 
 class _Clock:
@@ -56,8 +51,10 @@ class _Clock:
         """Return each kernel's seconds, less what the computation hides of a collective."""
         computing, sending = self._split(work.eager)
         share = max(sending - computing, 0) / (sending or 1)
+        running = dict(work.eager)
         return {
-            kernel: own * (share if _overlaps(kernel) else 1) for kernel, own in self.total.items()
+            kernel: own * (share * (kernel in running) if _overlaps(kernel) else 1)
+            for kernel, own in self.total.items()
         }
 
     def eager(self, work: Work) -> float:
@@ -95,6 +92,15 @@ def _by_node(nodes: Sequence[Node], clock: _Clock, work: Work) -> list[tuple[flo
     ]
 
 
+def _earlier_micro_batch(work: Work) -> Work:
+    """Leave out the collectives that run only with a step's last micro-batch."""
+
+    def each_time(kernels: Iterable[tuple[Kernel, int]]) -> tuple[tuple[Kernel, int], ...]:
+        return tuple(pair for pair in kernels if not _is_once(pair[0]))
+
+    return Work(each_time(work.eager), each_time(work.fused), work.calls)
+
+
 def _check_has_kernels(measurements: Measurements) -> None:
     if any(node["flops"] for node in measurements.nodes) and not any(
         node["kernels"] for node in measurements.nodes
@@ -114,7 +120,11 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
     if not measurements.traced:
         return replace(measurements, settings=settings, estimate=estimate)
     work, update, repeats = work_of(measurements), measurements.update, settings["accumulation"]
-    passes = [(repeats, work), *((step.share, step.work) for step in measurements.steps)]
+    passes = [
+        (1, work),
+        (repeats - 1, _earlier_micro_batch(work)),
+        *((step.share, step.work) for step in measurements.steps),
+    ]
     counted = chain(update, *(each.eager + each.fused for _, each in passes))
     clock = _Clock((kernel for kernel, _ in counted), gpu)
     first, updating = clock.eager(work), clock.busy(update)
@@ -146,9 +156,14 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
         bandwidth_gb_s=gpu.bandwidth_gb_s,
     )
     nodes, trained = measurements.nodes, measurements.totals.trainable_params or 1
+    rows = _by_node(nodes, clock, work)
+    earlier = _by_node(nodes, clock, passes[1][1]) if repeats > 1 else rows
     changes = [
-        {"seconds": repeats * own + updating * node["trainable_params"] / trained, "bound": bound}
-        for node, (own, bound) in zip(nodes, _by_node(nodes, clock, work), strict=True)
+        {
+            "seconds": own + (repeats - 1) * before + updating * node["trainable_params"] / trained,
+            "bound": bound,
+        }
+        for node, (own, bound), (before, _) in zip(nodes, rows, earlier, strict=True)
     ]
     graph = with_attributes(measurements.graph, changes)
     return replace(measurements, settings=settings, estimate=estimate, graph=graph)
