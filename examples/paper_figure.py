@@ -12,6 +12,6 @@ for title, name in NAMES.items():
 table = fxsum.compare(reports)
 print(table)
 table.save("models.tex")
-reports["ViT-B/16"].save("vit.pdf", direction="right", aspect=2)
+reports["ViT-B/16"].save("vit.pdf", style="paper", direction="up")
 reports["ResNet-50"].plot("macs").savefig("macs.pdf")
 print("Wrote models.tex, vit.pdf and macs.pdf")

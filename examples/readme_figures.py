@@ -1,6 +1,6 @@
 """Draw the figures of the README and the docs.
 
-It needs torchvision, transformers, diffusers, matplotlib, playwright and Chromium.
+It needs torchvision, transformers, matplotlib, playwright and Chromium.
 
 python examples/readme_figures.py [FOLDER]
 """
@@ -10,7 +10,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from diffusers import UNet2DConditionModel
 from playwright.sync_api import sync_playwright
 from torchvision.models import vit_b_16
 
@@ -21,14 +20,11 @@ folder.mkdir(parents=True, exist_ok=True)
 
 with fxsum.empty_weights():
     vit = vit_b_16()
-    unet = UNet2DConditionModel(cross_attention_dim=768)
 
 vit_report = fxsum.analyze(vit, (1, 3, 224, 224))
-vit_report.save(folder / "vit_b_16.svg")
 vit_report.save(
     folder / "vit_block.svg", focus="encoder.layers.encoder_layer_0", direction="right", heat="macs"
 )
-fxsum.analyze(unet, (1, 4, 64, 64), 10, (1, 77, 768)).save(folder / "sd_unet.svg")
 
 llama, _, inputs = fxsum.build("transformers:llama", batch=2, seq=4096)
 inputs |= {"labels": inputs["input_ids"], "use_cache": False}

@@ -1,3 +1,4 @@
+import re
 import xml.etree.ElementTree as ET
 
 import graphviz
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import fxsum
+from examples.gallery import Translator
 from fxsum.views.diagram.palette import SKIP
 from tests.views.models import (
     AWKWARD_NAMES,
@@ -167,3 +169,35 @@ def test_it_draws_without_dot(tmp_path, monkeypatch):
     assert not (tmp_path / "a").exists()
     diagram.render(outfile=tmp_path / "b.pdf")
     assert (tmp_path / "b.pdf").read_bytes().startswith(b"%PDF")
+
+
+def skips_of(graph):
+    edges = graph.edges(data="color")
+    return [graph.nodes[target]["words"] for _, target, colour in edges if colour == SKIP]
+
+
+def test_a_transformer_has_five_residuals_and_two_positional_encodings():
+    with fxsum.empty_weights():
+        model = Translator()
+    graph = laid_out(fxsum.analyze(model, (1, 64), (1, 48)).diagram())
+    assert skips_of(graph) == ["+"] * 5
+    assert len(boxes(graph, "+ positions")) == 2
+
+
+@pytest.mark.parametrize("style", ["detailed", "paper"])
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("diffusers:DiTTransformer2DModel", {"num_layers": 2}),
+        ("transformers:deepseek_v3", {"num_hidden_layers": 2, "first_k_dense_replace": 0}),
+    ],
+)
+def test_conditioning_and_shared_experts_are_no_residuals(name, config, style):
+    model, args, kwargs = fxsum.build(name, config=config)
+    diagram = fxsum.analyze(model, args=args, kwargs=kwargs).diagram(style=style)
+    assert skips_of(laid_out(diagram)) == ["+", "+"]
+    assert not re.search("DeepseekV3(Attention|DecoderLayer)", diagram.source)
+
+
+def test_one_block_of_each_kind_is_open():
+    assert skips_of(laid_out(zoo_report("resnet50").diagram())) == ["+"]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node
-from fxsum.views.diagram.kernels import buffer_bytes
 
 ARITHMETIC = {"add": "+", "sub": "−", "mul": "×", "div": "÷"}
 _MODULATING = (*ARITHMETIC, "addcmul")
@@ -21,6 +21,19 @@ def is_float(node: Node) -> bool:
     return any("float" in tensor.dtype or "complex" in tensor.dtype for tensor in node["outputs"])
 
 
+def _buffer_bytes(node: Node) -> int:
+    """Return what an elementwise operation reads besides its inputs: its buffers and weights."""
+    read = max((kernel.read_bytes for kernel in node["kernels"]), default=0)
+    return max(read - sum(tensor.nbytes for tensor in node["inputs"]), 0)
+
+
+def _roots(nodes: Sequence[Node]) -> list[int]:
+    """Return the inputs besides the cache. Failing those, any input, or the first tensor made."""
+    inputs = [number for number, node in enumerate(nodes) if node["kind"] == "input"]
+    made = [number for number, node in enumerate(nodes) if node["outputs"]]
+    return [number for number in inputs if not nodes[number]["is_cache"]] or inputs or made[:1]
+
+
 class Streams:
     """For each node, the inputs that it depends on and whether it carries their data."""
 
@@ -28,7 +41,8 @@ class Streams:
         self._nodes = nodes = measurements.nodes
         self._sources = sources = measurements.graph.pred
         has_costs = bool(measurements.totals.params or measurements.totals.macs)
-        self.origins = [0] * len(nodes)  # bit n stands for input n
+        self.roots = set(_roots(nodes))
+        self.origins = [0] * len(nodes)  # bit n stands for root n
         self.is_data = [False] * len(nodes)
         # Data, or something learnt: all but masks, positions and constants.
         self.is_signal = [node["kind"] == "parameter" for node in nodes]
@@ -39,8 +53,9 @@ class Streams:
             self.is_signal[number] |= is_weighted
             if node["kind"] == "input":
                 self.is_signal[number] = is_float(node) or not has_costs
-                if not node["is_cache"]:
-                    self.origins[number], self.is_data[number] = 1 << number, self.is_signal[number]
+            if number in self.roots:
+                self.origins[number] = 1 << number
+                self.is_data[number] = is_float(node) or not has_costs
             for source in sources[number]:
                 self.origins[number] |= self.origins[source]
                 self.is_data[number] |= self.is_data[source]
@@ -87,4 +102,4 @@ class Streams:
                 return is_table and not is_scores
         made = node["outputs"][0]
         row = made.nbytes * max(made.shape, default=1) // max(prod(made.shape), 1)
-        return len(made.shape) > 2 and buffer_bytes(node) > row
+        return len(made.shape) > 2 and _buffer_bytes(node) > row

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import accumulate, chain, compress, product
+from functools import partial
+from itertools import accumulate, chain, product
 
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError, named
@@ -29,7 +30,6 @@ from fxsum.views.outline.parts import AT
 
 _MOST_IN_PLACE, _MOST_INSETS, _MOST_STRIPS, _MOST_CLOSED = 3, 6, 6, 8
 _MOST_BOXES, _MOST_RANKED, _SHORT_INSET = 120, 45, 8
-_SLACK = 0.15
 
 
 class _Pages:
@@ -79,21 +79,31 @@ class _Pages:
         insets, sentences = insets_of([run for run in runs if run not in asked], most=most)
         return opened(runs, asked), insets, sentences
 
-    def _with_blocks_drawn(self, blocks: Sequence[Layer]) -> Iterator[list[Canvas]]:
-        """Yield the pages that show what is in each block: in place, and then in insets."""
+    def _in_place(self, blocks: Sequence[Layer]) -> list[Canvas]:
         runs = with_runs(blocks, by_stage=False)
         drawable = [run for run in runs if run.inner]
-        is_u = u_of(runs, self._view.direction) is not None
-        if len(drawable) <= (0 if is_u else _MOST_IN_PLACE):
-            yield self._pages(opened(runs, drawable))
-        for most, has_norms in (2, True), (1, True), (2, False), (1, False), (0, True):
-            panel, insets, sentences = self._staged(blocks, most)
-            for at, inset in enumerate(() if has_norms else insets):
-                layers, sentence = without_leading_norms(inset.layers)
-                insets[at] = Inset(inset.title, layers)
-                sentences += [sentence] if sentence and sentence not in sentences else []
-            if 0 < len(insets) <= _MOST_INSETS:
-                yield self._pages(panel, insets, sentences)
+        most = 0 if u_of(runs, self._view.direction) else _MOST_IN_PLACE
+        return self._pages(opened(runs, drawable)) if len(drawable) <= most else []
+
+    def _in_insets(self, blocks: Sequence[Layer], most: int, has_norms: bool) -> list[Canvas]:
+        panel, insets, sentences = self._staged(blocks, most)
+        for at, inset in enumerate(() if has_norms else insets):
+            layers, sentence = without_leading_norms(inset.layers)
+            insets[at] = Inset(inset.title, layers)
+            if sentence and sentence not in sentences:
+                sentences.append(sentence)
+        return self._pages(panel, insets, sentences) if 0 < len(insets) <= _MOST_INSETS else []
+
+    def _with_blocks_drawn(self, blocks: Sequence[Layer]) -> Iterator[list[Canvas]]:
+        """Yield the pages that show what is in each block: in place, and then in insets."""
+        with_insets = (
+            self._in_insets(blocks, most, has_norms)
+            for has_norms, most in product((True, False), (2, 1))
+        )
+        whole = chain([self._in_place(blocks)], with_insets)
+        # These all say as much, so an aspect may choose among them.
+        yield from [list(chain(*whole))] if self._view.aspect else whole
+        yield self._in_insets(blocks, 0, True)
 
     def _closed(
         self, layers: Sequence[Layer], calls: Collection[int], has_insets: bool
@@ -130,9 +140,7 @@ def _best(pages: Iterable[list[Canvas]], aspect: float | None) -> Canvas:
     smallest: list[Canvas] = []
     for alike in pages:
         if fitting := list(filter(fits, alike)):
-            # Later pages have more strips, which are worth it only for a clearly better shape.
-            misfits = [misfit(page, aspect) if aspect else 0 for page in fitting]
-            return next(compress(fitting, (each <= min(misfits) + _SLACK for each in misfits)))
+            return min(fitting, key=partial(misfit, aspect=aspect)) if aspect else fitting[0]
         smallest = [max(chain(smallest, alike), key=scale_of)] if alike else smallest
     return smallest[0]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy
-from math import log
+from math import ceil, log
 
 from fxsum.views.diagram.page.canvas import SMALL, Arrow, Canvas, frame_of, text_of
 
@@ -24,10 +24,13 @@ def fits(canvas: Canvas) -> bool:
     return scale_of(canvas) * SMALL >= LEAST_TYPE
 
 
-def misfit(canvas: Canvas, aspect: float) -> float:
-    """Return how far a drawing is from a shape, as the logarithm of a ratio."""
+def misfit(canvas: Canvas, aspect: float) -> tuple[int, float]:
+    """Rank a drawing for a shape: by its excess over a page-high column, and then by its ratio."""
     bounds = canvas.bounds()
-    return abs(log(max(bounds.width, 1) / max(bounds.height, 1) / aspect))
+    excess = max(bounds.width - aspect * HEIGHT, 0) if aspect * HEIGHT < WIDTH else 0
+    if excess:  # of drawings that are about as wide, the lowest wastes the least
+        return ceil(excess / _SPACE), bounds.height
+    return 0, abs(log(max(bounds.width, 1) / max(bounds.height, 1) / aspect))
 
 
 def _copied(canvas: Canvas) -> Canvas:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from math import isqrt
 
-from fxsum.views.diagram.kernels import is_causal
+from fxsum.dag.kernels import Attention
 from fxsum.views.diagram.paper.layers import (
     Layer,
     Targets,
@@ -147,7 +147,9 @@ def _described(group: Sequence[Layer], core: Layer, reader: Reader, constants: _
             for source in member.sources
         )
         layer.name = "latent attention" if is_latent else layer.name
-        if is_causal(node) or "causal" in traits or core.detail == "masked":
+        details = [kernel.detail for kernel in node["kernels"]]
+        is_causal = any(isinstance(each, Attention) and each.is_causal for each in details)
+        if is_causal or "causal" in traits or core.detail == "masked":
             layer.name = f"masked {layer.name}"
     return layer
 

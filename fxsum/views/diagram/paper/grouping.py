@@ -183,7 +183,9 @@ def with_runs(layers: Sequence[Layer], *, by_stage: bool) -> list[Layer]:
         if not set(layer.sources) <= {before, *before.sources[1:]}:
             return False
         if by_stage and layer.kind == before.kind == "block":
-            is_alike = (layer.name, layer.text) == (before.name, before.text)
+            is_alike = (
+                len({(each.name, each.text, not each.inner) for each in (before, layer)}) == 1
+            )
             # A dense block grows with each repeat, as it keeps what it was given.
             is_dense = any(
                 last.kind == "concatenate" and layer.inner[0] in last.sources

@@ -34,7 +34,11 @@ class Model:
         }
         span, self.depth = _focused(measurements, view.focus)
         reader = Reader(measurements, span, labels)
-        layers = with_compounds(reader.layers(), reader)
+        layers = reader.layers()
+        if not layers:
+            expected = "'detailed', as nothing here depends on an input"
+            raise bad_option("style", view.style, "has no data flow to draw", expected)
+        layers = with_compounds(layers, reader)
         layers = with_followers_folded(layers, lambda layer: layer.path[-1] in self.titles)
         self.layers = self._renamed(layers)
         calls = block_calls(self.layers, measurements, self.names)

@@ -9,7 +9,6 @@ from math import prod
 from fxsum._utils.units import format_shape
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node, Weight
-from fxsum.views.diagram.kernels import window_of
 from fxsum.views.diagram.paper.layers import Kind, Layer, stride_between
 from fxsum.views.diagram.streams import name_of
 from fxsum.views.diagram.words import CONTAINERS, shared_prefix
@@ -96,11 +95,13 @@ def _pool(node: Node) -> Layer | None:
     if "pool" not in name:
         return Layer("other", _spaced(name))
     layer = Layer("pool", "max pool" if "max" in name else "average pool")
-    axes, window = max(len(made) - 2, 1), window_of(node)
+    # A pooling costs one operation for each element of each window.
+    axes, window = max(len(made) - 2, 1), node["flops"] // max(prod(made), 1)
     side = round(window ** (1 / axes))
     if prod(made[2:]) > 1:
         layer.stride = stride
-        layer.kernel = format_shape([side] * axes) if axes > 1 and side**axes == window > 1 else ""
+        if axes > 1 and side**axes == window > 1 and "adaptive" not in name:
+            layer.kernel = format_shape([side] * axes)
     return layer
 
 

@@ -32,14 +32,14 @@ class Reader:
     def layers(self) -> list[Layer]:
         graph, span = self.measurements.graph, self._span
         entering = {source for node in span for source in self._sources[node] if source not in span}
-        entering.update(node for node in span if self.nodes[node]["kind"] == "input")
+        entering.update(root for root in self.streams.roots if root in span)
         for number in sorted(entering):
             if self.streams.origins[number]:
                 self._add(number, self._input(number))
         results: dict[Layer, str] = {}
         for number in span:
             node = self.nodes[number]
-            if node["kind"] == "operation":
+            if node["kind"] == "operation" and number not in entering:
                 self._read(number)
             leaves = node["kind"] == "output" or any(later not in span for later in graph[number])
             if leaves and not node["is_cache"] and not self._is_cached(number):
