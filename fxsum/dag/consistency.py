@@ -91,3 +91,5 @@ def _check_memory(measurements: Measurements) -> None:
     require(step.peak_bytes >= step.param_bytes + step.optimizer_bytes, fault)
     if settings["devices"] == 1:
         require(step.param_bytes == whole.param_bytes and step.peak_bytes >= peak.total, fault)
+        # A hook may drop each gradient before the next is made.
+        require(step.grad_bytes <= step.peak_bytes * len(measurements.weights), fault)

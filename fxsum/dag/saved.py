@@ -80,7 +80,7 @@ def to_data(measurements: Measurements) -> Json:
         "version": VERSION,
         "name": measurements.name,
         "totals": totals_of(measurements),
-        "settings": dict(measurements.settings),
+        "settings": {name: measurements.settings[name] for name in OPTIONS},
         "inactive_params": measurements.inactive_params,
         "tokens": measurements.tokens,
         "split": measurements.split,

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from fxsum.errors import FxsumError, either
-from fxsum.loaders.adapters import adapted
 from fxsum.loaders.diffusers_models import diffusers_model
 from fxsum.loaders.libraries import check_layer_counts, failing_as
+from fxsum.loaders.pretrained.adapters import adapted
+from fxsum.loaders.pretrained.models import transformers_model_from
 from fxsum.loaders.repository import (
     ADAPTER_CONFIG,
     PIPELINE_INDEX,
@@ -17,7 +18,6 @@ from fxsum.loaders.repository import (
 )
 from fxsum.loaders.request import Request
 from fxsum.loaders.sentence_models import with_further_modules
-from fxsum.loaders.transformers_models import transformers_model_from
 from fxsum.loaders.vision_models import timm_model_from
 
 _DENOISERS = ("transformer", "unet", "prior", "decoder")

@@ -13,9 +13,9 @@ from fxsum.loaders.configs import model_in_repository
 from fxsum.loaders.diffusers_models import diffusers_model
 from fxsum.loaders.files import model_at
 from fxsum.loaders.hub import repository_named
+from fxsum.loaders.pretrained.models import transformers_model
 from fxsum.loaders.python_code import is_importable, object_in_file, object_in_module
 from fxsum.loaders.request import Request
-from fxsum.loaders.transformers_models import transformers_model
 from fxsum.loaders.vision_models import timm_model, torchvision_model
 
 

@@ -40,7 +40,7 @@ def test_every_broken_budget_is_named_and_the_outputs_are_still_made(command):
 
 
 def test_training_is_held_to_the_whole_steps_peak(command):
-    line = f"{LINEAR} --train --optimizer adamw -o r.json --max-memory"
+    line = f"{LINEAR} --train --optimizer adamw-fused -o r.json --max-memory"
     assert command(f"{line} {4 * WEIGHT_BYTES}").status == 1  # weights, gradients, two moments
     assert command(f"{line} {5 * WEIGHT_BYTES}").status == 0
     assert fxsum.load("r.json").peak_bytes < 2 * WEIGHT_BYTES

@@ -16,7 +16,7 @@ from fxsum.assembly.nodes import assemble
 from fxsum.costs.annotation import annotate
 from fxsum.costs.registry import Prices
 from fxsum.model.inputs import Arguments
-from fxsum.options import checked, settings_of
+from fxsum.options import checked
 from fxsum.shape_prop.propagation import Propagator
 from tests.reference import Fn
 
@@ -72,7 +72,7 @@ def test_a_trace_is_frozen_and_can_be_measured_twice():
     trace = isolated(pipeline.annotated_trace)(net(), arguments, options)
     expected = fxsum.analyze(net(), (2, 3, 8, 8), mode="train", optimizer="adam")
     for _ in range(2):
-        assert fxsum.Report(assemble(trace, settings_of(options))) == expected
+        assert fxsum.Report(assemble(trace, options.settings)) == expected
         annotate(trace, Prices())
     with pytest.raises(dataclasses.FrozenInstanceError):
         trace.calls = ()

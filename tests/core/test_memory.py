@@ -67,7 +67,7 @@ def test_peaks(name):
     assert report.peak.buffers == sum(buffer.nbytes for buffer in model.buffers())
     assert report.peak.inputs == x.nbytes
     assert max(live for _, live in report.graph.nodes(data="live_bytes")) == report.peak_bytes
-    training = fxsum.analyze(model, x, mode="train", optimizer="adamw").training
+    training = fxsum.analyze(model, x, mode="train", optimizer="adamw-fused").training
     assert training.peak_bytes == pytest.approx(real_training_peak(model, x), rel=0.02)
 
 
@@ -77,13 +77,15 @@ def test_peaks_with_autocast():
     assert fxsum.analyze(model, x, **half).peak_bytes == pytest.approx(
         real_peak(model, x, **half), rel=0.02
     )
-    training = fxsum.analyze(model, x, mode="train", optimizer="adamw", **half).training
+    training = fxsum.analyze(model, x, mode="train", optimizer="adamw-fused", **half).training
     assert training.peak_bytes == pytest.approx(real_training_peak(model, x, **half), rel=0.02)
 
 
 def test_the_models_own_loss():
     model, ids = _llama()
-    report = fxsum.analyze(model, ids, kwargs={"labels": ids}, mode="train", optimizer="adamw")
+    report = fxsum.analyze(
+        model, ids, kwargs={"labels": ids}, mode="train", optimizer="adamw-fused"
+    )
     expected = real_training_peak(model, ids, labels=ids)
     assert report.training.peak_bytes == pytest.approx(expected, rel=0.02)
 

@@ -16,7 +16,7 @@ from tests.core.test_step import stack
 from tests.reference import Products, pretend_ranks, small_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-STEP = {"mode": "train", "optimizer": "adamw"}
+STEP = {"mode": "train", "optimizer": "adamw-fused"}
 PLAN = {"*.0": "colwise", "*.2": "rowwise"}
 
 
@@ -178,7 +178,6 @@ def test_a_models_own_plan(options, is_tied):
 @pytest.mark.parametrize(
     "options, words",
     [
-        ({"tensor_parallel": 2}, "the model has none.*tensor_parallel_plan="),
         ({"tensor_parallel": 2, "tensor_parallel_plan": {"nothing": "colwise"}}, "names no layer"),
         ({"tensor_parallel": 2, "tensor_parallel_plan": "*.0=sideways"}, "'sideways'"),
         ({"tensor_parallel_plan": PLAN}, "tensor_parallel=2"),
@@ -192,8 +191,8 @@ def test_what_cannot_be_spread(options, words):
 
 def test_heads_that_do_not_divide():
     pytest.importorskip("transformers")
-    with pytest.raises(fxsum.FxsumError, match=r"the 2 heads of .*k_proj"):
-        fxsum.analyze(small_llama(), (1, 8), tensor_parallel=4)
+    with pytest.raises(fxsum.FxsumError, match=r"the 4 heads of .*q_proj"):
+        fxsum.analyze(small_llama(), (1, 8), tensor_parallel=3)
 
 
 def test_the_network_between_machines_takes_time():

@@ -26,6 +26,7 @@ COUNT = ROWS * COLUMNS
         ("int4", COUNT // 2 + COUNT // 128 * 5 // 2),
         ("nf4", COUNT // 2 + COUNT // 64 + 4 * COUNT // 64 // 256),
         ("mxfp4", COUNT // 2 + COUNT // 32),
+        ("nvfp4", COUNT // 2 + COUNT // 16 + 4),
     ],
 )
 def test_only_the_bytes_change(name, nbytes):
@@ -106,12 +107,13 @@ def test_qlora_is_bitsandbytes():
             packed.load_state_dict(layer.state_dict())
             real.model.set_submodule(name, packed.to("cpu"))
     real.is_loaded_in_4bit = True
+    real = peft.prepare_model_for_kbit_training(real, use_gradient_checkpointing=False)
     real = peft.get_peft_model(real, peft.LoraConfig(r=8, target_modules="all-linear"))
     states = [weight.quant_state for weight in real.parameters() if hasattr(weight, "quant_state")]
     scales = [(state.absmax, state.state2.absmax) for state in states]
     given = {"input_ids": ids, "labels": ids, "use_cache": False}
     optimizer = torch.optim.AdamW([w for w in real.parameters() if w.requires_grad], fused=True)
     tracker = real_step_peak(real, lambda net: net(**given).loss, optimizer, ids, scales)
-    options = {"mode": "train", "optimizer": "adamw", "loss": "loss", "lora": 8, "quantize": "nf4"}
-    step = fxsum.analyze(model, kwargs=given, **options).training
+    options = {"mode": "train", "framework": "transformers", "lora": 8, "quantize": "nf4"}
+    step = fxsum.analyze(model, kwargs=given, optimizer="adamw", **options).training
     assert step.peak_bytes == pytest.approx(tracker.high[0], rel=0.02)

@@ -37,8 +37,8 @@ def stack(width=64, depth=4):
 
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, fused=True),
-    "adamw": lambda weights: torch.optim.AdamW(weights, fused=True),
-    "adamw-foreach": lambda weights: torch.optim.AdamW(weights, foreach=True),
+    "adamw-fused": lambda weights: torch.optim.AdamW(weights, fused=True),
+    "adamw": lambda weights: torch.optim.AdamW(weights, foreach=True),
     "adafactor": torch.optim.Adafactor,
     torch.optim.AdamW: lambda weights: torch.optim.AdamW(weights, foreach=True),
     torch.optim.RMSprop: lambda weights: torch.optim.RMSprop(weights, foreach=True),
@@ -74,8 +74,8 @@ class Binary(nn.Linear):
 def test_weights_that_forward_points_at_new_memory(layer):
     model, x = nn.Sequential(layer(64, 256), layer(256, 128), layer(128, 64)), torch.rand(32, 64)
     assert fxsum.analyze(model, x).peak_bytes == real_peak(model, x)
-    report = fxsum.analyze(model, x, mode="train", optimizer="adamw", loss=torch.mean)
-    real = OPTIMIZERS["adamw"](list(model.parameters()))
+    report = fxsum.analyze(model, x, mode="train", optimizer="adamw-fused", loss=torch.mean)
+    real = OPTIMIZERS["adamw-fused"](list(model.parameters()))
     tracker = real_step_peak(model, lambda m: m(x).mean(), real, x)
     assert report.training.peak_bytes == pytest.approx(tracker.high[0], rel=0.005)
     assert report.training.grad_bytes == sum(weight.nbytes for weight in model.parameters())
@@ -96,7 +96,9 @@ def test_parameters_over_one_memory_each_have_a_gradient():
 
 
 def test_the_text_lists_parts_that_add_up(capsys):
-    fxsum.summary(stack(), (64, 64), mode="train", optimizer="adamw", rounded=False, width=300)
+    fxsum.summary(
+        stack(), (64, 64), mode="train", optimizer="adamw-fused", rounded=False, width=300
+    )
     text = capsys.readouterr().out
     assert " B, fused" in text and "the sum of the output" in text
     line = text.partition("Training step")[2]

@@ -167,7 +167,7 @@ def test_neighbours_are_found_through_a_fork(visit):
 
 
 def test_memory_shows_the_whole_step_and_selects_a_layer(visit):
-    report = stack([16, 64], mode="train", optimizer="adamw", gpu="h100")
+    report = stack([16, 64], mode="train", optimizer="adamw-fused", gpu="h100")
     page = visit(report)
     assert report.training.peak_bytes > 2 * report.peak_bytes
     reading = page.text_content("#memory-reading")

@@ -112,6 +112,7 @@ def test_a_version_1_file_is_migrated_whole(tmp_path):
     fxsum.load(KEPT / "version1.json").save(tmp_path / "again.json")
     new = json.loads((tmp_path / "again.json").read_text())
     assert new["version"] == VERSION
+    old["settings"]["optimizer"] = "adam-fused"  # today's name for what was measured
     for key in old.keys() - {"version"}:
         assert without_new_fields(new[key], old[key]) == old[key], key
 

@@ -14,9 +14,9 @@ from fxsum.loaders.files.checkpoint import checkpoint_of_entries
 from fxsum.loaders.files.shards import gathered, shards_beside
 from fxsum.loaders.headers import Entry
 from fxsum.loaders.libraries import failing_as, require
+from fxsum.loaders.pretrained.models import transformers_model_from
 from fxsum.loaders.repository import Folder
 from fxsum.loaders.request import Request
-from fxsum.loaders.transformers_models import transformers_model_from
 from fxsum.what_if.quantisation import STORED_AS
 
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}

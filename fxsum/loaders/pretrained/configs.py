@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from fxsum._utils.signatures import named_parameters
-from fxsum.loaders.flash_attention import is_flash
 from fxsum.loaders.libraries import check_keys
+from fxsum.loaders.pretrained.flash_attention import is_flash
 from fxsum.loaders.request import Request
 from fxsum.spec import as_dtype
 

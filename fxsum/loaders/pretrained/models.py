@@ -14,19 +14,19 @@ import torch
 from torch import nn
 
 from fxsum.errors import FxsumError, did_you_mean, message_of
-from fxsum.loaders.flash_attention import is_flash, use_flash_attention
 from fxsum.loaders.headers import entries_in
 from fxsum.loaders.libraries import construct, failing_as, require, unprinted
-from fxsum.loaders.quantised import KEYS, quantisation_of
-from fxsum.loaders.repository import Folder, Repository
-from fxsum.loaders.request import SET_CONFIG, TRUST_REMOTE_CODE, Request
-from fxsum.loaders.transformers_configs import (
+from fxsum.loaders.pretrained.configs import (
     config_class_of,
     configured,
     nested_value,
     odd_values,
     without_downloads,
 )
+from fxsum.loaders.pretrained.flash_attention import is_flash, use_flash_attention
+from fxsum.loaders.pretrained.quantised import KEYS, quantisation_of
+from fxsum.loaders.repository import Folder, Repository
+from fxsum.loaders.request import SET_CONFIG, TRUST_REMOTE_CODE, Request
 from fxsum.spec import dtype_name
 
 # A config that names no class gets the head that people run the model with.

@@ -1,0 +1,1 @@
+"""What transformers and peft would load from a checkpoint, without its weights."""
