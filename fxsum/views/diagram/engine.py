@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from importlib.util import find_spec
 from inspect import signature
 from pathlib import Path
@@ -23,6 +24,7 @@ from fxsum._utils import limits
 from fxsum.errors import FxsumError
 from fxsum.views.diagram.labels import untangled, with_text_lengths
 
+RANKDIR = {"down": "TB", "up": "BT", "right": "LR"}
 _PICTURES = ("svg", "png", "pdf", "jpg", "jpeg", "gif", "eps", "ps")
 _SMALLER = "Pass a smaller depth, a module to focus on, or fold=True; or save a .dot file."
 _PYGRAPHVIZ_PROGRAM = """
@@ -38,6 +40,8 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
     """A `graphviz.Digraph` that also draws where Graphviz is not installed."""
 
     arrows = arrow_levels = 0  # the number of arrows, and of ranks that they cross in total
+
+    is_placed = False  # every node and arrow has its position already
 
     def check_size(self) -> None:
         """Refuse a drawing that Graphviz would take minutes to lay out."""
@@ -118,6 +122,12 @@ def aspect_of(diagram: Diagram) -> float:
     return float(width) / float(height)
 
 
+@lru_cache(maxsize=32)  # the search for a page that fits asks for the same inset many times
+def layout_of(source: str) -> dict[str, Any]:
+    """Have `dot` lay out a small graph, and return its json of the result."""
+    return dict(json.loads(_drawn([source], "json", "dot")[0]))
+
+
 def pictures(diagrams: Sequence[Diagram], format: str, engine: str | None = None) -> list[bytes]:
     """Lay each diagram out, move its labels clear, and return the files' bytes."""
     for diagram in diagrams:
@@ -125,9 +135,11 @@ def pictures(diagrams: Sequence[Diagram], format: str, engine: str | None = None
     sources, engine = [diagram.source for diagram in diagrams], engine or diagrams[0].engine
     if format.partition(":")[0] not in _PICTURES:
         return _drawn(sources, format, engine)
-    laid_out = [source.decode() for source in _drawn(sources, "dot", engine)]
-    layouts = list(map(json.loads, _drawn(laid_out, "json", "nop2")))
-    drawn = _drawn(list(map(untangled, laid_out, layouts)), format, "nop2")
+    is_placed = all(diagram.is_placed for diagram in diagrams)
+    if not is_placed:
+        sources = [source.decode() for source in _drawn(sources, "dot", engine)]
+    layouts = list(map(json.loads, _drawn(sources, "json", "nop2")))
+    drawn = _drawn(sources if is_placed else list(map(untangled, sources, layouts)), format, "nop2")
     if format != "svg":
         return drawn
     pairs = zip(drawn, layouts, strict=True)
