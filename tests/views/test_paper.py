@@ -215,7 +215,9 @@ def test_labels_stay_text(style):
     assert {text.replace("\xa0", " ").replace("\u200b", "") for text in texts} >= {*AWKWARD_NAMES}
 
 
-def test_dot_draws_a_saved_file_the_same(tmp_path):
+def test_dot_draws_a_saved_file_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # so that one version of Graphviz draws both
+
     def texts(svg):
         found = ET.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")
         return [(text.text, text.get("x"), text.get("y")) for text in found]
