@@ -16,7 +16,7 @@ if _TYPE_CHECKING:
     from fxsum.studies.fitting import fit
     from fxsum.studies.growth import Scaling, scaling
     from fxsum.studies.model_table import ModelTable, compare
-    from fxsum.studies.remedies import Fit
+    from fxsum.studies.ways import Fit
 
 __version__ = "0.2.0"
 
@@ -51,7 +51,7 @@ _HOMES = {
     "Cost": "costs",
     "Diff": "studies.diffs",
     "FxsumError": "errors",
-    "Fit": "studies.remedies",
+    "Fit": "studies.ways",
     "Gpu": "hardware.gpus",
     "ModelTable": "studies.model_table",
     "Report": "report",

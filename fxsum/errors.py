@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import Any
 
+IS_FOR_THE_COMMAND = ContextVar("fxsum_command", default=False)  # so messages name its flags
 # The flags that are not spelt as their keywords.
 _FLAGS = {
     "inputs": "-i",
@@ -25,46 +27,22 @@ def printable(text: str) -> str:
     return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
 
 
-class Wording(str):
-    """Text for Python that carries another spelling for the command. `+` keeps both."""
-
-    for_command: str
-
-    def __add__(self, other: str) -> Wording:
-        return joined([self, other])
-
-    def __radd__(self, other: str) -> Wording:
-        return joined([other, self])
-
-
-def either(python: str, command: str) -> Wording:
-    """Return text that reads `python` in an exception and `command` on the command line."""
-    wording = Wording(python)
-    wording.for_command = command
-    return wording
-
-
-def for_command(text: str) -> str:
-    return text.for_command if isinstance(text, Wording) else text
-
-
-def joined(parts: Iterable[str], separator: str = "") -> Wording:
-    """As `str.join`, for both spellings. Empty parts are left out."""
-    parts = list(parts)
-    command = separator.join(filter(None, map(for_command, parts)))
-    return either(separator.join(filter(None, parts)), command)
+def either(python: str, command: str) -> str:
+    """Choose between a message's words for Python and those for the command."""
+    return command if IS_FOR_THE_COMMAND.get() else python
 
 
 def flag_of(option: str) -> str:
     return _FLAGS.get(option, f"--{option.replace('_', '-')}")
 
 
-def named(option: str, value: object = "") -> Wording:
+def named(option: str, value: object = "") -> str:
     """Name an option as it is typed: `depth=2` in Python, and `--depth 2` for the command."""
     return either(f"{option}={value}", f"{flag_of(option)} {value}".rstrip())
 
 
-TRAINING = either('mode="train"', "--train")
+def train_mode() -> str:
+    return either('mode="train"', "--train")
 
 
 class FxsumError(Exception):
@@ -113,15 +91,10 @@ class TraceError(FxsumError):
         return type(self), self.args, vars(self) | {"_partial": self.partial}
 
 
-def message_of(error: BaseException) -> str:
-    """Return an error's message, with the command's spelling if it has one."""
-    return error.args[0] if error.args and isinstance(error.args[0], Wording) else str(error)
-
-
 def bad_option(option: str, got: object, problem: str, expected: str, hint: str = "") -> FxsumError:
     """Return the error for a value that an option does not take."""
-    message = named(option, repr(got)) + f" {problem}. Pass " + expected + "." + hint
-    return FxsumError(message, option=option, expected=str(expected), got=got)
+    message = f"{named(option, repr(got))} {problem}. Pass {expected}.{hint}"
+    return FxsumError(message, option=option, expected=expected, got=got)
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict
 
 from fxsum._utils.numbers import whole_number
-from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either, named
+from fxsum.errors import FxsumError, bad_option, did_you_mean, either, named, train_mode
 from fxsum.plans import FRAMEWORKS, Plan
 from fxsum.spec import as_dtype, dtype_name
 
@@ -293,7 +293,7 @@ def checked(given: Mapping[str, Any]) -> Plan:
             name == "sharding" and value in ("zero1", "zero2")
         )
         if needs_training and value not in (False, "torch") and not is_training:
-            message = named(name) + " describes a training step. Pass " + TRAINING + " with it."
+            message = named(name) + " describes a training step. Pass " + train_mode() + " with it."
             raise FxsumError(message, option=name, got=value)
     if "sharding" in chosen and "devices" not in chosen:
         message = named("sharding") + " needs the number of devices. Pass one such as "
@@ -303,7 +303,7 @@ def checked(given: Mapping[str, Any]) -> Plan:
         raise FxsumError(message + named("tensor_parallel", 2) + ".", option="tensor_parallel_plan")
     for name, what in ("context", "a decoding step"), ("generate", "a generation"):
         if name in chosen and is_training:
-            message = named(name) + f" describes {what}. Pass it without " + TRAINING
+            message = named(name) + f" describes {what}. Pass it without " + train_mode()
             raise FxsumError(message + ".", option=name)
     if chosen.get("devices", 1) > 1:
         chosen.setdefault("sharding", "ddp")

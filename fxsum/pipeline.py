@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from torch import fx
 
@@ -26,68 +27,96 @@ from fxsum.options import OPTIONS, checked
 from fxsum.plans import Plan
 from fxsum.report import Report, measurements_of
 from fxsum.tracing.attempts import hint_for, traced
+from fxsum.tracing.conditions import Conditions
 from fxsum.tracing.export import graph_module
 from fxsum.tracing.failures import trace_error
-from fxsum.tracing.generation import calls_of
-from fxsum.tracing.run import Conditions
-from fxsum.tracing.trace import Trace
+from fxsum.tracing.generating.calls import calls_of
+from fxsum.tracing.trace import Failure, Trace
 
 
-def annotated_trace(
-    model: object,
-    arguments: Arguments | None,
-    plan: Plan,
-    *,
-    backward: bool = True,
-    checks_large_indices: bool = False,
-) -> Trace:
-    """Trace a call on a copy of the model, and put costs on its nodes. Raises if the call fails."""
-    entry, prices = runnable(model), Prices()
-    # `build` gives empty arguments for a model whose inputs it cannot know.
-    if arguments and not (arguments.args or arguments.kwargs) and signature_of(entry).parameters:
-        arguments = None
-    if arguments is None and (plan.is_training or plan.context is not None):
-        raise FxsumError("A training or decoding step needs an input. Pass one, such as a shape.")
-    conditions = Conditions(plan, prices.macs_of, checks_large_indices)
-    try:
-        trace = traced(entry, arguments, conditions, backward=backward)
-    except RecursionError:  # in a walk over the inputs; one in `forward` is the trace's failure
-        raise too_deep() from None
-    annotate(trace, prices)
-    if trace.failure is not None and arguments is not None:
-        if getattr(trace.failure.error, "option", None) in OPTIONS:
-            raise trace.failure.error  # the option is at fault, and not the model
-        error = trace_error(entry, trace, hint_for(entry, arguments, conditions, trace.failure))
-        report = partial(_partial_report, trace, plan)
-        # That of an endless loop would double the memory, and is seldom read.
-        error.partial = report if isinstance(trace.failure.error, LimitReached) else report()
-        raise error
-    return trace
+class Analyst:
+    """Makes reports of one model. It remembers what a run had to correct, for the next one.
+
+    With `checks_large_indices` it is slower, and sees a look-up past a table's end at any size.
+    """
+
+    def __init__(self, checks_large_indices: bool = False) -> None:
+        self._checks_large_indices = checks_large_indices
+        self._corrected: dict[Hashable, Conditions] = {}
+
+    def trace(
+        self, model: object, arguments: Arguments | None, plan: Plan, backward: bool = True
+    ) -> Trace:
+        """Trace a call on a copy of the model, and put costs on its nodes. Raises if it fails."""
+        entry, prices = runnable(model), Prices()
+        # `build` gives empty arguments for a model whose inputs it cannot know.
+        is_empty = arguments is not None and not (arguments.args or arguments.kwargs)
+        if is_empty and signature_of(entry).parameters:
+            arguments = None
+        if arguments is None and (plan.is_training or plan.context is not None):
+            message = "A training or decoding step needs an input. Pass one, such as a shape."
+            raise FxsumError(message)
+        conditions = Conditions(plan, prices.macs_of, self._checks_large_indices)
+        kind_of_call = (
+            plan.mode,
+            plan.dtype,
+            not plan.context,
+            arguments and tuple(arguments.kwargs),
+        )
+        if known := self._corrected.get(kind_of_call):
+            conditions = known.carried_over(plan, prices.macs_of)
+        try:
+            trace, corrected = traced(entry, arguments, conditions, backward=backward)
+        except RecursionError:  # in a walk over the inputs; one in `forward` is the trace's failure
+            raise too_deep() from None
+        annotate(trace, prices)
+        if trace.failure is not None and arguments is not None:
+            raise _error_of(trace, trace.failure, entry, arguments, conditions)
+        self._corrected[kind_of_call] = corrected
+        return trace
+
+    def _measured(self, model: object, arguments: Arguments | None, plan: Plan) -> Measurements:
+        trace = self.trace(model, arguments, plan)
+        measurements = assemble(trace, plan.settings)
+        _torch.unlink_nodes(trace.graph)  # the garbage collector would be twice as slow
+        return measurements
+
+    def _generation(self, model: object, arguments: Arguments | None, plan: Plan) -> Measurements:
+        calls = calls_of(runnable(model), arguments or Arguments((), {}))
+        prefill = self._measured(model, calls.prefill, plan)
+
+        def step_at(context: int) -> Measurements:
+            return self._measured(model, calls.step, replace(plan, context=context))
+
+        return with_generation(prefill, step_at, calls.prompt + (plan.context or 0), calls.batch)
+
+    @isolated
+    def report(self, model: object, arguments: Arguments | None, plan: Plan) -> Report:
+        gpu = None if plan.gpu is None else as_gpu(plan.gpu)
+        if plan.framework.passes_labels and arguments is not None:
+            arguments = labelled(model, arguments)
+        measure = self._generation if plan.generate else self._measured
+        report = Report(measure(model, arguments, plan))
+        return report if gpu is None else report.on(gpu)
 
 
-def _partial_report(trace: Trace, plan: Plan) -> Report:
-    return Report(assemble(trace, plan.settings))
+def _error_of(
+    trace: Trace, failure: Failure, entry: Any, arguments: Arguments, conditions: Conditions
+) -> BaseException:
+    if getattr(failure.error, "option", None) in OPTIONS:
+        return failure.error  # the option is at fault, and not the model
+    error = trace_error(entry, trace, hint_for(entry, arguments, conditions, failure))
+
+    def report() -> Report:
+        return Report(assemble(trace, conditions.plan.settings))
+
+    # That of an endless loop would double the memory, and is seldom read.
+    error.partial = report if isinstance(failure.error, LimitReached) else report()
+    return error
 
 
-def _measured(
-    model: object, arguments: Arguments | None, plan: Plan, checks_large_indices: bool
-) -> Measurements:
-    trace = annotated_trace(model, arguments, plan, checks_large_indices=checks_large_indices)
-    measurements = assemble(trace, plan.settings)
-    _torch.unlink_nodes(trace.graph)  # the garbage collector would take twice as long to free them
-    return measurements
-
-
-def _generation(
-    model: object, arguments: Arguments | None, plan: Plan, checks_large_indices: bool
-) -> Measurements:
-    calls = calls_of(runnable(model), arguments or Arguments((), {}))
-    prefill = _measured(model, calls.prefill, plan, checks_large_indices)
-
-    def step_at(context: int) -> Measurements:
-        return _measured(model, calls.step, replace(plan, context=context), checks_large_indices)
-
-    return with_generation(prefill, step_at, calls.prompt + (plan.context or 0), calls.batch)
+def report_of(model: object, arguments: Arguments | None, plan: Plan) -> Report:
+    return Analyst().report(model, arguments, plan)
 
 
 def labelled(model: object, arguments: Arguments) -> Arguments:
@@ -103,21 +132,5 @@ def labelled(model: object, arguments: Arguments) -> Arguments:
 
 
 @isolated
-def report_of(
-    model: object,
-    arguments: Arguments | None,
-    plan: Plan,
-    *,
-    checks_large_indices: bool = False,
-) -> Report:
-    gpu = None if plan.gpu is None else as_gpu(plan.gpu)
-    if plan.framework.passes_labels and arguments is not None:
-        arguments = labelled(model, arguments)
-    measure = _generation if plan.generate else _measured
-    report = Report(measure(model, arguments, plan, checks_large_indices))
-    return report if gpu is None else report.on(gpu)
-
-
-@isolated
 def graph_module_of(model: object, arguments: Arguments, plan: Plan) -> fx.GraphModule:
-    return graph_module(annotated_trace(model, arguments, plan, backward=False))
+    return graph_module(Analyst().trace(model, arguments, plan, backward=False))

@@ -100,6 +100,11 @@ class Plan:
         return self.mode == "train"
 
     @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """The dtype to autocast to. Under FSDP the option is its mixed precision instead."""
+        return None if self.mesh.shards_weights else self.autocast
+
+    @property
     def settings(self) -> Settings:
         """The options as a report keeps them. An estimate sets the GPU's name."""
         options = vars(self) | {

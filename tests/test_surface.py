@@ -15,7 +15,7 @@ import fxsum.cli
 import fxsum.compat
 from fxsum import api, loaders, options
 from fxsum.dag import records
-from fxsum.studies import comparison, formulas, remedies
+from fxsum.studies import comparison, formulas, ways
 from fxsum.views import options as view_options
 
 RETURNED = [
@@ -29,7 +29,7 @@ RETURNED = [
     records.StepPeak,
     records.Totals,
     records.Training,
-    remedies.Way,
+    ways.Way,
 ]
 KEYWORDS = [
     options.AnalysisOptions,

@@ -71,14 +71,14 @@ def failing_place(error: BaseException, *, in_libraries: bool) -> Place | None:
 class _Line:
     """What one instruction of some code is to a model."""
 
-    __slots__ = ("code", "helped", "is_edge", "name", "place", "source")
+    __slots__ = ("code", "helped", "is_edge", "is_torchs", "name", "place")
 
     def __init__(self, frame: FrameType) -> None:
         self.code = code = frame.f_code  # kept, so that its id stays its own
         name, owner = code.co_name, _owner(code.co_filename)
         is_models = owner != "python" and (owner != "torch" or name == "forward")
         self.place = Place(name, code.co_filename, frame.f_lineno) if is_models else None
-        self.source = spelt(self.place)
+        self.is_torchs = owner == "torch"
         # A decorator's wrapper and a comprehension have no name that tells anything.
         is_plain = name[0] != "<" and code.co_freevars in ((), ("__class__",))
         is_telling = name == "forward" or is_plain
@@ -94,24 +94,29 @@ class Places:
     def __init__(self) -> None:
         self._lines: dict[tuple[int, int], _Line] = {}
 
-    def source(self, frame: FrameType | None) -> str:
-        """Spell the innermost line that is a model's, from `frame` outwards."""
+    def innermost(self, frame: FrameType | None, outer: Place | None) -> Place | None:
+        """Return the innermost line that is a model's, from `frame` outwards.
+
+        `outer` is the line that called the running module, and stands for any in torch's layers.
+        """
         while frame is not None:
             line = self._lines.get((id(frame.f_code), frame.f_lasti)) or self._new(frame)
             if line.place or line.is_edge:
-                return line.source
+                return (outer or line.place) if line.is_torchs else line.place
             frame = frame.f_back
-        return ""
+        return None
 
-    def calling(self, frame: FrameType | None) -> Place | None:
-        """Return the innermost line that is a model's, with the helper that led to it."""
+    def calling(self, frame: FrameType | None, outer: Place | None) -> Place | None:
+        """Return what `innermost` does, with the helper that led to that line."""
         while frame is not None:
             line = self._lines.get((id(frame.f_code), frame.f_lasti)) or self._new(frame)
             place = line.place
             if place is not None:
-                if place.function == "forward" or line.name is None:
+                if line.is_torchs:
+                    return outer or place
+                if place.function == "forward":
                     return place
-                helper = self._helper(line.name, frame.f_back)
+                helper = self._helper(line.name or "", frame.f_back)
                 if helper not in line.helped:
                     line.helped[helper] = Place(*place[:3], helper)
                 return line.helped[helper]

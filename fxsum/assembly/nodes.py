@@ -4,23 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 from operator import attrgetter
 from typing import cast
 
 from fxsum._utils.frames import spelt
+from fxsum.assembly.arguments import arguments_of
 from fxsum.assembly.notes import notes_of
-from fxsum.costs.experts import inactive_params
+from fxsum.costs.experts import experts_of, inactive_params
 from fxsum.costs.kernels import Descriptions
 from fxsum.costs.registry import Prices
 from fxsum.dag.graph import Edge, graph_of
 from fxsum.dag.kernels import Kernel
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import ModuleCall, Node, NodeKind, TensorInfo
+from fxsum.dag.records import NO_ARGUMENTS, ModuleCall, Node, NodeKind, TensorInfo
+from fxsum.dag.roles import is_decoders, role_of
 from fxsum.memory.cache import cache_outputs
+from fxsum.memory.events import call_events
 from fxsum.memory.peak import forward_peak, highs, resident_bytes
 from fxsum.memory.training import step_memory
-from fxsum.model.inputs import is_cache_path
 from fxsum.plans import Settings
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Step, Trace
@@ -34,7 +37,7 @@ class _Defaults:
         self.module, self.call = "", None
         self.inputs = self.outputs = self.weights = ()
         self.function = self.source = ""
-        self.is_cache = False
+        self.arguments, self.is_cache = NO_ARGUMENTS, False
         self.params = self.trainable_params = self.param_bytes = 0
         self.macs = self.flops = self.activation_bytes = 0
         self.backward_macs = self.backward_flops = self.saved_bytes = self.live_bytes = 0
@@ -61,6 +64,7 @@ def _operation_nodes(trace: Trace, highs: Sequence[int], resident: int) -> list[
     weights = trace.weights
     nodes = []
     distinct: dict[tuple[str, ...], tuple[str, ...]] = {}  # a loop uses the same ones each time
+    arguments = cache(arguments_of)  # most operations have a twin
     for operation, high in zip(trace.operations, highs, strict=True):
         given, used = [], []
         for operand in operation.operands:
@@ -75,7 +79,7 @@ def _operation_nodes(trace: Trace, highs: Sequence[int], resident: int) -> list[
         node["inputs"], node["outputs"] = tuple(given), operation.outputs
         node["macs"], node["flops"] = operation.macs, operation.flops
         node["activation_bytes"], node["live_bytes"] = operation.activation_bytes, resident + high
-        node["kernels"] = operation.kernels
+        node["kernels"], node["arguments"] = operation.kernels, arguments(operation.operators)
         if operation.place is not None:
             node["function"], node["source"] = operation.place.helper, spelt(operation.place)
         if used:
@@ -155,12 +159,10 @@ def _tokens(trace: Trace, is_decoding: bool) -> int | None:
     if "embedding" not in map(attrgetter("family"), trace.operations):
         return None
     candidates = [
-        port
-        for port in trace.inputs
-        if port.operand.tensor.dtype in ("int64", "int32") and "mask" not in port.path
+        port for port in trace.inputs if role_of(port.path, port.operand.tensor.dtype) == "tokens"
     ]
     if is_decoding:
-        candidates.sort(key=lambda port: not port.path.startswith("decoder_"))
+        candidates.sort(key=lambda port: not is_decoders(port.path))
     first = candidates[0].operand.tensor if candidates else None
     return prod(first.shape) if first is not None and len(first.shape) == 2 else None
 
@@ -179,25 +181,32 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
     settings = {**settings, **trace.settings}
     is_cache, forward_highs, resident = cache_outputs(trace), highs(trace), resident_bytes(trace)
     nodes = [
-        _tensor_node("input", path, operand.tensor, is_cache_path(path.partition(".")[0]))
-        for path, operand, _, _ in trace.inputs
+        _tensor_node("input", path, tensor, role_of(path, tensor.dtype) == "cache")
+        for path, (tensor, *_), *_ in trace.inputs
     ]
     nodes += _operation_nodes(trace, forward_highs, sum(resident))
-    for (path, operand, _, _), flag in zip(trace.outputs, is_cache, strict=True):
-        nodes.append(_tensor_node("output", path, operand.tensor, flag))
+    for port, flag in zip(trace.outputs, is_cache, strict=True):
+        nodes.append(_tensor_node("output", port.path, port.operand.tensor, flag))
+        nodes[-1]["arguments"] = port.limit
     edges = _edges(trace)
     _add_parameter_nodes(trace, nodes, edges)
     calls = _calls_with_implied(trace, nodes)
-    training, profile = step_memory(trace, trace.step, settings) if trace.step else (None, ())
+    if trace.step:
+        training, profile, events = step_memory(trace, trace.step, resident, settings)
+    else:
+        training, profile, events = None, (), call_events(trace, sum(resident))
+    weights, experts = tuple(trace.weights.values()), experts_of(trace)
     return Measurements(
         name=trace.name,
         settings=settings,
         graph=graph_of(nodes, edges),
         modules=dict(trace.modules),
         calls=tuple(calls),
-        weights=tuple(trace.weights.values()),
+        weights=weights,
         notes=tuple(notes_of(trace)),
-        inactive_params=inactive_params(trace),
+        inactive_params=inactive_params(experts, weights),
+        experts=experts,
+        events=events if trace.calls else None,
         tokens=_tokens(trace, bool(settings["context"])),
         split=trace.split,
         peak=forward_peak(trace, forward_highs, is_cache, resident) if trace.calls else None,

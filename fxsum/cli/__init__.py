@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Sequence
+from contextvars import copy_context
 
 __all__ = ["main"]
 
@@ -18,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     That is 0; 1 over a budget, or inexact under --strict; 2 for bad input; 130 after Ctrl-C.
     """
     try:
-        return _run(argv)
+        return copy_context().run(_run, argv)
     except KeyboardInterrupt:
         return _INTERRUPTED
 
@@ -26,7 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> int:
     # Imported here, where Ctrl-C is caught.
     from fxsum.cli import commands, flags, messages, streams
+    from fxsum.errors import IS_FOR_THE_COMMAND
 
+    IS_FOR_THE_COMMAND.set(True)
     debug = False
     try:
         given = flags.parsed(sys.argv[1:] if argv is None else argv)

@@ -23,9 +23,9 @@ from fxsum.dag.measurements import Measurements
 from fxsum.dag.saved import as_path, to_data
 from fxsum.errors import FxsumError, flag_of, printable
 from fxsum.report import Report, measurements_of, memory_of
-from fxsum.studies import comparison_views, model_table, remedies
+from fxsum.studies import comparison_views, model_table
 from fxsum.studies.comparison import Comparison, Side
-from fxsum.studies.remedies import Fit
+from fxsum.studies.ways import Fit, described, rows_of, verdict_of
 from fxsum.views import files
 from fxsum.views.charts import plots
 from fxsum.views.options import View, checked
@@ -201,7 +201,7 @@ def _answer(given: Namespace, report: Report, batch: int | None, fit: Fit | None
         return _Answer(text, f"**{text}**", {"largest_batch": batch})
     if fit is None:
         return None
-    table = markdown_table(remedies.rows_of(fit, as_flags=True), [True, True, True, False])
+    table = markdown_table(rows_of(fit, as_flags=True), [True, True, True, False])
     ways = [
         {
             "options": options,
@@ -210,8 +210,8 @@ def _answer(given: Namespace, report: Report, batch: int | None, fit: Fit | None
         }
         for options, found in fit.ways
     ]
-    markdown = f"**{markdown_text(remedies.verdict_of(fit))}**" + f"\n\n{table}" * bool(ways)
-    return _Answer("\n" + remedies.described(fit, as_flags=True), markdown, {"ways_to_fit": ways})
+    markdown = f"**{markdown_text(verdict_of(fit))}**" + f"\n\n{table}" * bool(ways)
+    return _Answer("\n" + described(fit, as_flags=True), markdown, {"ways_to_fit": ways})
 
 
 def _show_report(

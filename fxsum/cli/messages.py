@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from fxsum.errors import FxsumError, for_command, message_of
+from fxsum.errors import FxsumError
 
 WHERE_NOTES_ARE = ("report.notes has all", "--json has all")
 
 
 def explained(error: BaseException) -> str:
-    """Return an error's message, with flags in place of keywords."""
+    """Return the one message to print for an error."""
     if isinstance(error, FxsumError):
-        return for_command(message_of(error))
+        return str(error)
     cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":.")
     return f"{cause}. Pass --debug for the traceback."

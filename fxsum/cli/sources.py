@@ -7,23 +7,28 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from difflib import get_close_matches
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from fxsum.cli import flags
 from fxsum.cli.baselines import inputs_like, options_like
 from fxsum.cli.values import Shaped
 from fxsum.dag.measurements import Measurements
+from fxsum.dag.roles import is_decoders
 from fxsum.dag.saved import as_path
-from fxsum.errors import FxsumError, TraceError, did_you_mean, flag_of, message_of
+from fxsum.errors import FxsumError, TraceError, did_you_mean, flag_of
 from fxsum.hardware.gpus import as_gpu
 from fxsum.options import OPTIONS, checked
 from fxsum.report import Report, load, measurements_of
 from fxsum.spec import Spec
-from fxsum.studies.remedies import Changes, Fit, fit_of, spelt
 from fxsum.studies.room import Room
 from fxsum.studies.search import largest_within
+from fxsum.studies.ways import Fit, spelt
+
+if TYPE_CHECKING:
+    from fxsum.studies.trials import Changes, Job, Trials
 
 _OUR_FORMAT = re.compile(rb'"format"\s*:\s*"fxsum-')
 _TYPO_LIKENESS = 0.9
@@ -84,7 +89,7 @@ class Sources:
 
     def report(self, name: str) -> Report:
         if not is_saved(name):
-            return self._measured(name, self._given.batch)
+            return self._measured(name, {})
         if name not in self._saved:
             self._announce(f"Reading {name}")
             self._saved[name] = load(name)
@@ -95,42 +100,55 @@ class Sources:
         saved = filter(is_saved, self._given.names) if self._given.job == "diff" else ()
         return next((measurements_of(self.report(name)) for name in saved), None)
 
+    def _trials(self, name: str) -> Trials:
+        from fxsum.studies.trials import Trials
+
+        return Trials(partial(self._job, name))
+
+    @_keeping_folder()
     def fit(self, name: str) -> Fit:
+        from fxsum.studies.remedies import fit_of
+
         report = self.report(name)
         cautions = dict(self.cautions)
-
-        def measure(changes: Changes) -> Report:
-            options = dict(changes)
-            return self._measured(name, options.pop("batch", self._given.batch), options)
-
-        found = fit_of(measure, report, measurements_of(report).batch or 1)
+        with self._quiet():
+            found = fit_of(
+                self._trials(name), report, bool(self._gpu and self._gpu.bfloat16_tflops)
+            )
         self.cautions = cautions
         return found
 
+    @_keeping_folder()
     def largest_batch(self, name: str, room: Room) -> tuple[int, Report]:
-        """The batch and its report; or 0, and the report of the smallest batch.
-
-        Each size is built afresh: a detector's batch is a list, and other models flatten theirs.
-        """
-        reports: dict[int, Report] = {}
+        """Return the batch and its report; or 0, and the report of the smallest batch."""
+        trials, reports = self._trials(name), dict[int, Report]()
         cautions: dict[int, dict[str, None]] = {}
 
         def peak(batch: int) -> int | None:
             self.cautions = cautions[batch] = {}  # one may be about this size alone
             try:
-                reports[batch] = self._measured(name, batch)
+                reports[batch] = self._measured(name, {"batch": batch})
             except TraceError as error:
                 if batch == 1:  # which batch norm refuses in training
                     return None
-                raise FxsumError(f"With a batch of {batch:,}: " + message_of(error)) from error
+                raise FxsumError(f"With a batch of {batch:,}: {error}") from error
             if (needed := room.needed_by(reports[batch])) is None:
                 raise FxsumError("--largest-batch needs an input. Pass one, as in -i 1x3x224x224.")
             return needed
 
-        batch = largest_within(peak, room.most, "the batch") or 0
+        def forecast(batch: int) -> int | None:
+            with self._quiet():
+                return room.foretold(trials, {"batch": batch})
+
+        batch = largest_within(peak, forecast, room.most, "the batch") or 0
         shown = batch or min(reports)
         self.cautions = cautions[shown]
         return batch, reports[shown]
+
+    def _quiet(self) -> AbstractContextManager[None]:
+        from fxsum.loaders.libraries import quiet
+
+        return nullcontext() if self._given.debug else quiet()
 
     def _built(
         self, name: str, batch: int | None, baseline: Measurements | None, train: bool
@@ -165,16 +183,17 @@ class Sources:
         self.cautions |= dict.fromkeys(request.cautions)
         return built
 
-    @_keeping_folder()
-    def _measured(self, name: str, batch: int | None, changes: Changes | None = None) -> Report:
+    def _job(self, name: str, changes: Changes) -> Job:
+        """Return what to trace for a name, with some flags changed."""
         given, baseline = self._given, self._baseline()
         self._announce("Importing torch")
         from fxsum._utils.signatures import base_model
-        from fxsum.api import analyze
-        from fxsum.loaders.libraries import quiet
+        from fxsum.model.inputs import arguments_of
+        from fxsum.studies.trials import Job
         from fxsum.what_if.layers import is_pretrained
 
-        options = flags.chosen(given, flags.ANALYSIS_OPTIONS) | (changes or {})
+        options = flags.chosen(given, flags.ANALYSIS_OPTIONS) | changes
+        batch = options.pop("batch", given.batch)
         options |= {"gpu": self._gpu} if self._gpu else {}
         options = options if baseline is None else options_like(baseline, options)
         plan = checked(options)
@@ -182,8 +201,6 @@ class Sources:
         if plan.is_training and is_pretrained(base_model(model)):
             options.setdefault("framework", "transformers")
         inputs = [(typed.name, typed.value) for typed in given.inputs or ()]
-        subject = f"{name} with a batch of {batch:,}" if given.largest_batch else name
-        subject += f" with {spelt(changes, as_flags=True)}" if changes else ""
         if not (args or kwargs):
             for option in flags.chosen(given, [*_NEED_AN_INPUT, "batch", "seq"]):
                 raise FxsumError(
@@ -193,13 +210,21 @@ class Sources:
         has_own_tokens = any(key is None or key.endswith("input_ids") for key, _ in inputs)
         if given.context and not given.generate and not has_own_tokens:
             kwargs = _with_one_new_token(kwargs, keeps_prompt=given.seq is not None)
-        if given.generate and "decoder_input_ids" not in dict(inputs):
+        if given.generate and not any(is_decoders(key) for key, _ in inputs if key):
             kwargs = _with_one_new_token(kwargs, keeps_prompt=True)
-        self._announce(f"Tracing {subject}")
-        with nullcontext() if given.debug else quiet():
-            report = analyze(model, args=args or None, kwargs=kwargs or None, **options)
-        _check_spelling([key for key, _ in inputs if key], model, report)
-        _check_names([key for key, _ in given.arg or ()], model)
+        self._announce(f"Tracing {name}" + (f" with {spelt(changes, True)}" if changes else ""))
+        return Job(model, arguments_of((), args or None, kwargs or None), checked(options))
+
+    @_keeping_folder()
+    def _measured(self, name: str, changes: Changes) -> Report:
+        job = self._job(name, changes)
+        from fxsum.pipeline import report_of
+
+        with self._quiet():
+            report = report_of(*job)
+        named_inputs = [typed.name for typed in self._given.inputs or () if typed.name]
+        _check_spelling(named_inputs, job.model, report)
+        _check_names([key for key, _ in self._given.arg or ()], job.model)
         return report
 
 

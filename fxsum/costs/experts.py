@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from fxsum.costs.routers import Router, routers
-from fxsum.dag.records import ModuleInfo, Weight
+from fxsum.dag.records import Experts, ModuleInfo, Weight
 from fxsum.fake.storage import Resident
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Trace
@@ -25,7 +25,7 @@ class _Bond(NamedTuple):
     is_chain: bool  # one works on another's output, which experts do not
 
 
-class _Experts:
+class _Finder:
     """Finds the experts of a router: the nearest n alike layers that its choice affects."""
 
     def __init__(self, trace: Trace) -> None:
@@ -146,15 +146,25 @@ class _Experts:
         return _Bond(feeds, meets or not chosen.isdisjoint(trace.read_by_python), is_chain)
 
 
-def inactive_params(trace: Trace) -> int:
-    """Count the expert parameters that one token skips: (n − k)/n for each top-k router."""
+def experts_of(trace: Trace) -> tuple[Experts, ...]:
+    """Find each router that has experts."""
     found = routers(trace)
     if not found:
-        return 0
-    experts = _Experts(trace)
-    idle = {
-        weight.name: weight.numel * (router.among - router.picks) // router.among
+        return ()
+    finder = _Finder(trace)
+    places = {weight.name: place for place, weight in enumerate(trace.weights.values())}
+    layers = (
+        Experts(*router, tuple(places[weight.name] for weight in finder.of(router)))
         for router in found
-        for weight in experts.of(router)
+    )
+    return tuple(layer for layer in layers if layer.weights)
+
+
+def inactive_params(experts: Iterable[Experts], weights: Sequence[Weight]) -> int:
+    """Count the expert parameters that one token skips: (n − k)/n for each top-k router."""
+    idle = {
+        place: weights[place].numel * (layer.among - layer.picks) // layer.among
+        for layer in experts
+        for place in layer.weights
     }
     return sum(idle.values())

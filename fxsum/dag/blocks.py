@@ -3,17 +3,20 @@
 Two calls have the same `design` if they run the same operations, connected alike. They may still
 differ in sizes, as the stages of a ResNet do. If their `sizes` agree too, then so do their
 weights, shapes and costs.
+
+Checkpointing, sharding and pipelines need the blocks before anything has run, so `outermost_blocks`
+goes by how the modules are built.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from operator import attrgetter, itemgetter
 
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Weight
+from fxsum.dag.records import ModuleInfo, Weight
 
 # Parameters are left out: a module's second call counts none, yet repeats its first. So are the
 # backward pass and the time, which differ where one repeat saves a tensor that all use.
@@ -102,3 +105,41 @@ class Blocks:
             for number, (design, call) in enumerate(zip(designs, calls, strict=True))
             if uses[design] > 1 and call.start < call.stop
         }
+
+
+def outermost_blocks(
+    modules: Mapping[str, ModuleInfo], weights: Mapping[str, Iterable[Hashable]]
+) -> list[str]:
+    """Name the outermost blocks that a container repeats. A stage of blocks is not one itself.
+
+    `modules` has the parents first. `weights` describes each module's own, as by their shapes.
+    """
+    children: dict[str | None, list[ModuleInfo]] = defaultdict(list)
+    for module in modules.values():
+        children[module.parent].append(module)
+    held: dict[str, tuple[Hashable, ...]] = {}  # with the children's
+    for name in reversed(list(modules)):
+        inner = (weight for child in children[name] for weight in held[child.name])
+        held[name] = *weights.get(name, ()), *inner
+
+    def design(module: ModuleInfo) -> Hashable:
+        if module.container:
+            return tuple(child.type for child in children[module.name])
+        return module.type if children[module.name] else (module.type, held[module.name])
+
+    def blocks_in(parent: ModuleInfo) -> list[str]:
+        alike: dict[Hashable, list[str]] = defaultdict(list)
+        for child in children[parent.name] if parent.container else ():
+            if held[child.name] and child.container != "list":
+                alike[design(child)].append(child.name)
+        is_uniform: dict[str, bool] = {}  # for each repeat, whether most have its sizes too
+        for group in alike.values():
+            if len(group) > 1:
+                is_uniform |= dict.fromkeys(group, 2 * len(set(map(held.get, group))) <= len(group))
+        found = []
+        for child in children[parent.name]:
+            inner = [] if is_uniform.get(child.name) else blocks_in(child)
+            found += inner or ([child.name] if child.name in is_uniform else [])
+        return found
+
+    return blocks_in(modules[""])

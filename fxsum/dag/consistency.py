@@ -75,6 +75,10 @@ def _check_weights(measurements: Measurements) -> None:
     )
     fault = "its weights are not those of its nodes"
     require(sums == (whole.params, whole.trainable_params, whole.param_bytes), fault)
+    for layer in measurements.experts:
+        is_known = all(place < len(measurements.weights) for place in layer.weights)
+        is_sound = layer.router < len(measurements.nodes) and 0 < layer.picks <= layer.among
+        require(is_known and is_sound, "its experts are not those of its nodes")
     require(all(weight.numel == prod(weight.shape) for weight in measurements.weights), fault)
 
 

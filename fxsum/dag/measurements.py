@@ -9,11 +9,13 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any
 
+from fxsum.dag.events import Events
 from fxsum.dag.graph import Graph
 from fxsum.dag.kernels import Kernel
 from fxsum.dag.records import (
     DecodingStep,
     Estimate,
+    Experts,
     Generation,
     ModuleCall,
     ModuleInfo,
@@ -25,6 +27,7 @@ from fxsum.dag.records import (
     Training,
     Weight,
 )
+from fxsum.dag.roles import Role, role_of
 from fxsum.errors import FxsumError
 from fxsum.plans import Settings
 
@@ -52,6 +55,8 @@ class Measurements:
     weights: tuple[Weight, ...]
     notes: tuple[Note, ...]
     inactive_params: int = 0  # those of experts that one token does not visit
+    experts: tuple[Experts, ...] = ()
+    events: Events | None = None  # of a generation's prefill; none before format version 3
     tokens: int | None = None  # in the whole batch, for a language model
     split: str = ""  # the layers that tensor parallelism has split, in words
     peak: Peak | None = None
@@ -98,6 +103,11 @@ class Measurements:
         return [node for node in self.nodes if node["kind"] == "input"]
 
     @cached_property
+    def roles(self) -> list[Role]:
+        """What each of `inputs` is for."""
+        return [role_of(node["name"], node["outputs"][0].dtype) for node in self.inputs]
+
+    @cached_property
     def outputs(self) -> list[Node]:
         return [node for node in self.nodes if node["kind"] == "output"]
 
@@ -137,10 +147,10 @@ class Measurements:
         import networkx as nx
 
         towers, tokens = [], []
-        for number, node in enumerate(self.inputs):
-            if node["outputs"][0].dtype.startswith("int") and "mask" not in node["name"]:
+        for number, (node, role) in enumerate(zip(self.inputs, self.roles, strict=True)):
+            if node["outputs"][0].dtype.startswith("int") and role != "mask":
                 tokens.append(number)
-            elif "float" in node["outputs"][0].dtype and not node["is_cache"]:
+            elif "float" in node["outputs"][0].dtype and role != "cache":
                 towers.append(number)
         apart = set(chain(*nx.bfs_layers(self.graph, towers))) if towers else set()
         if apart:

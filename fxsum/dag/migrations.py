@@ -8,17 +8,15 @@ from typing import Any
 from fxsum.dag.kernels import collective_kind
 from fxsum.options import OPTIONS
 
-_SETTINGS_OF_1 = ("mode", "dtype", "autocast", "optimizer", "devices", "sharding", "context")
+_CONTAINERS = {"Sequential": "chain", "ModuleList": "list", "ModuleDict": "list"}
 
 
 def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
-    """Give later options their defaults, and leave empty what was not measured then."""
-    later = {name: option.default for name, option in OPTIONS.items() if name not in _SETTINGS_OF_1}
+    """Leave empty what version 1 did not measure."""
     untimed = {"kernels": [], "backward_kernels": [], "moved_bytes": 0, "seconds": 0.0, "bound": ""}
     unplaced = {"weights": [], "function": "", "source": ""}
     return data | {
         "version": 2,
-        "settings": later | data["settings"],
         "training": data["training"] and {"peak": None, "loss": ""} | data["training"],
         "profile": [],
         "generation": None,
@@ -67,11 +65,14 @@ def _detail_of_2(kernel: dict[str, Any]) -> dict[str, Any]:
 
 def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
     """Name the optimizer that was measured, and leave empty what was not kept then."""
-    settings = {"framework": "torch"} | data["settings"]
+    settings = {name: option.default for name, option in OPTIONS.items()} | data["settings"]
     if settings["optimizer"] in ("adam", "adamw"):
         settings["optimizer"] += "-fused"
     kernels = [kernel | _detail_of_2(kernel) for kernel in data["kernels"]]
-    return data | {"version": 3, "settings": settings, "kernels": kernels, "split": ""}
+    modules = [each | {"container": _CONTAINERS.get(each["type"], "")} for each in data["modules"]]
+    unknown: dict[str, Any] = {"split": "", "experts": [], "arguments": [], "events": None}
+    changed = {"version": 3, "settings": settings, "kernels": kernels, "modules": modules}
+    return data | unknown | changed
 
 
 # From each version to the next.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from fxsum._utils.units import format_shape
 from fxsum.dag.kernels import Family, Kernel
 
+NO_ARGUMENTS: Mapping[str, Any] = {}
 NodeKind = Literal["input", "operation", "parameter", "output"]
 
 
@@ -58,6 +59,8 @@ class ModuleInfo(NamedTuple):
     parent: str | None
     kernel: tuple[int, ...] | None = None
     arguments: str = ""  # its plain settings, as "in_features=8, out_features=4"
+    # A `Sequential` is a "chain", and a `ModuleList` or a `ModuleDict` a "list".
+    container: Literal["", "chain", "list"] = ""
 
 
 class ModuleCall(NamedTuple):
@@ -94,7 +97,10 @@ class Node(TypedDict):
     outputs: tuple[TensorInfo, ...]
     weights: tuple[str, ...]  # the names of the parameters among its operands
     function: str  # the one that `forward` called to run it; "" if `forward` ran it itself
-    source: str  # its file and line
+    source: str  # the file and line of the model's own code that led to it
+    # Those that are no tensors, such as a stride, by the operator's names for them. For a cached
+    # output, the tokens in its "window" or "chunk". Twins share one dict.
+    arguments: Mapping[str, Any]
     is_cache: bool  # an input or output that belongs to the key-value cache or the recurrent state
     params: int
     trainable_params: int
@@ -111,6 +117,15 @@ class Node(TypedDict):
     moved_bytes: int  # that this device sends in collectives, forward and backward
     seconds: float  # estimated for a GPU, forward and backward; 0 with none
     bound: str  # by "compute", "memory", "launches" or "links"; "" with no GPU
+
+
+class Experts(NamedTuple):
+    """One layer's experts: a router `picks` some `among` them for each token."""
+
+    router: int  # the node that chooses
+    picks: int
+    among: int
+    weights: tuple[int, ...]  # those of all the experts, by their places in the report's
 
 
 class Work(NamedTuple):

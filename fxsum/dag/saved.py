@@ -16,8 +16,10 @@ from fxsum.dag.kernels import Collective, Detail, Kernel
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.migrations import migrated
 from fxsum.dag.records import (
+    NO_ARGUMENTS,
     DecodingStep,
     Estimate,
+    Experts,
     Generation,
     ModuleCall,
     ModuleInfo,
@@ -31,6 +33,7 @@ from fxsum.dag.records import (
     Weight,
     Work,
 )
+from fxsum.dag.saved_events import events_data, events_from
 from fxsum.errors import FxsumError
 from fxsum.options import OPTIONS
 
@@ -39,6 +42,7 @@ VERSION = 3
 
 Json: TypeAlias = dict[str, Any]
 _Reader: TypeAlias = Callable[[Any], Any]
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def to_data(measurements: Measurements) -> Json:
@@ -58,18 +62,24 @@ def to_data(measurements: Measurements) -> Json:
     def counted(pairs: Iterable[tuple[Kernel, int]]) -> list[list[int]]:
         return [[number(kernel), count] for kernel, count in pairs]
 
+    arguments: dict[str, int] = {}
+
+    def node_data(node: Any) -> Json:
+        data = {name: node[name] for name in Node.__annotations__}
+        for name in "inputs", "outputs":
+            data[name] = refer(node[name])
+        for name in "kernels", "backward_kernels":
+            data[name] = list(map(number, node[name]))
+        if stated := data.pop("arguments"):
+            data["arguments"] = arguments.setdefault(json.dumps(stated), len(arguments))
+        return data
+
     steps = [
         {"share": share, "eager": counted(eager), "fused": counted(fused), "calls": calls}
         for share, (eager, fused, calls) in measurements.steps
     ]
     update = counted(measurements.update)
-    nodes = [
-        {name: node[name] for name in Node.__annotations__}  # type: ignore[literal-required]
-        | {"inputs": refer(node["inputs"]), "outputs": refer(node["outputs"])}
-        | {"kernels": list(map(number, node["kernels"]))}
-        | {"backward_kernels": list(map(number, node["backward_kernels"]))}
-        for node in measurements.nodes
-    ]
+    nodes = list(map(node_data, measurements.nodes))
     calls = [
         call._asdict() | {name: refer(getattr(call, name)) for name in ("args", "kwargs", "result")}
         for call in measurements.calls
@@ -82,6 +92,7 @@ def to_data(measurements: Measurements) -> Json:
         "totals": totals_of(measurements),
         "settings": {name: measurements.settings[name] for name in OPTIONS},
         "inactive_params": measurements.inactive_params,
+        "experts": [layer._asdict() for layer in measurements.experts],
         "tokens": measurements.tokens,
         "split": measurements.split,
         "peak": measurements.peak and asdict(measurements.peak),
@@ -92,14 +103,23 @@ def to_data(measurements: Measurements) -> Json:
         "update": update,
         "profile": [asdict(high) for high in measurements.profile],
         "notes": [asdict(note) for note in measurements.notes],
-        "modules": [module._asdict() for module in measurements.modules.values()],
+        "modules": list(map(_module_data, measurements.modules.values())),
         "weights": [weight._asdict() for weight in measurements.weights],
         "calls": calls,
         "tensors": [tensor._asdict() for tensor in tensors],
         "kernels": list(map(_kernel_data, kernels)),
+        "arguments": list(map(json.loads, arguments)),
         "nodes": nodes,
         "edges": edges,
+        "events": measurements.events and events_data(measurements.events),
     }
+
+
+def _module_data(module: ModuleInfo) -> Json:
+    data = module._asdict()
+    if not module.container:
+        del data["container"]
+    return data
 
 
 def _stated(record: Kernel | Detail) -> Json:
@@ -141,9 +161,9 @@ def to_json(measurements: Measurements) -> str:
     entries = []
     for key, value in to_data(measurements).items():
         if isinstance(value, list) and value:
-            text = "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
+            text = "[\n  " + ",\n  ".join(map(_compact, value)) + "\n ]"
         else:
-            text = json.dumps(value)
+            text = _compact(value) if key == "events" else json.dumps(value)
         entries.append(f' "{key}": {text}')
     return "{\n" + ",\n".join(entries) + "\n}\n"
 
@@ -258,11 +278,23 @@ def _from_data(data: Json) -> Measurements:
             return tuple(map(nested, value))
         return None if value is None else tensor(value)
 
+    arguments = [
+        {name: tuple(it) if isinstance(it, list) else it for name, it in _a_dict(stated).items()}
+        for stated in _a_list(data["arguments"])
+    ]
+
+    def stated(value: Any) -> Any:
+        require(value is None or _an_int(value) < len(arguments), "some arguments are missing")
+        return NO_ARGUMENTS if value is None else arguments[value]
+
+    data["nodes"] = [{"arguments": None} | node for node in data["nodes"]]
+    data["modules"] = [{"container": ""} | module for module in data["modules"]]
     hints = get_type_hints(ModuleCall)
     special: dict[Any, _Reader] = {
         TensorInfo: tensor,
         Kernel: kernel,
         DecodingStep: step,
+        get_type_hints(Node)["arguments"]: stated,
         hints["args"]: nested,
         hints["result"]: nested,
     }
@@ -274,6 +306,8 @@ def _from_data(data: Json) -> Measurements:
     for source, target, carried in entry("edges", tuple[tuple[int, ...], ...]):
         require(max(source, target) < len(nodes), "an edge has lost its node")
         edges.append((source, target, tensor(carried)))
+    numbers = [number for number, node in enumerate(nodes) if node["kind"] == "operation"] or [-1]
+    operations = range(numbers[0], numbers[-1] + 1)
     measurements = Measurements(
         name=entry("name", str),
         settings={name: _setting(name, _a_dict(data["settings"])[name]) for name in OPTIONS},
@@ -283,6 +317,8 @@ def _from_data(data: Json) -> Measurements:
         weights=entry("weights", tuple[Weight, ...]),
         notes=entry("notes", tuple[Note, ...]),
         inactive_params=entry("inactive_params", int),
+        experts=entry("experts", tuple[Experts, ...]),
+        events=None if data["events"] is None else events_from(data["events"], operations),
         tokens=entry("tokens", int | None),
         split=entry("split", str),
         peak=entry("peak", Peak | None),

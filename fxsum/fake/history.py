@@ -56,6 +56,7 @@ class Output:
     sibling: int | None = None  # or the earlier output whose storage it shares
     nbytes: int = 0  # or the size of its new storage
     requires_grad: bool = False
+    made_at: int | None = None  # which of its effect's `changes` makes that storage
 
 
 @dataclass(eq=False, slots=True)
@@ -68,7 +69,8 @@ class Effect:
     reads: tuple[int, ...]  # the operands whose values matter
     writes: tuple[int, ...]
     kernels: tuple[Call, ...]  # the operators that ran under it
-    transient: int = 0  # the most bytes that it held at once, if that is more than its outputs
+    # If it has temporaries: its events on a timeline, with blocks counted from its first.
+    changes: tuple[tuple[int, int], ...] = ()
     is_random: bool = False
     touches_operands: bool = False  # it writes to one, or returns a view
     is_idle: bool = False  # it only hands an operand back, as dropout does in inference

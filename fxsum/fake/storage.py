@@ -52,7 +52,12 @@ class Storage:
     written_by: tuple[str, Any]  # in training: the function that last wrote to it, and its line
 
     def __init__(
-        self, nbytes: int, contents: Contents, timeline: Timeline | None = None, born: int = -1
+        self,
+        nbytes: int,
+        contents: Contents,
+        timeline: Timeline | None = None,
+        born: int = -1,
+        block: int | None = None,  # if the timeline has its allocation already
     ) -> None:
         self.nbytes, self.contents, self.timeline = nbytes, contents, timeline
         self.born = self.writer = born  # the operations that made it and that last wrote to it
@@ -65,8 +70,10 @@ class Storage:
             self.block, self.resident = -1, Resident(nbytes)
             self.__del__: Callable[[], object] = int
         else:
-            self.block = block = len(timeline)
-            timeline.append((block, nbytes))
+            if block is None:
+                block = len(timeline)
+                timeline.append((block, nbytes))
+            self.block = block
             self.__del__ = MethodType(timeline.append, (block, -nbytes))
 
     def grow_to(self, nbytes: int) -> None:

@@ -10,7 +10,7 @@ import torch
 from fxsum._utils.signatures import named_parameters
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import check_keys, construct, failing_as, require
-from fxsum.loaders.request import SET_CONFIG, Request
+from fxsum.loaders.request import Request, typed
 
 
 def diffusers_model(name: str, request: Request, saved: Mapping[str, Any] | None = None) -> Any:
@@ -39,7 +39,7 @@ def _built(cls: Any, request: Request, saved: Mapping[str, Any] | None) -> Any:
     if saved is None:
         advice = (
             "The class's defaults may be incomplete: name a repository that has it as "
-            "hf:owner/name/folder, or set what is missing with " + SET_CONFIG + "."
+            "hf:owner/name/folder, or set what is missing with " + typed("config={...}") + "."
         )
         return construct(lambda: cls(**request.config), request.name, advice)
     config = {**saved, **request.config}

@@ -15,7 +15,7 @@ from fxsum._utils.frames import failing_place
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.process import registration_watched
 from fxsum._utils.undo import Undo, applied
-from fxsum.errors import FxsumError, did_you_mean, joined
+from fxsum.errors import FxsumError, did_you_mean
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def failing_as(problem: str, advice: str = "") -> Iterator[None]:
     except (Exception, SystemExit) as error:
         place = failing_place(error, in_libraries=False)
         cause = f"{problem}: {describe(error)}{f' (at {place})' if place else ''}."
-        raise FxsumError(joined([cause, advice], " ")) from error
+        raise FxsumError(f"{cause} {advice}".rstrip()) from error
 
 
 # transformers prints complaints about its own docstrings as it defines some classes.

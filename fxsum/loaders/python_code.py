@@ -22,7 +22,7 @@ from fxsum._utils.signatures import named_parameters, required_parameters, takes
 from fxsum._utils.undo import applied
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.libraries import building, check_keys, construct, failing_as
-from fxsum.loaders.request import GIVE_INPUTS, SET_CONFIG, Request
+from fxsum.loaders.request import Request, typed
 
 
 def is_importable(module: str) -> bool:
@@ -165,9 +165,9 @@ def _called(maker: Any, request: Request) -> Any:
             return maker  # no factory: the function is itself what is to be measured
         raise FxsumError(
             f"{request.name} needs {', '.join(missing)}. If it returns a model, set that with "
-            + SET_CONFIG
+            + typed("config={...}")
             + "; if it is the computation itself, give its inputs with "
-            + GIVE_INPUTS
+            + typed("args=")
             + "."
         )
     if not takes_any_keyword(maker):
@@ -176,7 +176,7 @@ def _called(maker: Any, request: Request) -> Any:
         raise FxsumError(
             f"The constructor of {request.name} needs {', '.join(missing)}. "
             f"Set each with "
-            + SET_CONFIG
+            + typed("config={...}")
             + f", as in --set {missing[0]}=64. For an object such as a "
             "config, name a function that builds the model."
         )

@@ -9,17 +9,19 @@ from typing import Any
 from fxsum._utils.numbers import whole_number
 from fxsum.errors import FxsumError, either
 
+_FLAGS = {
+    "config={...}": "--set KEY=VALUE",
+    "unpickle=True": "--unpickle",
+    "trust_remote_code=True": "--trust-remote-code",
+    "args=": "-i",
+    "infer_inputs=False": "--no-inputs",
+}
 
-def both(keyword: str, flag: str) -> str:
-    """Name an option of `build`. In Python the flag follows the keyword."""
+
+def typed(keyword: str, flag: str = "") -> str:
+    """Name an option of `build` in a message. In Python its flag follows the keyword."""
+    flag = flag or _FLAGS[keyword]
     return either(f"{keyword} ({flag})", flag)
-
-
-SET_CONFIG = both("config={...}", "--set KEY=VALUE")
-UNPICKLE = both("unpickle=True", "--unpickle")
-TRUST_REMOTE_CODE = both("trust_remote_code=True", "--trust-remote-code")
-GIVE_INPUTS = both("args=", "-i")
-NO_INPUTS = both("infer_inputs=False", "--no-inputs")
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from fxsum.model.inputs import is_cache_path
+from fxsum.dag.roles import is_cache_path
 from fxsum.shape_prop.record import Operand, Record
 from fxsum.tracing.trace import Trace
 

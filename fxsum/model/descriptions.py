@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from fxsum.dag.records import ModuleInfo
 
+_LISTS = (nn.ModuleList, nn.ModuleDict)
 _LONGEST_SIZE, _LONGEST_WORD = 6, 24
 _INT, _PLAIN = frozenset({int}), frozenset({int, float, bool, str})
 
@@ -29,7 +30,15 @@ def info_of(module: nn.Module, name: str, parent: str | None) -> ModuleInfo:
         if kind in _PLAIN or (kind is tuple and _INT.issuperset(map(type, value))):
             plain += key, value, kind  # as 1, 1.0 and True are equal
     kernel = _kernel_size(attributes["kernel_size"]) if "kernel_size" in attributes else None
-    return ModuleInfo(name, type_name(module), parent, kernel, _listed(*plain))
+    return ModuleInfo(
+        name, type_name(module), parent, kernel, _listed(*plain), container_kind(module)
+    )
+
+
+def container_kind(module: nn.Module) -> Literal["", "chain", "list"]:
+    if issubclass(type(module), _LISTS):
+        return "list"
+    return "chain" if issubclass(type(module), nn.Sequential) else ""
 
 
 def _kernel_size(size: object) -> tuple[int, ...] | None:

@@ -1,8 +1,7 @@
-"""The arguments of a call: shapes made into `Spec`s, and what their names say."""
+"""The arguments of a call: shapes made into `Spec`s, and the dtypes that their names suggest."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +11,6 @@ import torch
 from fxsum._utils.numbers import is_shape
 from fxsum.errors import FxsumError
 from fxsum.spec import Spec
-
-# Under these names, models take and return a key-value cache or a recurrent state.
-CACHE_NAME = re.compile(r"(?<![a-z])((kv)?caches?|past|presents?|kvs?|mems|states?)(?![a-z])")
-
-
-def is_cache_path(path: str) -> bool:
-    return bool(CACHE_NAME.search(re.sub(r"hidden_states?|encoder_states?", "", path.lower())))
 
 
 @dataclass(frozen=True)

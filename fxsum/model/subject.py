@@ -92,6 +92,10 @@ class Subject:
                 # It insists on a GPU and on its peers, and counts as a plain batch norm does.
                 vars(module)["forward"] = MethodType(nn.BatchNorm2d.forward, module)
 
+    def close(self) -> None:
+        """Drop the copier, which refers back to this, so that the copy is freed at once."""
+        del self.copier
+
     def _holder(self) -> nn.Module:
         """Make a root for a function, which holds the modules and parameters that it refers to."""
         holder = nn.Module()

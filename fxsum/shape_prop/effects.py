@@ -56,9 +56,9 @@ def apply(
     effect: Effect, operands: list[Fake], timeline: Timeline, node: int, step: Step | None = None
 ) -> tuple[Any, list[Fake]]:
     """Make the call's outputs. Returns its result, and the tensors in that."""
-    if effect.transient:
-        block = len(timeline)
-        timeline += (block, effect.transient), (block, -effect.transient)
+    first = len(timeline)
+    for block, nbytes in effect.changes:
+        timeline.append((first + block, nbytes))
     made: list[Fake] = []
     for output in effect.outputs:
         if output.operand is not None:
@@ -71,7 +71,8 @@ def apply(
             storage = operand.fx_storage
         elif output.sibling is None:
             step = step or step_of(effect, operands)
-            storage = Storage(output.nbytes, (step, len(made)), timeline, node)
+            made_at = None if output.made_at is None else first + output.made_at
+            storage = Storage(output.nbytes, (step, len(made)), timeline, node, made_at)
         else:
             storage = made[output.sibling].fx_storage
         made.append(make_fake(output.layout, storage, Fake, output.requires_grad))

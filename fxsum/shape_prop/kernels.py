@@ -47,7 +47,11 @@ class Kernels:
     """The level below the Python API. It notes what the torch call above it reads and writes."""
 
     def __init__(
-        self, converter: Converter, values: Values, on_drawn: Callable[[str], None]
+        self,
+        converter: Converter,
+        values: Values,
+        on_drawn: Callable[[str], None],
+        on_write: Callable[[list[Storage]], None] | None,
     ) -> None:
         self.converter, self.values = converter, values
         self.timeline: Timeline = []
@@ -59,7 +63,7 @@ class Kernels:
         # The latest effect, and the ids of its result and operands, which it must not keep alive.
         self.latest: tuple[Effect, list[int]] | None = None
         self.shared = SharedArrays(values, converter.layouts, on_drawn)
-        self.on_write: Callable[[list[Storage]], None] | None = None
+        self.on_write = on_write
         self._memo: dict[tuple[Any, ...], Effect] = {}
 
     def begin(self) -> None:
@@ -208,7 +212,7 @@ class Kernels:
         if reads and (traits.ignores_first or (traits.overwrites_first and _is_whole(operands[0]))):
             reads = reads[1:]
         call = Call(traits.name, op, described[0], described[1], tuple(layouts))
-        return Effect(call, outputs, template, reads, writes, (call,), 0, traits.is_random)
+        return Effect(call, outputs, template, reads, writes, (call,), (), traits.is_random)
 
     def _ruled(self, result: Any, operands: list[Layout]) -> tuple[Any, tuple[Output, ...]]:
         """Turn a shape rule's result into a template and outputs."""

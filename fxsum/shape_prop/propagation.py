@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -20,7 +19,7 @@ from fxsum.dag.records import TensorInfo
 from fxsum.fake.devices import on_the_cpu
 from fxsum.fake.history import Call, Effect, Output, Step
 from fxsum.fake.layout import QUANTIZED, Layout
-from fxsum.fake.storage import Resident
+from fxsum.fake.storage import Resident, Timeline
 from fxsum.fake.tensor import USUAL_FAKES, Fake
 from fxsum.shape_prop import kernels, specials  # noqa: F401  (it adds to the kernels)
 from fxsum.shape_prop.effects import apply, outputs_of
@@ -84,11 +83,11 @@ class Propagator(ShapeProp):
         self._memo: dict[tuple[Any, ...], Effect] = {}
 
     @classmethod
-    def of_new_graph(cls, level_below: Kernels) -> Propagator:
+    def of_new_graph(cls, level_below: Kernels, needs_true_views: bool) -> Propagator:
         holder: Any = nn.Module()  # a GraphModule would compile the graph
         holder.graph = fx.Graph()
         propagator = cls(holder)
-        propagator.kernels = level_below
+        propagator.kernels, propagator.needs_true_views = level_below, needs_true_views
         return propagator
 
     def look_up(
@@ -202,10 +201,9 @@ class Propagator(ShapeProp):
         if effect is None and self._is_typical(made, operands, before):
             outputs = outputs_of(made, operands, _storage_of, _layout_and_bytes)
             effect = self._as_one_step(call, outputs, template, before, made)
-            high = max(accumulate([nbytes for _, nbytes in below.timeline[start:]], initial=0))
             effect.kernels = ran
             effect.is_idle = not ran and all(output.is_operand for output in outputs)
-            effect.transient = high if high > sum([output.nbytes for output in outputs]) else 0
+            _note_temporaries(effect, made, below.timeline[start:], start)
         if effect is not None and len(self._memo) < kernels.MEMO_SIZE:
             aliases = any(
                 output.sibling is not None or (output.operand is not None and not output.is_operand)
@@ -317,6 +315,29 @@ class Propagator(ShapeProp):
     def add_output(self, result: Any) -> None:
         node = self._append("output", "output", (map_aggregate(result, self._node_of),), {})
         node.meta.update(fxsum=Record("output"), tensor_meta=map_aggregate(result, _described))
+
+
+def _note_temporaries(effect: Effect, made: list[Fake], events: Timeline, start: int) -> None:
+    """Make an effect repeat a call's events, if those are more than its outputs' allocations."""
+    new = [
+        (output, fake.fx_storage)
+        for output, fake in zip(effect.outputs, made, strict=True)
+        if output.operand is None and output.sibling is None
+    ]
+    own = [(block - start, nbytes) for block, nbytes in events if block >= start]
+    if [block + start for block, _ in own] == [storage.block for _, storage in new]:
+        return
+    alive = Counter[int]()
+    for block, nbytes in own:
+        alive[block] += nbytes
+    for _, storage in new:
+        del alive[storage.block - start]
+    # Other events may lie between, and a temporary in a cycle is freed only later.
+    own += [(block, -nbytes) for block, nbytes in alive.items() if nbytes]
+    places = {block: at for at, (block, _) in reversed(list(enumerate(own)))}
+    effect.changes = tuple((places[block], nbytes) for block, nbytes in own)
+    for output, storage in new:
+        output.made_at = places[storage.block - start]
 
 
 def _storage_of(fake: Fake) -> Any:

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fxsum.errors import FxsumError, named
+from fxsum.hardware.gpus import as_gpu
 from fxsum.model.copying import Copier
 from fxsum.model.inputs import Arguments, arguments_of
 from fxsum.options import AnalysisOptions, checked
-from fxsum.pipeline import report_of
-from fxsum.report import Report, measurements_of
+from fxsum.report import measurements_of
 from fxsum.spec import Spec
-from fxsum.studies.remedies import Changes, Fit, fit_of
+from fxsum.studies.remedies import fit_of
+from fxsum.studies.trials import Changes, Job, Trials
+from fxsum.studies.ways import Fit
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,17 +54,16 @@ def fit(
             "fit needs a GPU. Pass one such as " + named("gpu", '"h100"') + ".", option="gpu"
         )
     arguments = arguments_of(inputs, args, kwargs)
-    report = report_of(model, arguments, checked(options))
-    batch = measurements_of(report).batch or 1
+    batch = None
 
-    def measure(changes: Changes) -> Report:
+    def job_of(changes: Changes) -> Job:
         changed = {**options, **changes}
-        size = changed.pop("batch", None)
-        own = (
-            _with_batch(arguments, batch, size)
-            if arguments and isinstance(size, int)
-            else arguments
-        )
-        return report_of(model, own, checked(changed))
+        size, own = changed.pop("batch", None), arguments
+        if arguments and batch and isinstance(size, int):
+            own = _with_batch(arguments, batch, size)
+        return Job(model, own, checked(changed))
 
-    return fit_of(measure, report, batch)
+    trials = Trials(job_of)
+    report = trials.report({})
+    batch = measurements_of(report).batch
+    return fit_of(trials, report, bool(as_gpu(options["gpu"]).bfloat16_tflops))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from math import lcm
@@ -17,12 +18,13 @@ from fxsum.model.copying import Copier
 from fxsum.model.inputs import Arguments, arguments_of
 from fxsum.model.subject import runnable
 from fxsum.options import AnalysisOptions, checked
-from fxsum.pipeline import report_of
-from fxsum.report import Report, measurements_of
+from fxsum.report import measurements_of
+from fxsum.simulate.segments import Lengthened
 from fxsum.spec import Spec
 from fxsum.studies.formulas import Formula, Point, fit, value_at
 from fxsum.studies.room import as_room
 from fxsum.studies.search import largest_within
+from fxsum.studies.trials import Changes, Job, Trials
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -46,12 +48,19 @@ def _with_specs(arguments: Arguments, change: Callable[[Spec], Spec]) -> Argumen
     return Arguments(*copier.copy((arguments.args, arguments.kwargs)))
 
 
+class _Misled(Exception):
+    """The whole model does not bear out what its shortened copy gave."""
+
+
 class Scaling:
     """A model and inputs with named dimensions. Made by `scaling`; it traces as it is asked."""
 
     def __init__(self, model: Model, arguments: Arguments, options: Mapping[str, Any]) -> None:
         self._model, self._arguments, self._options = model, arguments, dict(options)
-        self._samples: dict[Point, dict[str, int] | TraceError] = {}
+        self._trials = Trials(self._job, checks_large_indices=True)
+        # By point, and by whether a shortened model may stand in.
+        self._samples: dict[tuple[Point, bool], dict[str, int] | TraceError] = {}
+        self._is_whole = False  # every sample is of the whole model
         self._exact = True
         names: list[str] = []
 
@@ -82,26 +91,35 @@ class Scaling:
         """The cache's bytes as a polynomial of the dimensions, or None where none fits."""
         return self._formulas["cache_bytes"]
 
-    def _report(self, sizes: Mapping[str, int], options: Mapping[str, Any]) -> Report:
+    def _job(self, changes: Changes) -> Job:
+        """Return the job for some "sizes" by their names, and some "options"."""
+
         def sized(spec: Spec) -> Spec:
-            shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
+            shape = [changes["sizes"].get(size, size) for size in spec.shape]
             return Spec(shape, spec.dtype, fill=spec.fill, below=spec.below)
 
-        arguments = _with_specs(self._arguments, sized)
-        return report_of(self._model, arguments, checked(options), checks_large_indices=True)
+        plan = checked(self._options | changes.get("options", {}))
+        return Job(self._model, _with_specs(self._arguments, sized), plan)
 
-    def _sample(self, point: Point) -> dict[str, int] | TraceError:
-        if point not in self._samples:
+    def _figures(self, point: Point, is_whole: bool) -> dict[str, int]:
+        changes = {"sizes": dict(zip(self._names, point, strict=True))}
+        figures = None if is_whole else self._trials.lengthened(changes)
+        if figures is None:
+            self._is_whole |= not is_whole
+            figures = Lengthened(measurements_of(self._trials.report(changes)), {})
+        self._exact &= figures.short.exact
+        sample = {name: getattr(figures, name) for name in _QUANTITIES}
+        return sample | {"operations": figures.operations}
+
+    def _sample(self, point: Point, is_whole: bool = False) -> dict[str, int] | TraceError:
+        key = point, is_whole or self._is_whole
+        if key not in self._samples:
             try:
-                report = self._report(dict(zip(self._names, point, strict=True)), self._options)
+                self._samples[key] = self._figures(*key)
             except TraceError as error:
                 error.partial = None  # or every failed size would keep a whole report
-                self._samples[point] = error
-            else:
-                self._exact &= report.exact
-                sample = {name: getattr(report, name) for name in _QUANTITIES}
-                self._samples[point] = sample | {"operations": len(measurements_of(report).nodes)}
-        return self._samples[point]
+                self._samples[key] = error
+        return self._samples[key]
 
     def _fit(self, quantity: str, steps: Point) -> Formula | None:
         def measure(point: Point) -> int | None:
@@ -116,6 +134,8 @@ class Scaling:
             far = self._far_point(index, steps)
             if far is None or not self._holds(quantity, formula, far):
                 return None
+            if not self._holds(quantity, formula, far, is_whole=True):
+                raise _Misled
             most.append(far[index])
             # Code often has a path of its own for an aligned size, and no other sample is one.
             aligned = _with_size(far, index, lcm(step, _ALIGNED))
@@ -123,14 +143,14 @@ class Scaling:
                 return None
         return replace(formula, most=tuple(most), _confirm=partial(self._confirm, quantity))
 
-    def _holds(self, quantity: str, formula: Formula, point: Point) -> bool:
-        sample = self._sample(point)
+    def _holds(self, quantity: str, formula: Formula, point: Point, is_whole: bool = False) -> bool:
+        sample = self._sample(point, is_whole)
         return not isinstance(sample, TraceError) and sample[quantity] == value_at(formula, point)
 
     def _confirm(self, quantity: str, formula: Formula, point: Point) -> None:
         """Raise an error unless a trace of these sizes agrees with the formula."""
-        if not self._holds(quantity, formula, point):
-            sample = self._sample(point)
+        if not self._holds(quantity, formula, point, is_whole=True):
+            sample = self._sample(point, is_whole=True)
             sizes = ", ".join(
                 f"{name}={size}" for name, size in zip(self._names, point, strict=True)
             )
@@ -163,6 +183,12 @@ class Scaling:
 
     @cached_property
     def _formulas(self) -> dict[str, Formula | None]:
+        with suppress(_Misled, TraceError):
+            return self._fitted()
+        self._is_whole = True
+        return self._fitted()
+
+    def _fitted(self) -> dict[str, Formula | None]:
         formulas: dict[str, Formula | None] = dict.fromkeys(_QUANTITIES)
         for step in _STEPS:
             steps = (step,) * len(self._names)
@@ -239,14 +265,17 @@ class Scaling:
                     option=name,
                     got=size,
                 )
-        room, options = as_room(memory), self._options | given
+        room = as_room(memory)
         if not room.most:
             raise bad_option("memory", memory, "is no size", 'bytes, or text such as "24GiB"')
         errors: list[TraceError] = []
 
+        def at(size: int) -> Changes:
+            return {"sizes": {**sizes, dimension: size}, "options": given}
+
         def peak(size: int) -> int | None:
             try:
-                report = self._report({**sizes, dimension: size}, options)
+                report = self._trials.report(at(size))
             except TraceError as error:
                 errors.append(error)
                 return None
@@ -254,7 +283,10 @@ class Scaling:
                 return None
             return room.needed_by(report)
 
-        found = largest_within(peak, room.most, dimension)
+        def forecast(size: int) -> int | None:
+            return room.foretold(self._trials, at(size))
+
+        found = largest_within(peak, forecast, room.most, dimension)
         if found is None:
             raise errors[0] if errors else FxsumError("The other sizes are more than it can run.")
         return found

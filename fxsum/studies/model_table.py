@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from fxsum._utils.units import format_rate, format_shape, unit_for
 from fxsum.dag.saved import as_path
-from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, named, printable
+from fxsum.errors import FxsumError, bad_option, did_you_mean, printable, named, train_mode
 from fxsum.hardware.gpus import Gpu
 from fxsum.report import Report, load, measurements_of
 from fxsum.views.files import suffix_among, write_whole
@@ -48,9 +48,9 @@ COLUMNS = tuple(_HEADINGS)
 _ON_REQUEST = ("param_bytes", "activation_bytes", "backward_macs", "saved_bytes")
 _WORDS = ("model", "input", "setting", "fits")
 _NEEDS = {
-    **dict.fromkeys(("backward_macs", "backward_flops", "saved_bytes"), TRAINING),
-    **dict.fromkeys(("seconds", "compiled_seconds", "fits"), named("gpu")),
-    "decoding_flops": named("generate"),
+    **dict.fromkeys(("backward_macs", "backward_flops", "saved_bytes"), "mode"),
+    **dict.fromkeys(("seconds", "compiled_seconds", "fits"), "gpu"),
+    "decoding_flops": "generate",
 }
 _LEAST_IN_A_UNIT = 0.01
 
@@ -140,7 +140,7 @@ class ModelTable:
             if all(record[column] is None for record in self._records):
                 raise FxsumError(
                     f"None of the reports has {column!r}. Make them with an input"
-                    + (" and " + _NEEDS[column] + "." if column in _NEEDS else "."),
+                    + (f" and {_typed(_NEEDS[column])}." if column in _NEEDS else "."),
                     option="columns",
                     got=column,
                 )
@@ -240,6 +240,10 @@ FORMATS: dict[str, Callable[[ModelTable], str]] = {
 def suffix_of(path: str | os.PathLike[str]) -> str:
     """Return a path's suffix as a key of `FORMATS`, or raise if it names no format."""
     return suffix_among(path, FORMATS, "A table of models")
+
+
+def _typed(option: str) -> str:
+    return train_mode() if option == "mode" else named(option)
 
 
 def _named(source: object) -> tuple[str, Report]:

@@ -2,228 +2,184 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from math import ceil, isclose
 
-from fxsum._utils.units import format_bytes, format_seconds
-from fxsum.errors import FxsumError, flag_of, printable
-from fxsum.report import Report, measurements_of, memory_of
-from fxsum.views.text.grid import Column, Page, plain
+from fxsum.errors import FxsumError
+from fxsum.report import Report, measurements_of
+from fxsum.studies.trials import Changes, Forecast, Trials, figures_of
+from fxsum.studies.ways import Fit, Way
 
-Changes = dict[str, Any]  # options, and "batch"
-Measure = Callable[[Changes], Report]
 _LORA_RANK = 16
 _MOST_WAYS = 4
 _MOST_DEVICES = 4096
+_MOST_ERROR = 0.02  # of a shortened model's forecast, for it to be used
+_SMALL_OPTIMIZERS = (None, "sgd", "sgd-momentum", "adamw8bit", "adafactor")
 
 
-class Way(NamedTuple):
-    """Options that make a model fit, and its report under them. `batch` is a smaller batch."""
-
-    options: Changes
-    report: Report
-
-
-class Fit:
-    """A report on a GPU, and where it does not fit, the ways that make it. Made by `fit`."""
-
-    def __init__(self, report: Report, ways: tuple[Way, ...]) -> None:
-        self._report, self._ways = report, ways
-
-    @property
-    def report(self) -> Report:
-        """The report with the options as they were given."""
-        return self._report
-
-    @property
-    def fits(self) -> bool:
-        """Whether it fits with the options as they were given."""
-        return _fits(self._report)
-
-    @property
-    def ways(self) -> tuple[Way, ...]:
-        """Each with its `options` and its `report`, the least drastic first."""
-        return self._ways
-
-    def __str__(self) -> str:
-        return described(self, as_flags=False)
-
-    __repr__ = __str__
-
-
-def spelt(changes: Changes, as_flags: bool) -> str:
-    """Write options as they are typed, in Python or for the command."""
-    if not as_flags:
-        return ", ".join(f"{name}={value!r}" for name, value in changes.items())
-    return " ".join(
-        flag_of(name) + f" {value}" * (value is not True) for name, value in changes.items()
-    )
-
-
-def rows_of(fit: Fit, as_flags: bool) -> list[list[str]]:
-    """Return the table of ways, with its headings first."""
-    rows = [["Peak", "Needs", "Est. time", "With"]]
-    for changes, report in fit.ways:
-        estimate = report.estimate
-        assert estimate is not None
-        sizes = memory_of(report) or report.param_bytes, estimate.memory_bytes
-        time = format_seconds(estimate.seconds) if estimate.seconds else ""
-        doubt = "" if report.exact else " (not exact)"
-        rows.append([*map(format_bytes, sizes), time, spelt(changes, as_flags) + doubt])
-    return rows
-
-
-def verdict_of(fit: Fit) -> str:
-    gpu = printable(measurements_of(fit.report).settings["gpu"])
-    if fit.fits:
-        return f"It fits on {gpu} as it is."
-    return f"It does not fit on {gpu}. " + ("These do:" if fit.ways else "Nothing tried makes it.")
-
-
-def described(fit: Fit, as_flags: bool) -> str:
-    page, cells = Page(None), zip(*rows_of(fit, as_flags), strict=True)
-    columns = [Column(list(texts), right=at < 3) for at, texts in enumerate(cells)]
-    table = plain(page.grid(columns, page.widths(columns))) if fit.ways else ""
-    return f"{verdict_of(fit)}\n{table}".rstrip()
-
-
-def _fits(report: Report) -> bool:
-    return report.estimate is not None and report.estimate.fits
-
-
-def _fixed_bytes(report: Report) -> int:
-    """Return the bytes that no smaller batch and no checkpointing can take away."""
-    step = report.training
-    return step.param_bytes + step.grad_bytes + step.optimizer_bytes if step else report.param_bytes
-
-
-def _recipes(report: Report) -> Iterator[Changes]:
+def _recipes(report: Report, half_dtype: str) -> Iterator[Changes]:
     """Yield changes to the model or to how it is trained, the least drastic first."""
-    settings, stored = measurements_of(report).settings, report.param_bytes_by_dtype
-    main = next(iter(stored), "")
-    yield {}
-    half = {"dtype": "bf16"} if main == "float32" else {}
+    settings = measurements_of(report).settings
+    main = next(iter(report.param_bytes_by_dtype), "")
+    half = {"dtype": half_dtype} if main == "float32" else {}
     is_dense = main.startswith(("float", "bfloat"))
+    yield {}
     if settings["mode"] != "train":
-        yield from [half] * bool(half)
-        yield from [half | {"quantize": name} for name in ("int8", "int4") if is_dense]
+        if half:
+            yield half
+        yield from (half | {"quantize": name} for name in ("int8", "int4") if is_dense)
         return
-    mixed = {"autocast": "bf16"} if half and not settings["autocast"] else {}
-    yield from [mixed] * bool(mixed)
-    if settings["optimizer"] not in (None, "sgd", "sgd-momentum", "adamw8bit", "adafactor"):
+    autocast = {} if settings["autocast"] else {"autocast": half_dtype}
+    mixed = autocast if half else {}
+    if mixed:
+        yield mixed
+    if settings["optimizer"] not in _SMALL_OPTIMIZERS:
         yield mixed | {"optimizer": "adamw8bit"}
     adapters = {} if settings["lora"] else {"lora": _LORA_RANK}
-    yield from [half | adapters] * bool(adapters)
+    if adapters:
+        yield half | adapters
     if is_dense:  # peft's preparation leaves all else in float32
-        yield (
-            half
-            | adapters
-            | {"quantize": "nf4"}
-            | ({} if settings["autocast"] else {"autocast": "bf16"})
-        )
+        yield half | adapters | {"quantize": "nf4"} | autocast
 
 
 class _Search:
-    def __init__(self, measure: Measure, report: Report, batch: int) -> None:
-        self._measure, self._batch = measure, batch
-        self._settings: Mapping[str, Any] = measurements_of(report).settings
-        self._reports: dict[str, Report | None] = {"{}": report}
-        assert report.estimate is not None
-        self._usable = report.estimate.usable_bytes
+    """Looks for ways by forecasts, and confirms each one that it finds by a full trace."""
 
-    def report(self, changes: Changes) -> Report | None:
-        """Return the report under some changes, or None if the model refuses them."""
+    def __init__(self, trials: Trials, report: Report) -> None:
+        assert report.estimate is not None
+        self._trials, self._usable = trials, report.estimate.usable_bytes
+        self._settings, batch = measurements_of(report).settings, measurements_of(report).batch
+        self._batch, self._is_training = batch or 1, self._settings["mode"] == "train"
+        self._reports: dict[str, Report] = {"{}": report}
+        self._forecasts: dict[str, Forecast | None] = {"{}": figures_of(report)}
+        foretold = None
+        with suppress(FxsumError):
+            foretold = trials.forecast({})
+        peak = figures_of(report).peak_bytes
+        if foretold is None or not isclose(foretold.peak_bytes, peak, rel_tol=_MOST_ERROR):
+            trials.stop_shortening()
+
+    def _report(self, changes: Changes) -> Report:
         if repr(changes) not in self._reports:
-            try:
-                self._reports[repr(changes)] = self._measure(changes)
-            except FxsumError as error:
-                half = next(
-                    (name for name in ("dtype", "autocast") if changes.get(name) == "bf16"), ""
-                )
-                if error.option == "gpu" and half:  # an older GPU
-                    changes[half] = "fp16"
-                    return self.report(changes)
-                self._reports[repr(changes)] = None
+            self._reports[repr(changes)] = self._trials.report(changes)
         return self._reports[repr(changes)]
 
-    def _in_batches_of(self, size: int) -> Changes:
-        if size == self._batch:
-            return {}
-        steps = self._settings["accumulation"] * self._batch // size
-        return {"batch": size} | (
-            {"accumulation": steps} if self._settings["mode"] == "train" else {}
-        )
+    def _forecast(self, changes: Changes) -> Forecast | None:
+        """Return the memory under some changes, or None if the model refuses them."""
+        if repr(changes) not in self._forecasts:
+            found = None
+            with suppress(FxsumError):
+                found = self._trials.forecast(changes) or figures_of(self._report(changes))
+            self._forecasts[repr(changes)] = found
+        return self._forecasts[repr(changes)]
 
-    def largest_batch(self, changes: Changes) -> Way | None:
+    def _fits(self, changes: Changes) -> bool:
+        forecast = self._forecast(changes)
+        return forecast is not None and forecast.needed_bytes <= self._usable
+
+    def _confirmed(self, search: Callable[[], Changes | None]) -> Way | None:
+        """Trace what a search finds in full. If that does not fit, search again knowing so."""
+        while (changes := search()) is not None:
+            self._forecasts[repr(changes)] = None
+            with suppress(FxsumError):
+                self._forecasts[repr(changes)] = figures_of(self._report(changes))
+            if self._fits(changes):
+                return Way(changes, self._report(changes))
+        return None
+
+    def _in_batches_of(self, size: int, changes: Changes) -> Changes:
+        """Add a smaller batch, and as many micro-batches as keep the step's samples."""
+        if size == self._batch:
+            return changes
+        replicas = changes.get("devices", self._settings["devices"]) // self._settings["devices"]
+        steps = ceil(self._settings["accumulation"] * self._batch / (size * replicas))
+        more = {"accumulation": steps} if self._is_training and steps > 1 else {}
+        return changes | {"batch": size} | more
+
+    def _largest_batch(self, changes: Changes) -> Changes | None:
         """Find the largest part of the batch that fits. Several of them make the whole again."""
+        whole = self._forecast(changes)
+        if whole is None or whole.fixed_bytes > self._usable:
+            return None
         sizes = [size for size in range(1, self._batch + 1) if self._batch % size == 0]
+        # Start where the memory that grows with the batch would just fit.
+        room = (self._usable - whole.fixed_bytes) / max(whole.needed_bytes - whole.fixed_bytes, 1)
+        at = max(sum(size <= room * self._batch for size in sizes) - 1, 0)
         low, high, found = 0, len(sizes) - 1, None
-        at = high
         while low <= high:
-            tried = changes | self._in_batches_of(sizes[at])
-            report = self.report(tried)
-            if report is None and at == len(sizes) - 1:
-                return None
-            if report is not None and _fixed_bytes(report) > self._usable:
-                return None
-            if report is None or _fits(report):  # batch norm refuses a batch of one
-                low, found = at + 1, Way(tried, report) if report else found
+            tried = self._in_batches_of(sizes[at], changes)
+            if self._fits(tried):
+                low, found = at + 1, tried
+            elif self._forecast(tried) is None:  # batch norm refuses a batch of one
+                low = at + 1
             else:
                 high = at - 1
-            at = (low + high) // 2
+            at = low if low > at else high
         return found
 
     def ways(self, recipe: Changes) -> Iterator[Way]:
-        plain = self.largest_batch(recipe)
-        yield from [plain] if plain else []
-        whole = self.report(recipe)
-        is_open = self._settings["mode"] == "train" and not self._settings["checkpointing"]
-        is_hopeless = whole is None or _fixed_bytes(whole) > self._usable
-        if is_open and not is_hopeless and not (plain and (recipe or "batch" not in plain.options)):
-            recomputed = self.largest_batch(recipe | {"checkpointing": True})
-            yield from [recomputed] if recomputed else []
+        """Yield the largest batch that fits under a recipe, or else the same with checkpointing."""
+        plain = self._confirmed(partial(self._largest_batch, recipe))
+        if plain:
+            yield plain
+        whole = self._forecast(recipe)
+        is_hopeless = whole is None or whole.fixed_bytes > self._usable
+        is_enough = plain and (recipe or "batch" not in plain.options)
+        if self._can_checkpoint and not is_hopeless and not is_enough:
+            recomputed = recipe | {"checkpointing": True}
+            if way := self._confirmed(partial(self._largest_batch, recomputed)):
+                yield way
+
+    @property
+    def _can_checkpoint(self) -> bool:
+        return self._is_training and not self._settings["checkpointing"]
+
+    def _on_devices(self, changes: Changes) -> Changes | None:
+        """Return some changes if they fit, or else with checkpointing and a part of the batch."""
+        if self._fits(changes) or not self._is_training:
+            return changes if self._fits(changes) else None
+        recomputed = changes | {"checkpointing": True}
+        if self._can_checkpoint and self._forecast(recomputed) is not None:
+            changes = recomputed
+        return self._largest_batch(changes)
+
+    def _fewest_devices(self, recipe: Changes) -> Changes | None:
+        if (alone := self._forecast(recipe)) is None:
+            return None
+        option = "devices" if self._is_training else "tensor_parallel"
+        count, fixed = 2 * self._settings[option], alone.fixed_bytes * self._settings[option]
+        while count <= _MOST_DEVICES:
+            spread = recipe | {option: count} | ({"sharding": "fsdp"} if self._is_training else {})
+            if count * self._usable >= fixed:
+                if self._forecast(spread) is None:
+                    return None
+                if found := self._on_devices(spread):
+                    return found
+                if self._is_training and fixed / count < _MOST_ERROR * self._usable:
+                    return None  # more devices would take hardly anything away
+            count *= 2
+        return None
 
     def fewest_devices(self, recipe: Changes) -> Way | None:
         """Find the fewest devices, in a power of two, that the model fits on under a recipe."""
-        if (report := self.report(recipe)) is None:
-            return None
-        is_training = self._settings["mode"] == "train"
-        option = "devices" if is_training else "tensor_parallel"
-        count = 2 * self._settings[option]
-        while (
-            count < _MOST_DEVICES
-            and count * self._usable < _fixed_bytes(report) * self._settings[option]
-        ):
-            count *= 2
-        more: Changes = {}
-        while count <= _MOST_DEVICES:
-            changes = (
-                recipe | {option: count} | ({"sharding": "fsdp"} if is_training else {}) | more
-            )
-            spread = self.report(changes)
-            if spread is None or _fits(spread):
-                return None if spread is None else Way(changes, spread)
-            assert spread.estimate is not None
-            if is_training and spread.estimate.memory_bytes - _fixed_bytes(spread) > self._usable:
-                if more or self._settings["checkpointing"]:
-                    return None
-                more = {"checkpointing": True}
-            else:
-                count *= 2
-        return None
+        return self._confirmed(partial(self._fewest_devices, recipe))
 
 
-def fit_of(measure: Measure, report: Report, batch: int) -> Fit:
-    """Look for ways to make a report fit. `measure` traces the model with some options changed."""
-    if _fits(report):
+def fit_of(trials: Trials, report: Report, has_bfloat16: bool) -> Fit:
+    """Look for ways to make a report fit. `trials` has its model, inputs and options."""
+    assert report.estimate is not None
+    if report.estimate.fits:
         return Fit(report, ())
-    search, ways = _Search(measure, report, batch), list[Way]()
-    for recipe in _recipes(report):
-        # A way that needed no more than some of this recipe makes it needless.
+    search, ways, usable = _Search(trials, report), list[Way](), report.estimate.usable_bytes
+    recipes = list(_recipes(report, "bf16" if has_bfloat16 else "fp16"))
+    for recipe in recipes:
+        # Skip a set of options if a subset of them already fits.
         is_needless = any(way.options.items() <= recipe.items() for way in ways)
-        if len(ways) < _MOST_WAYS and not is_needless:
+        is_hopeless = report.param_bytes > usable and recipe.keys().isdisjoint(("dtype", "quantize"))
+        if len(ways) < _MOST_WAYS and not (is_needless or is_hopeless):
             ways += search.ways(recipe)
-    spread = search.fewest_devices({})
-    if spread is None and not ways:
-        spread = next(filter(None, map(search.fewest_devices, list(_recipes(report))[1:])), None)
+    spreads = map(search.fewest_devices, recipes[:1] if ways else recipes)
+    spread = next(filter(None, spreads), None)
     return Fit(report, (*ways[:_MOST_WAYS], *([spread] if spread else [])))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from fxsum._utils.units import parse_bytes
 from fxsum.errors import FxsumError, bad_option
 from fxsum.hardware.gpus import Gpu, as_gpu
 from fxsum.report import Report, measurements_of, memory_of
 from fxsum.simulate.memory import memory_needed
+
+if TYPE_CHECKING:
+    from fxsum.studies.trials import Changes, Trials
 
 
 class Room(NamedTuple):
@@ -21,6 +25,13 @@ class Room(NamedTuple):
         if self.gpu is None or memory_of(report) is None:
             return memory_of(report)
         return memory_needed(measurements_of(report))
+
+    def foretold(self, trials: Trials, changes: Changes) -> int | None:
+        """Guess `needed_by` from a shortened model. None if there is none, or it does not run."""
+        with suppress(FxsumError):
+            if (forecast := trials.forecast(changes)) and forecast.is_in_range:
+                return forecast.peak_bytes if self.gpu is None else forecast.needed_bytes
+        return None
 
 
 def as_room(memory: object) -> Room:

@@ -1,9 +1,10 @@
 """The search for the largest size that fits, in few traces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fxsum.errors import FxsumError
 
+Peak = Callable[[int], int | None]  # from a size to its bytes, or None if it does not run
 _FIRST_SIZES = (1, 2, 32, 224, 512, 480, 384, 640)  # tried in turn, until one runs
 # Strides, patches and windows let some models run only on the multiples of such a step.
 _STEPS = sorted(odd << n for odd in (1, 3, 5, 7) for n in range(10) if odd << n <= 640)[::-1]
@@ -12,7 +13,7 @@ _LONGEST_LEAP = 16  # grow gradually, to hit a model's own size limit while trac
 
 
 class _Search:
-    def __init__(self, peak: Callable[[int], int | None], budget: int) -> None:
+    def __init__(self, peak: Peak, budget: int) -> None:
         self._peak, self._budget = peak, budget
         self._failed: set[int] = set()
         self.peaks: list[tuple[int, int]] = []
@@ -54,21 +55,30 @@ class _Search:
             widths.append(high - low)
 
 
-def largest_within(peak: Callable[[int], int | None], budget: int, name: str) -> int | None:
-    """Return the largest size whose peak is within the budget: 0 if none is, None if none runs.
-
-    `peak` returns None for a size that does not run. `name` names the size in error messages.
-    """
+def _searched(peak: Peak, budget: int, first_sizes: Iterable[int] = ()) -> _Search:
     search = _Search(peak, budget)
+    for size in first_sizes:
+        search.fits(size)
     for size in _FIRST_SIZES:
         if not search.peaks:
             search.fits(size)
-    if not search.peaks:
-        return None
-    search.narrow(1)
-    for step in _STEPS:
-        if search.fits((search.fitting // step + 1) * step):
-            search.narrow(step)
+    if search.peaks:
+        search.narrow(1)
+        for step in _STEPS:
+            if search.fits((search.fitting // step + 1) * step):
+                search.narrow(step)
+    return search
+
+
+def largest_within(peak: Peak, forecast: Peak, budget: int, name: str) -> int | None:
+    """Return the largest size whose peak is within the budget: 0 if none is, None if none runs.
+
+    `forecast` is a quick guess at `peak`, which only says where to start. `name` names the size in
+    error messages.
+    """
+    guessed = _searched(forecast, budget)
+    bounds = (size for size in (guessed.fitting, guessed.too_large) if 0 < size < _LARGEST_SIZE)
+    search = _searched(peak, budget, bounds)
     if search.fitting >= _LARGEST_SIZE:
         raise FxsumError(f"Memory does not grow with {name}, so no size is the largest.")
-    return search.fitting
+    return search.fitting if search.peaks else None

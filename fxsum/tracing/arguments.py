@@ -14,13 +14,14 @@ from torch import Tensor
 from fxsum import _torch
 from fxsum._utils.signatures import positional_names
 from fxsum._utils.trees import replaced, tensors_by_path
+from fxsum.dag.roles import is_cache_path, is_mask
 from fxsum.errors import FxsumError
 from fxsum.fake.history import Source
 from fxsum.fake.layout import Layout
 from fxsum.fake.tensor import Fake
 from fxsum.fake.wrappers import rebuilt_over
 from fxsum.model.copying import Copier
-from fxsum.model.inputs import Arguments, dtype_by_name, is_cache_path
+from fxsum.model.inputs import Arguments, dtype_by_name
 from fxsum.model.subject import Subject
 from fxsum.shape_prop.record import operand_of
 from fxsum.spec import Spec
@@ -45,11 +46,15 @@ def _invented(layout: Layout, is_other: bool) -> Tensor:
 class Inputs:
     """Makes the fake inputs of one run, and puts them into its graph."""
 
-    def __init__(self, subject: Subject, recorder: Recorder) -> None:
+    def __init__(
+        self, subject: Subject, recorder: Recorder, has_other_values: bool = False
+    ) -> None:
         self.ports: list[Port] = []
         self.blocks: dict[int, Literal["inputs", "cache"]] = {}
         self.has_arrays = False
-        self.has_other_values = False  # than ones, in the integer inputs that state none
+        self._has_other_values = (
+            has_other_values  # than ones, in the integer inputs that state none
+        )
         self._subject, self._recorder, self._converter = subject, recorder, recorder.converter
         self._guessed: list[weakref.ref[Fake]] = []  # those whose dtype was guessed
 
@@ -102,10 +107,10 @@ class Inputs:
         if spec.below is not None:
             source = Source(layout, partial(_random_indices, layout, spec.below))
             source.drawn = True
-        elif dtype is torch.bool or "mask" in name:
+        elif dtype is torch.bool or is_mask(name):
             return self.filled(layout, 1)
         else:
-            source = Source(layout, partial(_invented, layout, self.has_other_values))
+            source = Source(layout, partial(_invented, layout, self._has_other_values))
             source.invented = True
         return self._held(self._converter.given(source, self._recorder.kernels.timeline))
 
@@ -139,3 +144,4 @@ class Inputs:
                 self._recorder.propagator.add_input(path, fake, number)
                 self.ports.append(Port(path, operand_of(fake), guess=guesses.get(id(fake))))
         self._recorder.kernels.node = len(self.ports)
+        self._recorder.readings.allow_for(port.operand.tensor.shape for port in self.ports)

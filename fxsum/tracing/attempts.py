@@ -22,11 +22,12 @@ from fxsum.errors import FxsumError, named
 from fxsum.model.inputs import Arguments
 from fxsum.plans import Plan
 from fxsum.spec import Spec, as_dtype
-from fxsum.tracing.decoding import decode
+from fxsum.tracing.conditions import Conditions
+from fxsum.tracing.generating.decoding import decode
 from fxsum.tracing.overrides.fused import SecondDerivative
 from fxsum.tracing.pairing import loosened, pairs_in
 from fxsum.tracing.readings import Steers
-from fxsum.tracing.run import Conditions, Run
+from fxsum.tracing.run import Run
 from fxsum.tracing.step.backward import Overwritten
 from fxsum.tracing.step.losses import RealLeaf
 from fxsum.tracing.trace import Failure, Port, Trace
@@ -40,27 +41,34 @@ Model = Callable[..., Any]
 
 def traced(
     model: Model, arguments: Arguments | None, conditions: Conditions, *, backward: bool = True
-) -> Trace:
-    """Trace a call, or with no arguments only list the weights. A failure is in the trace."""
+) -> tuple[Trace, Conditions]:
+    """Trace a call, or with no arguments only list the weights. A failure is in the trace.
+
+    Also returns the conditions with the corrections that the call needed.
+    """
     if arguments is None:
-        return Run(model, replace(conditions, pairs=())).finish()
+        return Run(model, replace(conditions, pairs=())).finish(), conditions
     random_state, context = host_random_state(), conditions.plan.context or 0
     if conditions.plan.mesh.tensor > 1:
         conditions = _with_pairs(model, arguments, conditions)
     if context and conditions.plan.generate:  # its prefill has run, so this very likely does
         trace = _attempt(model, arguments, conditions, context=context)
         if trace.failure is None and not trace.saw("invented", "grew"):
-            return trace
+            return trace, conditions
     trace, conditions = _on_either_device(model, arguments, conditions, backward)
     if trace.saw("missed-views"):
         conditions = replace(conditions, needs_true_views=True)
         trace = _attempt(model, arguments, conditions, backward)
     if trace.saw("stepped"):
         _refuse_changes_to_a_step(conditions.plan)
-    if trace.saw("grew") or trace.saw("stepped"):
+    if trace.saw("grew", "stepped") and not conditions.warms_up:
         conditions = replace(conditions, warms_up=True, is_under_way=trace.saw("stepped"))
         trace = _attempt(model, arguments, conditions, backward)
-    elif trace.saw("kept") and conditions.plan.accumulation == 1:
+    elif conditions.plan.accumulation > 1:
+        if trace.saw("kept", "blank-gradients") and not conditions.makes_gradients:
+            conditions = replace(conditions, makes_gradients=True)
+            trace = _attempt(model, arguments, conditions, backward)
+    elif trace.saw("kept") and not conditions.warms_up:
         later = _attempt(model, arguments, replace(conditions, follows_a_step=True), backward)
         # A model that carries its state on is reset by its user, or its next step is another job.
         if later.failure is None and _macs(later, conditions) == _macs(trace, conditions):
@@ -71,8 +79,22 @@ def traced(
             conditions = replace(conditions, masks_cover_context=False)
             other = _attempt(model, arguments, conditions, context=context)
             trace = trace if other.failure else other
-    if trace.failure is not None:
-        return trace
+    if trace.failure is None:
+        has_drawn = host_random_state() != random_state
+        trace = _with_doubts_settled(trace, model, arguments, conditions, backward, has_drawn)
+    return trace, conditions
+
+
+def _with_doubts_settled(
+    trace: Trace,
+    model: Model,
+    arguments: Arguments,
+    conditions: Conditions,
+    backward: bool,
+    has_drawn: bool,
+) -> Trace:
+    """Run again where a trace may depend on random or invented values, and note if it does."""
+    context = conditions.plan.context or 0
 
     def again(**changes: Any) -> Trace:
         return _attempt(model, arguments, replace(conditions, **changes), context=context)
@@ -81,7 +103,7 @@ def traced(
         return other.failure is not None or _work(other) != _work(trace)
 
     # The work may differ from call to call, as where layers are dropped at random.
-    is_random = host_random_state() != random_state or trace.saw("own-draws")
+    is_random = has_drawn or trace.saw("own-draws")
     if is_random and any(differs(again(seed=seed)) for seed in range(_REPEATS)):
         trace = trace.noting("varies")
     if trace.saw("invented") and differs(again(has_other_values=True)):

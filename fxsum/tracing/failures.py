@@ -10,7 +10,7 @@ from typing import Any
 from fxsum._utils.frames import Place, failing_place
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.signatures import named_parameters
-from fxsum.errors import FxsumError, TraceError, either, joined, message_of, printable
+from fxsum.errors import FxsumError, TraceError, either, printable
 from fxsum.shape_prop.shapes import Mismatch
 from fxsum.spec import spec_of
 from fxsum.tracing.step.backward import Overwritten
@@ -40,7 +40,7 @@ def _reason(failure: Failure) -> str:
     if isinstance(error, Mismatch | LimitReached):
         return str(error)
     if isinstance(error, FxsumError):
-        return "failed: " + message_of(error)
+        return "failed: " + str(error)
     text = str(error).strip()
     return f"raised {type(error).__name__}" + (f": {text}" if text else "")
 
@@ -119,7 +119,7 @@ def trace_error(model: Callable[..., Any], trace: Trace, hint: str = "") -> Trac
         lines.append(either(f"The {before} in error.partial.", ""))
     given = [operand.tensor for operand in operands if operand.resident not in trace.weights]
     made = TraceError(
-        joined(lines, "\n  "),
+        "\n  ".join(filter(None, lines)),
         module,
         expected=error.expected if isinstance(error, Mismatch) else None,
         got=tuple(spec_of(tensor.shape, tensor.dtype) for tensor in given),

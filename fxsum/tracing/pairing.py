@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fxsum.model.inputs import is_cache_path
+from fxsum.dag.roles import is_cache_path
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Trace
 from fxsum.what_if.parallel.plans import Pair, without_numbers

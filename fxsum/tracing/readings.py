@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import partial
+from math import prod
 from typing import Any
 
 from fxsum._utils import limits
@@ -12,6 +14,7 @@ from fxsum._utils.frames import calling_frame
 from fxsum._utils.limits import LimitReached
 from fxsum.shape_prop.values.probes import Probe
 from fxsum.shape_prop.values.reading import AS_ARRAY
+from fxsum.tracing.progress import Progress
 from fxsum.tracing.scopes import Scopes
 from fxsum.tracing.trace import Finding, Observation
 
@@ -26,21 +29,37 @@ class Steers(LimitReached):
 class Readings:
     """What a run has asked of its tensors' values. One that `probes` hands out `Probe`s."""
 
-    def __init__(self, scopes: Scopes, probes: bool) -> None:
-        self.images = 0  # in the batch
+    def __init__(self, scopes: Scopes, progress: Progress, probes: bool) -> None:
         self.arrays_taken = 0  # NumPy's, that became tensors
         # When floats first left for NumPy: the module, and the arrays taken in until then.
-        self.first_array: tuple[str, int] | None = None
+        self._first_array: tuple[str, int] | None = None
         self.operations: set[int] = set()  # those whose values Python read
-        self.observations: list[Observation] = []
-        self.may_only_print = True  # so far no drawn value has steered the run for certain
-        self._scopes, self._probes = scopes, probes
+        self._observations: list[Observation] = []
+        self._may_only_print = True  # so far no drawn value has steered the run for certain
+        self._scopes, self._progress, self._probes = scopes, progress, probes
+        self._most_drawn = limits.DRAWN_READS  # in one module call
         self._drawn: Counter[int] = Counter()  # by module call
+
+    def allow_for(self, shapes: Iterable[tuple[int, ...]]) -> None:
+        """Raise the limit of drawn values for each image among inputs of these shapes."""
+        images = sum(prod(shape[:-3]) for shape in shapes if len(shape) in (3, 4))
+        self._most_drawn += limits.DRAWN_READS_AN_IMAGE * max(images - 1, 0)
+
+    def note_array(self) -> None:
+        """Note that floats leave for NumPy, where fxsum cannot count the work on them."""
+        self._first_array = self._first_array or (self._scopes.module, self.arrays_taken)
+
+    def findings(self) -> Iterator[Observation]:
+        yield from self._observations
+        if self._first_array is not None and self.arrays_taken > self._first_array[1]:
+            yield Observation("numpy", self._first_array[0])
+        if self._may_only_print:
+            yield Observation("may-only-print")
 
     def answer(self, function: str, drawn: Any) -> Any:
         """Return what Python gets from a function such as `item`, whose result was drawn."""
         what = _ASKED.get(function, "a number")
-        if self._scopes.is_muted or (
+        if self._progress.is_silent or (
             function in ("float", "int") and is_formatting(calling_frame())
         ):
             return drawn
@@ -52,15 +71,14 @@ class Readings:
     def note_drawn(self, what: str, may_only_print: bool = False) -> None:
         """Note that a drawn value may steer the run."""
         scopes = self._scopes
-        if scopes.is_muted:
+        if self._progress.is_silent:
             return
-        self.may_only_print &= may_only_print
-        self.observations.append(Observation("drawn", scopes.module, what))
+        self._may_only_print &= may_only_print
+        self._observations.append(Observation("drawn", scopes.module, what))
         if self._probes:
             raise Steers
         self._drawn[scopes.current] += 1
-        limit = limits.DRAWN_READS + limits.DRAWN_READS_AN_IMAGE * max(self.images - 1, 0)
-        if self._drawn[scopes.current] > limit:
+        if self._drawn[scopes.current] > (limit := self._most_drawn):
             raise LimitReached(
                 f"did not end within the limit of {limit:,} operations that read drawn "
                 "values. It seems to loop until a value is reached that random ones never give; "
@@ -69,5 +87,5 @@ class Readings:
 
     def note(self, finding: Finding, detail: str = "") -> None:
         """Note something in the module that is running."""
-        if not self._scopes.is_muted:
-            self.observations.append(Observation(finding, self._scopes.module, detail))
+        if not self._progress.is_silent:
+            self._observations.append(Observation(finding, self._scopes.module, detail))

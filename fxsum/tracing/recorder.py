@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,7 @@ from fxsum.shape_prop.propagation import Propagator, Runner, TorchCall
 from fxsum.shape_prop.record import Record, operand_of
 from fxsum.shape_prop.values.reading import AS_ARRAY, read
 from fxsum.shape_prop.values.replay import Values
+from fxsum.tracing.conditions import Conditions
 from fxsum.tracing.overrides import (
     attention,
     sparse_gradients,
@@ -41,11 +43,13 @@ from fxsum.tracing.overrides import (
     wrapped_weights,
 )
 from fxsum.tracing.overrides.autocast import Autocast, is_autocast_on
+from fxsum.tracing.progress import Progress
 from fxsum.tracing.readings import Readings
 from fxsum.tracing.scopes import Scopes
 from fxsum.tracing.step.backward import BackwardLog
 from fxsum.tracing.step.losses import named_outputs, refuse_real_leaves
 
+OnBackward = Callable[[Iterable[Tensor], Callable[[], Any]], None]
 _PASS, _RECORD = Handling.PASS, Handling.RECORD
 _DETACH = torch.ops.aten.detach.default
 _LIFT = torch.ops.aten.lift_fresh.default
@@ -75,32 +79,47 @@ class _Operators(_torch.DispatchMode):
 class Recorder(_torch.FunctionMode):
     """Sees torch's Python API; its `operators` mode sees the ATen calls underneath."""
 
-    def __init__(
-        self,
-        converter: Converter,
-        macs_of: Callable[[Call], int],
-        autocast: torch.dtype | None,
-        probes: bool,
-    ) -> None:
+    def __init__(self, converter: Converter, conditions: Conditions, has_dtensors: bool) -> None:
         super().__init__()
-        self.converter = converter
+        self.converter, self.progress = converter, Progress()
+        itself, is_training = weakref.proxy(self), conditions.is_training  # so that no cycle forms
         self.kernels = Kernels(
-            converter, Values(macs_of), lambda what: self.readings.note_drawn(what)
+            converter,
+            Values(conditions.macs_of),
+            lambda what: itself.readings.note_drawn(what),
+            (lambda storages: itself._note_write(storages)) if is_training else None,
         )
-        self.propagator = Propagator.of_new_graph(self.kernels)
-        self.scopes = Scopes(self.kernels)
-        self.readings: Readings = Readings(self.scopes, probes)
-        self.backward: BackwardLog | None = None  # in training
-        self.on_backward: Callable[[Any, Callable[[], Any]], None] | None = None  # the model's own
-        self.updates: list[Call] | None = None  # while an optimizer steps, its operators
+        needs_true_views = is_training or conditions.needs_autograd or conditions.needs_true_views
+        self.propagator = Propagator.of_new_graph(self.kernels, needs_true_views)
+        self.scopes = Scopes(self.kernels, self.progress)
+        self.readings = Readings(self.scopes, self.progress, conditions.probes)
+        self.backward = (
+            BackwardLog(self.kernels, self.scopes, self.progress) if is_training else None
+        )
+        self.update_operators: list[Call] = []  # those of the optimizers' steps
         self.operators = _Operators(self._on_operator)
-        self.autocast = Autocast(autocast, partial(self.readings.note, "autocast"))
-        self.substitutes = substitutes.Substitutes(self._real)
-        self.checks_large_indices = self.has_dtensors = False
-        self._has_sparse_gradients = False
+        self.autocast = Autocast(
+            conditions.plan.autocast_dtype, partial(self.readings.note, "autocast")
+        )
+        self.substitutes = substitutes.Substitutes(
+            lambda tensor, purpose: itself._real(tensor, purpose), conditions.is_unfused
+        )
         self.inside: Function | None = None  # the torch call that is under way
+        self._most_index_bytes = _INDICES_BYTES
+        if conditions.checks_large_indices:
+            self._most_index_bytes = _LARGE_INDICES_BYTES
+        self._has_dtensors, self.has_sparse_gradients = has_dtensors, False
+        self._on_backward: OnBackward | None = None
         self._other_calls = 0
         self._places = Places()
+
+    def divert_backward(self, on_backward: OnBackward) -> None:
+        """Hand each `backward()` that the model calls itself to a function, with its outputs."""
+        self._on_backward = on_backward
+
+    def close(self) -> None:
+        """Drop what refers back to this. The garbage collector would be slow to free the graph."""
+        del self.operators, self._on_backward
 
     def with_modes(self, work: Callable[[], Any]) -> Any:
         with self.operators, self:
@@ -111,7 +130,7 @@ class Recorder(_torch.FunctionMode):
         handling = function.handling
         if kwargs is None:
             kwargs = {}
-        if self.has_dtensors and _torch.is_in_torchs_fake_mode():
+        if self._has_dtensors and _torch.is_in_torchs_fake_mode():
             return func(*args, **kwargs)
         if handling is _PASS:
             if function.name in ON_A_GPU and is_told_of_a_gpu(caller_outside_fxsum()):
@@ -128,7 +147,7 @@ class Recorder(_torch.FunctionMode):
         handling = function.handling
         if handling is Handling.READ:
             fake = self.converter.adopt(args[0])
-            if self.updates is not None and self._only_scales_an_update(function, fake):
+            if self.progress.phase == "optimizer" and self._only_scales_an_update(function, fake):
                 return 1.0
             self.kernels.is_repeatable = False
             self.kernels.shared.take_in([fake])
@@ -138,8 +157,7 @@ class Recorder(_torch.FunctionMode):
                 and fake.fx_layout.numel > 1
                 and (fake.is_floating_point() or fake.is_complex())
             ):
-                here = self.scopes.module, self.readings.arrays_taken
-                self.readings.first_array = self.readings.first_array or here
+                self.readings.note_array()
             values, shared = self.kernels.values, self.kernels.shared
             return read(function, fake, (args[1:], kwargs), values, shared, self.readings.answer)
         if handling is Handling.REDIRECT:
@@ -148,9 +166,9 @@ class Recorder(_torch.FunctionMode):
             return take_over(self.converter.adopt(args[0]), self.converter.adopt(args[1]))
         if function.name == "backward":
             refuse_real_leaves(args[0], self.converter)
-            if self.on_backward and self.backward is not None and not self.backward.is_running:
+            if self._on_backward and self.progress.phase == "forward":
                 outputs = (tensor for _, tensor in named_outputs(args[0]))
-                return self.on_backward(
+                return self._on_backward(
                     outputs, partial(self._unrecorded, function, types, args, kwargs)
                 )
         with self:
@@ -194,7 +212,7 @@ class Recorder(_torch.FunctionMode):
     ) -> Any:
         if not isinstance(op, _torch.OpOverload):
             raise FxsumError(f"the higher-order operator {op} cannot be traced.")
-        if self.has_dtensors and _torch.is_in_torchs_fake_mode():
+        if self._has_dtensors and _torch.is_in_torchs_fake_mode():
             return op(*args, **kwargs)
         for kind in types:
             if (
@@ -203,15 +221,15 @@ class Recorder(_torch.FunctionMode):
                 and _holds_traced_wrapper((args, kwargs))
             ):
                 if any(map(_torch.is_dtensor, _torch.tree_leaves(args))):
-                    self.has_dtensors = True
+                    self._has_dtensors = True
                     return NotImplemented  # torch then dispatches it, and we see the local calls
                 with self.operators, self, _torch.with_function_modes():
                     return kind.__torch_dispatch__(op, types, args, kwargs)
         traits = traits_of(op)
         if traits.name in sparse_gradients.MAKERS or (
-            self._has_sparse_gradients and any(map(sparse_gradients.parts_of, args))
+            self.has_sparse_gradients and any(map(sparse_gradients.parts_of, args))
         ):
-            self._has_sparse_gradients = True
+            self.has_sparse_gradients = True
             with self.operators:
                 result = sparse_gradients.run(self.kernels, op, args, kwargs)
             if result is not NotImplemented:
@@ -224,7 +242,7 @@ class Recorder(_torch.FunctionMode):
         # No Python function led here: TorchScript, vmap, or the backward pass.
         if op is _DETACH and isinstance(args[0], Fake):
             return alias_of(self.converter.adopt(args[0]))
-        if self.backward is not None and self.backward.is_running:
+        if self.backward is not None and self.progress.phase == "backward":
             self.kernels.begin()
             result = self.kernels.run_known(op, traits, args, kwargs)
             self.backward.charge(tuple(self.kernels.ran))
@@ -249,7 +267,7 @@ class Recorder(_torch.FunctionMode):
             with _torch.inference_mode(False), torch.no_grad():
                 first = self.kernels.node
                 result = self._record(function, args, kwargs, run)
-            if self.backward is not None and not self.backward.is_running:
+            if self.backward is not None and self.progress.phase == "forward":
                 self.backward.in_inference_mode.update(range(first, self.kernels.node))
             return result
         tensors: list[Fake] = []
@@ -269,11 +287,12 @@ class Recorder(_torch.FunctionMode):
             shared.take_in(tensors)
         key, effect = (None, None) if uncacheable else propagator.look_up(function, given, tensors)
         call = TorchCall(function, args, kwargs, tensors, bool(uncacheable), run, key, effect)
-        backward = self.backward if self.backward is not None and self.backward.is_running else None
+        phase, is_rehearsal = self.progress.phase, self.progress.is_rehearsal
+        backward = self.backward if phase == "backward" else None
         record = None
         self.inside = function
         try:
-            if backward is not None or self.scopes.is_muted or (effect and effect.is_idle):
+            if phase != "forward" or is_rehearsal or (effect and effect.is_idle):
                 result, _, operators = propagator.run_call(call)
             else:
                 node = propagator.add_call(call)
@@ -290,8 +309,8 @@ class Recorder(_torch.FunctionMode):
         if record is not None:
             self._place(record, tensors)
             return result
-        if self.updates is not None:
-            self.updates += operators
+        if phase == "optimizer" and not is_rehearsal:
+            self.update_operators += operators
         elif backward is not None:
             backward.charge(operators)
         self._other_calls += 1
@@ -299,12 +318,12 @@ class Recorder(_torch.FunctionMode):
             raise LimitReached(f"did not end within the limit of {limits.OTHER_CALLS:,} calls")
         return result
 
-    def note_write(self, storages: list[Storage]) -> None:
+    def _note_write(self, storages: list[Storage]) -> None:
         """Remember the line that writes to some storages, in case autograd has saved one."""
         label = "an operator" if self.inside is None else self.inside.label
-        if self.updates is not None:
+        if self.progress.phase == "optimizer":
             label = "an optimizer's step"
-        written_by = label, self._places.calling(sys._getframe(1))
+        written_by = label, self._places.calling(sys._getframe(1), self.scopes.place)
         for storage in storages:
             storage.written_by = written_by
 
@@ -326,7 +345,7 @@ class Recorder(_torch.FunctionMode):
         self, run: Runner, tensors: list[Fake], function: Function, args: Any, kwargs: Any
     ) -> Any:
         dense = partial(run, function, args, kwargs)
-        if self.scopes.is_muted:
+        if self.progress.is_silent:
             return dense()
         result, is_true = wrapped_weights.run(
             self.kernels, function.callable, dense, (args, kwargs), tensors
@@ -340,7 +359,8 @@ class Recorder(_torch.FunctionMode):
 
     def _place(self, record: Record, tensors: list[Fake]) -> None:
         """Note where in the model a new operation is, and check it against the limits."""
-        record.call, record.place = self.scopes.current, self._places.calling(sys._getframe(3))
+        record.call = self.scopes.current
+        record.place = self._places.calling(sys._getframe(3), self.scopes.place)
         if record.function == "embedding" and len(tensors) == 2:
             self._check_indices(*sorted(tensors, key=Tensor.is_floating_point))
         limit = limits.OPERATIONS
@@ -352,11 +372,8 @@ class Recorder(_torch.FunctionMode):
 
     def _check_indices(self, indices: Fake, table: Fake) -> None:
         """Note a look-up past a table's end. Its shapes are sound, and it still cannot run."""
-        limit = _LARGE_INDICES_BYTES if self.checks_large_indices else _INDICES_BYTES
-        largest, rows = (
-            self.kernels.values.largest_if_cheap(indices, limit),
-            table.fx_layout.shape[0],
-        )
+        largest = self.kernels.values.largest_if_cheap(indices, self._most_index_bytes)
+        rows = table.fx_layout.shape[0]
         if largest is not None and largest >= rows:
             self.readings.note("out-of-range", f"row {largest:,} of a table of {rows:,}")
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from math import prod
 from typing import Any
 
 import torch
@@ -19,55 +16,27 @@ from fxsum._utils.limits import LimitReached
 from fxsum._utils.random_state import reseed, state_of
 from fxsum._utils.trees import is_mapping, tensors_by_path
 from fxsum._utils.undo import Change, Undo, run_with, unwind
+from fxsum.dag.events import Kind
+from fxsum.dag.roles import is_cache_path
 from fxsum.fake.conversion import Converter
-from fxsum.fake.history import Call
 from fxsum.fake.tensor import Fake
 from fxsum.model.inputs import Arguments
 from fxsum.model.inventory import Inventory
 from fxsum.model.subject import Subject
-from fxsum.plans import Plan
 from fxsum.shape_prop.record import operand_of, record_of
 from fxsum.shape_prop.values.escaped import escaped_value
 from fxsum.tracing.arguments import Inputs
+from fxsum.tracing.conditions import Conditions
+from fxsum.tracing.generating.windows import limit_of
 from fxsum.tracing.leftovers import Leftovers
+from fxsum.tracing.lifetimes import is_any_alive, kinds_of_dropped_weights
 from fxsum.tracing.recorder import FAILED_CALL, Recorder
 from fxsum.tracing.scopes import FAILED_MODULE, Scopes
 from fxsum.tracing.step import losses
 from fxsum.tracing.step.training import TrainingStep
 from fxsum.tracing.step.updates import Updates
 from fxsum.tracing.trace import Failure, Finding, Observation, Port, Step, Trace
-from fxsum.what_if.buffers import Kind
-from fxsum.what_if.changes import Changes, autocast_of
-from fxsum.what_if.parallel.plans import Pair
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """How a run is made. All after the third are corrections that earlier runs suggested."""
-
-    plan: Plan
-    macs_of: Callable[[Call], int]
-    checks_large_indices: bool = False  # slower, for a search that must not pass a table's end
-    input_dtypes: Mapping[int, torch.dtype] = field(default_factory=dict)
-    arrays_as_tensors: bool = False
-    needs_autograd: bool = False  # in an inference call, as for forces from an energy
-    needs_stand_ins: bool = False
-    pretends_gpu: bool = True  # unless the model runs only on the CPU's side of its branches
-    needs_true_views: bool = False  # as autograd is turned on in the middle of an inference call
-    is_unfused: bool = False  # attention and recurrent layers are written out
-    hooks_saved_tensors: bool = True  # which torch.func forbids
-    warms_up: bool = False  # a first call builds some of the model, and is not recorded
-    is_under_way: bool = False  # the function steps by itself, so a first call makes its state
-    follows_a_step: bool = False  # an unrecorded step first leaves what the model keeps
-    seed: int | None = None  # for the model's own random generators
-    probes: bool = False  # drawn values are `Probe`s, and the run ends if one is used
-    pairs: Sequence[Pair] | None = None  # of layers to split, where the model's plan has none
-    has_other_values: bool = False  # than ones, in the integer inputs that state none
-    masks_cover_context: bool = True  # a state-space model's cover only the new tokens
-
-    @property
-    def is_training(self) -> bool:
-        return self.plan.is_training
+from fxsum.what_if.changes import Changes
 
 
 class Run:
@@ -78,28 +47,19 @@ class Run:
         converter = Converter(escaped_value, plan.dtype)
         self.conditions = conditions
         self.subject = Subject(model, converter)
-        self.recorder = Recorder(
-            converter, conditions.macs_of, autocast_of(plan), conditions.probes
-        )
-        self.recorder.checks_large_indices = conditions.checks_large_indices
-        self.recorder.substitutes.is_unfused = conditions.is_unfused
-        self.recorder.propagator.needs_true_views = (
-            conditions.is_training or conditions.needs_autograd or conditions.needs_true_views
-        )
-        self.recorder.has_dtensors = bool(self.subject.dtensors)
-        timeline = self.recorder.kernels.timeline
+        self.recorder = Recorder(converter, conditions, bool(self.subject.dtensors))
+        self.progress, timeline = self.recorder.progress, self.recorder.kernels.timeline
         self._changes = Changes(self.subject, converter, timeline, plan, conditions.pairs)
         self.inventory = Inventory(self.subject, converter)
-        self.updates = Updates(self.recorder)
+        self.updates = Updates(self.progress, timeline)
         self._training: TrainingStep | None = None
-        self.inputs = Inputs(self.subject, self.recorder)
-        self.inputs.has_other_values = conditions.has_other_values
+        self.inputs = Inputs(self.subject, self.recorder, conditions.has_other_values)
         self.failure: Failure | None = None
         self._arguments: Arguments | None = None
         self._result: Any = None
         self._outputs: list[Port] = []
         self._step: Step | None = None
-        self._has_stepped = self._has_new_parameters = self._grew = self._has_own_loss = False
+        self._has_new_parameters = self._grew = self._has_own_loss = False
         self._loss = self.subject.copier.copy(plan.loss, is_hook=True)
         self._built_weights: list[Fake] = []
         generators = self.subject.copier.generators
@@ -117,7 +77,7 @@ class Run:
         """Make the model ready to be called, and return the arguments with fake tensors."""
         recorder, subject, conditions = self.recorder, self.subject, self.conditions
         floating, corrected = self.inventory.first_dtype(), conditions.input_dtypes
-        with recorder.scopes.muted(), torch.no_grad():
+        with self.progress.rehearsing(), torch.no_grad():
             recorder.with_modes(partial(subject.set_training, conditions.is_training))
 
         def copied(inputs: Inputs) -> Arguments:
@@ -128,7 +88,11 @@ class Run:
             self._training.copy_hooks(subject.copier)
         if conditions.warms_up and not conditions.is_under_way:
             self._warm_up(copied(Inputs(subject, recorder)))
-        if conditions.is_under_way or conditions.plan.accumulation > 1:
+        if self._takes_blank_gradients():
+            assert self._training is not None
+            with self.progress.rehearsing():
+                recorder.with_modes(partial(self._training.give_gradients, self.inventory.parameters))
+        elif conditions.is_under_way or conditions.plan.accumulation > 1:
             fsdp = None if conditions.is_under_way else self._changes.fsdp
             with fsdp.earlier_micro_batch() if fsdp else nullcontext():
                 self._earlier_step(copied(Inputs(subject, recorder)))
@@ -140,6 +104,12 @@ class Run:
         prepared = copied(self.inputs)
         self._let_go_of_weights()
         return prepared
+
+    def _takes_blank_gradients(self) -> bool:
+        """Whether earlier micro-batches need not run, as gradients may be all that they leave."""
+        conditions = self.conditions
+        is_plain = not (self._changes.fsdp or self.subject.dtensors or conditions.warms_up)
+        return conditions.plan.accumulation > 1 and is_plain and not conditions.makes_gradients
 
     def _let_go_of_weights(self) -> None:
         """Let each weight that `forward` drops be freed, and count that on the timeline."""
@@ -159,13 +129,13 @@ class Run:
     def _warm_up(self, arguments: Arguments) -> None:
         """Call the model once, unrecorded, and take what that builds as part of it."""
         subject = self.subject
-        with self.failure_caught(), self.recorder.scopes.muted():
+        with self.failure_caught(), self.progress.rehearsing():
             self.call(torch.no_grad()(lambda: subject.entry(*arguments.args, **arguments.kwargs)))
         self._adopt_built_weights()
 
     def _earlier_step(self, arguments: Arguments) -> None:
         """Run forward and backward unrecorded, for the gradients and the state that they leave."""
-        with self.recorder.scopes.muted():
+        with self.progress.rehearsing():
             with self.failure_caught():
                 self._run_entry(arguments)
             if self.failure is None:
@@ -229,8 +199,6 @@ class Run:
         recorder, subject = self.recorder, self.subject
         self._arguments = arguments  # a real caller holds them too
         self.inputs.add_to_graph(arguments)
-        shapes = [port.operand.tensor.shape for port in self.inputs.ports]
-        recorder.readings.images = sum(prod(shape[:-3]) for shape in shapes if len(shape) in (3, 4))
         with self.failure_caught():
             self._run_entry(arguments)
             self._grew = self._has_new_parameters and any(self._built_parameters())
@@ -259,7 +227,7 @@ class Run:
 
         with ExitStack() as stack:
             if training is not None:
-                training.parameters, training.own_backward_ended = self.inventory.parameters, None
+                training.begin(self.inventory.parameters)
                 if self.conditions.hooks_saved_tensors:
                     stack.enter_context(training.log.hooks(lambda: recorder.inside is not None))
             self._result = self.call(work)
@@ -277,7 +245,10 @@ class Run:
         seen: set[int] = set()
         for path, tensor in tensors_by_path(result):
             operand = operand_of(self.recorder.converter.adopt(tensor))
-            yield Port(path or "output", operand, id(tensor) in seen)
+            port = Port(path or "output", operand, id(tensor) in seen)
+            if is_cache_path(path):
+                port = port._replace(limit=limit_of(result, path, self.subject.modules.values()))
+            yield port
             seen.add(id(tensor))
 
     def _list_unregistered(self) -> None:
@@ -289,34 +260,12 @@ class Run:
                 call = record_of(next(iter(node.users))).call
                 self.inventory.add_unregistered(recorder.scopes.calls[call].module, parameter)
 
-    def _losses(self, training: TrainingStep) -> list[Tensor]:
-        """Return what the backward pass starts from, and tell the step what that is."""
-        given, ended = self.conditions.plan.loss, training.own_backward_ended
-        given = "loss" if self._has_own_loss else given
-        if given is not None:
-            name = getattr(given, "__name__", type(given).__name__).replace(
-                "<lambda>", "a function"
-            )
-            training.loss = f"the output {given}" if isinstance(given, str) else f"given by {name}"
-            return [losses.checked_loss(self._result)]
-        found = losses.default_losses(self._result)
-        if ended is not None:
-            # A module may differentiate on the way to its output. A step function is done.
-            is_done = self.updates.optimizers or self.subject.entry is not self.subject.root
-            later = [item for item in found if getattr(item[1], "fx_source", -1) >= ended]
-            if is_done or not later:
-                self._has_stepped = True
-                return []
-            found = later
-        training.loss = losses.described(found)
-        return [tensor for _, tensor in found]
-
     def _differentiate(self) -> None:
-        training = self._training
+        training, result = self._training, self._result
         assert training is not None
-        training.parameters = self.inventory.parameters
-        outputs = (tensor for _, tensor in losses.named_outputs(self._result))
-        work = partial(training.backward, outputs, self._losses(training))
+        given = "loss" if self._has_own_loss else self.conditions.plan.loss
+        terms = training.losses_in(result, given, self.subject.entry is not self.subject.root)
+        work = partial(training.backward, self.inventory.parameters, result, terms)
         with self.failure_caught(in_backward=True):
             run_with(self._stand_ins(), partial(self.recorder.with_modes, work))
 
@@ -335,68 +284,38 @@ class Run:
 
     def _observations(self) -> Iterator[Observation]:
         state, subject = self.recorder.converter.state, self.subject
-        readings = self.recorder.readings
-        yield from readings.observations
+        yield from self.recorder.readings.findings()
         flags: dict[Finding, bool] = {
             "strays": state.has_strays,
             "addresses": state.gave_addresses,
             "arrays": self.inputs.has_arrays,
             "offloaded": self._changes.is_offloaded,
             "own-draws": list(map(state_of, subject.copier.generators)) != self._generator_states,
-            "may-only-print": readings.may_only_print,
             "missed-views": self.recorder.propagator.missed_views,
             "invented": self.recorder.kernels.values.gave_invented,
             "grew": self._grew,
+            "blank-gradients": self._training is not None and self._training.has_blank_gradients,
             "no-loss": self._step is not None and not self._step.loss,
-            "stepped": self._has_stepped,
+            "stepped": self._training is not None and self._training.has_stepped,
         }
         yield from (Observation(kind, "", detail) for kind, detail in self._changes.remarks.items())
         yield from (Observation(finding) for finding, is_seen in flags.items() if is_seen)
-        left = self.recorder.readings.first_array
-        if left is not None and self.recorder.readings.arrays_taken > left[1]:
-            yield Observation("numpy", left[0])
         yield from (Observation("lazy", module) for module in self.inventory.shapeless)
         if not subject.is_function:
             yield from (Observation("unregistered", owner) for owner in self.inventory.unregistered)
 
-    def _with_dropped_weights(
-        self, timeline: Sequence[tuple[int, int]], kinds: dict[int, Kind]
-    ) -> tuple[tuple[int, int], ...]:
-        """Give their kinds to the weights that `forward` dropped, and to those in their place."""
-        weights, nodes = self.inventory.weights, self.recorder.propagator.weight_nodes
-        used = (resident for resident, node in nodes.items() if resident and node.users)
-        for resident in (*weights, *used):
-            if not resident.is_on_host:
-                is_parameter = resident in weights and not weights[resident].is_buffer
-                kinds[resident.block] = "weights" if is_parameter else "buffers"
-        root = self.subject.root
-        kind: Kind
-        for kind, tensors in ("buffers", root.buffers()), ("weights", root.parameters()):
-            for tensor in tensors:
-                if isinstance(tensor, Fake) and tensor.fx_storage.born >= len(self.inputs.ports):
-                    kinds[tensor.fx_storage.block] = kind
+    def _timeline(self) -> tuple[tuple[tuple[int, int], ...], dict[int, Kind]]:
+        """Return the timeline so far, and the kinds of the blocks that hold no activations."""
+        timeline, kinds = tuple(self.recorder.kernels.timeline), self._changes.buffers.kinds
+        if not timeline or min(timeline)[0] >= 0:
+            return timeline, kinds
+        nodes = self.recorder.propagator.weight_nodes.items()
+        used = (resident for resident, node in nodes if resident and node.users)
+        root, weights, inputs = self.subject.root, self.inventory.weights, len(self.inputs.ports)
+        kinds = kinds | kinds_of_dropped_weights(root, weights, used, inputs)
         # A constant that nothing used was never counted.
-        return tuple(
-            (block, nbytes if block >= 0 or block in kinds else 0) for block, nbytes in timeline
-        )
-
-    def _leaves_tensors(self, trace: Trace) -> bool:
-        """Whether any of a step's activations outlives its result and its arguments."""
-        assert self._step is not None
-        self._result = self._arguments = None
-        others = {*self._step.gradient_blocks, *self._step.state_blocks, *trace.buffer_kinds}
-        timeline = self.recorder.kernels.timeline
-
-        def is_any_alive() -> bool:
-            return (
-                sum([nbytes for block, nbytes in timeline if block >= 0 and block not in others])
-                > 0
-            )
-
-        if not is_any_alive():
-            return False
-        gc.collect(0)  # a real run's collector would free what only a cycle holds
-        return is_any_alive()
+        counted = ((block, size if block >= 0 or block in kinds else 0) for block, size in timeline)
+        return tuple(counted), kinds
 
     def finish(self) -> Trace:
         """Close the graph, and return what the run has left. The run is useless afterwards."""
@@ -405,9 +324,7 @@ class Run:
             if resident not in propagator.weight_nodes:
                 propagator.add_weight(layout, resident)
         propagator.add_output(_in_plain_containers(self._result))
-        timeline, kinds = tuple(recorder.kernels.timeline), self._changes.buffers.kinds
-        if timeline and min(timeline)[0] < 0:
-            timeline = self._with_dropped_weights(timeline, kinds)
+        timeline, kinds = self._timeline()
         trace = Trace(
             name=subject.name,
             graph=propagator.graph,
@@ -428,13 +345,15 @@ class Run:
             unplanned=self._changes.unplanned,
             failure=self.failure,
         )
-        if self._step is not None and self._leaves_tensors(trace):
-            trace = trace.noting("kept")
-        # Break the cycles, as the garbage collector takes twice as long to free the rest.
+        self._result = self._arguments = None
+        if step := self._step:
+            lasting = {*step.gradient_blocks, *step.state_blocks, *kinds}
+            if is_any_alive(recorder.kernels.timeline, lasting):
+                trace = trace.noting("kept")
         for module in subject.modules.values():
             Scopes.unwatch(module)
-        for holder in (recorder.kernels, recorder, self.updates, self._changes, subject, self):
-            vars(holder).clear()
+        recorder.close()
+        subject.close()
         return trace
 
 

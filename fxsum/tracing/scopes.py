@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from itertools import islice
 from types import MethodType
@@ -17,13 +16,14 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fxsum import _torch
 from fxsum._utils import limits
-from fxsum._utils.frames import Places
+from fxsum._utils.frames import Place, Places, spelt
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.objects import is_plain_object, own_dict
 from fxsum._utils.trees import ATOMS, SEQUENCES, is_mapping
 from fxsum.dag.records import ModuleCall, Nested, TensorInfo
 from fxsum.fake.tensor import Fake
 from fxsum.shape_prop.kernels import Kernels
+from fxsum.tracing.progress import Progress
 
 # A list of all layers' caches, passed to each layer, would otherwise make the record quadratic.
 _ITEMS_DESCRIBED = 64
@@ -44,8 +44,9 @@ def _nested(value: Any, depth: int = 16) -> Nested:
         return _each_nested(value.values(), depth - 1)
     if isinstance(value, numpy.ndarray):
         return TensorInfo(value.shape, value.dtype.name, value.nbytes)
-    if is_plain_object(value) and "tensors" in own_dict(value):  # as DETR's and ImageList
-        return _each_nested([value.tensors], depth - 1)
+    if is_plain_object(value):  # such as images with their sizes or their mask
+        held = [item.fx_layout.info for item in own_dict(value).values() if type(item) is Fake]
+        return tuple(held) or None
     return None
 
 
@@ -65,15 +66,16 @@ def _has_global_hooks() -> bool:
 
 
 class Scopes:
-    def __init__(self, kernels: Kernels) -> None:
+    """The stack of module calls, and the record of those that have run."""
+
+    def __init__(self, kernels: Kernels, progress: Progress) -> None:
         self.calls: list[ModuleCall] = []
         self.current = -1
         self.module = ""
-        self.is_muted = False
+        self.place: Place | None = None  # the line of the model's own code that made that call
         self._depth = 0
         self._places = Places()
-        self._kernels = kernels
-        self._last_nodes: dict[str, int] | None = None  # by module, once the forward pass is over
+        self._kernels, self._progress = kernels, progress
 
     def watch(self, name: str, module: nn.Module) -> None:
         attributes = module.__dict__
@@ -81,7 +83,8 @@ class Scopes:
         attributes[_torch.CALL_OVERRIDE], attributes["forward"] = watcher.with_hooks, watcher
         attributes["__getstate__"] = watcher.state_for_a_copy
         if isinstance(module, LazyModuleMixin):
-            attributes["initialize_parameters"] = self.muted()(module.initialize_parameters)
+            unrecorded = self._progress.rehearsing()
+            attributes["initialize_parameters"] = unrecorded(module.initialize_parameters)
 
     @staticmethod
     def unwatch(module: nn.Module) -> None:
@@ -90,23 +93,14 @@ class Scopes:
         attributes.pop("forward", None)
         attributes.pop("__getstate__", None)
 
-    @contextmanager
-    def muted(self) -> Iterator[None]:
-        """Record nothing inside, as it is set-up and no part of the call."""
-        before, self.is_muted = self.is_muted, True
-        try:
-            yield
-        finally:
-            self.is_muted = before
-
     def run(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self.is_muted:
+        if self._progress.is_silent:
             return function(*args, **kwargs)
         parent, outer = self.current, self.module
         self.module = name
-        if self._last_nodes is not None:
+        if self._progress.phase == "backward":  # checkpointing runs it again
             try:
                 return function(*args, **kwargs)
             finally:
@@ -117,7 +111,8 @@ class Scopes:
         number = self.current = len(self.calls)
         self.calls.append(None)  # type: ignore[arg-type]
         self._depth += 1
-        source = self._places.source(sys._getframe(2))
+        outer_place = self.place
+        self.place = place = self._places.innermost(sys._getframe(2), outer_place)
         try:
             if self._depth > limits.NESTING + 1:
                 raise LimitReached(f"is nested past the limit of {limits.NESTING:,} module calls")
@@ -129,7 +124,7 @@ class Scopes:
             vars(error).setdefault(FAILED_MODULE, name)
             raise
         finally:
-            self.current, self.module = parent, outer
+            self.current, self.module, self.place = parent, outer, outer_place
             self._depth -= 1
             if type(result) is Fake:
                 returned, result_is_mapping = result.fx_layout.info, False
@@ -137,12 +132,12 @@ class Scopes:
                 returned, result_is_mapping = _nested(result), is_mapping(result)  # type: ignore[assignment]
             self.calls[number] = ModuleCall(
                 name, None if parent < 0 else parent, start, self._kernels.node, positional, named,
-                returned, False, result_is_mapping, source,
+                returned, False, result_is_mapping, spelt(place),
             )  # fmt: skip
 
     def run_in_root(self, work: Callable[[], Any]) -> Any:
         """Call `work` as a last part of the root's call, which is over."""
-        if self.is_muted:
+        if self._progress.is_silent:
             return work()
         self.current = 0
         try:
@@ -150,16 +145,10 @@ class Scopes:
         finally:
             self.current, self.calls[0] = -1, self.calls[0]._replace(stop=self._kernels.node)
 
-    def begin_backward(self) -> None:
+    def last_nodes(self) -> dict[str, int]:
+        """Return the last operation of each module below the root that has run any."""
         ended = filter(None, self.calls[1:])
-        self._last_nodes = {call.module: call.stop - 1 for call in ended if call.stop > call.start}
-
-    def end_backward(self) -> None:
-        self._last_nodes = None
-
-    def recomputed_node(self) -> int | None:
-        """While checkpointing runs a module again, the forward node to charge for it."""
-        return self._last_nodes.get(self.module) if self._last_nodes else None
+        return {call.module: call.stop - 1 for call in ended if call.stop > call.start}
 
 
 class _Watcher:

@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 
 from torch import fx
 
-from fxsum.dag.records import ModuleCall, ModuleInfo, Weight
+from fxsum.dag.events import Kind
+from fxsum.dag.records import NO_ARGUMENTS, ModuleCall, ModuleInfo, Weight
 from fxsum.fake.history import Call
 from fxsum.fake.storage import Resident
 from fxsum.shape_prop.record import Operand, Record
@@ -23,6 +24,7 @@ Finding = Literal[
     "may-only-print",  # all drawn values went to Python, which may only have printed them
     "missed-views",  # autograd was turned on after a view had been looked up
     "kept",  # a training step left tensors behind, which the next one will find
+    "blank-gradients",  # one that stood for an earlier micro-batch's was not added to as a dense one
     "autocast",  # whether a region of autocast is on had to be guessed; the detail is the guess
     "strays",  # another thread worked on the fake tensors
     "invented",  # the ones in an integer input that has no `fill` were read; see `attempts`
@@ -60,6 +62,7 @@ class Port(NamedTuple):
     operand: Operand
     is_repeat: bool = False  # the same tensor came earlier under another path
     guess: int | None = None  # if an input's dtype was guessed, which of the guesses that is
+    limit: Mapping[str, int] = NO_ARGUMENTS  # the "window" or "chunk" of a cached output
 
 
 class Failure(NamedTuple):
@@ -109,7 +112,7 @@ class Trace:
     callers_blocks: Mapping[int, Literal["inputs", "cache"]]  # those that the call was given
     read_by_python: frozenset[int]  # the operations whose values Python asked for
     observations: Sequence[Observation]
-    buffer_kinds: Mapping[int, str]  # of the blocks that hold no activations
+    buffer_kinds: Mapping[int, Kind]  # of the blocks that hold no activations
     settings: Mapping[str, object]  # options that follow from how the user has spread the model
     step: Step | None = None
     failure: Failure | None = None

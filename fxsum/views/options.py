@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from fxsum._utils.numbers import whole_number
 from fxsum.dag.measurements import SUMMED, Measurements
-from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either, named
+from fxsum.errors import FxsumError, bad_option, did_you_mean, either, named, train_mode
 
 COLUMNS = ("input", "output", "weight", "kernel", *SUMMED, "bound", "share")
 DIRECTIONS = ("down", "right", "up")
@@ -202,7 +202,7 @@ def _check_choice(name: str, choice: object, choices: Sequence[str]) -> None:
 def check_column(measurements: Measurements, name: str, column: str, known: Sequence[str]) -> None:
     _check_choice(name, column, known)
     if not measured(measurements, [column]):
-        remedy = "an input and " + TRAINING if column in _NEED_TRAINING else "an input"
+        remedy = "an input and " + train_mode() if column in _NEED_TRAINING else "an input"
         remedy = "an input and " + named("gpu") if column in _NEED_A_GPU else remedy
         raise FxsumError(
             f"This report has no {column!r} for {name}. Make it with " + remedy + ".",

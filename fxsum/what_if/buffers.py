@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 from fxsum import _torch
+from fxsum.dag.events import Kind
 from fxsum.fake.storage import Storage, Timeline
 from fxsum.fake.tensor import Fake
-
-Kind = Literal["weights", "buffers", "gradients", "temporaries"]
 
 
 class Buffers:

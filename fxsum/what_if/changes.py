@@ -36,11 +36,6 @@ _SENT = {
 }
 
 
-def autocast_of(plan: Plan) -> torch.dtype | None:
-    """Return the dtype to autocast to. Under FSDP the option is its mixed precision instead."""
-    return None if plan.mesh.shards_weights else plan.autocast
-
-
 class Changes:
     """Changes the copy of a model as a plan says, and keeps what the trace needs of that."""
 

@@ -69,7 +69,7 @@ def test_a_nodes_record():
 def test_a_trace_is_frozen_and_can_be_measured_twice():
     options = checked({"mode": "train", "optimizer": "adam"})
     arguments = Arguments((fxsum.Spec((2, 3, 8, 8)),), {})
-    trace = isolated(pipeline.annotated_trace)(net(), arguments, options)
+    trace = isolated(pipeline.Analyst().trace)(net(), arguments, options)
     expected = fxsum.analyze(net(), (2, 3, 8, 8), mode="train", optimizer="adam")
     for _ in range(2):
         assert fxsum.Report(assemble(trace, options.settings)) == expected

@@ -100,7 +100,7 @@ def test_the_text_lists_parts_that_add_up(capsys):
         stack(), (64, 64), mode="train", optimizer="adamw-fused", rounded=False, width=300
     )
     text = capsys.readouterr().out
-    assert " B, fused" in text and "the sum of the output" in text
+    assert "adamw-fused state" in text and "the sum of the output" in text
     line = text.partition("Training step")[2]
     peak, *parts = (int(size.replace(",", "")) for size in re.findall(r"([\d,]+) B\b", line))
     assert (peak, len(parts)) == (sum(parts), 5)

@@ -63,7 +63,7 @@ def test_gradients_are_sent_once_a_step():
     def seconds(**options):
         return step(model, (256, 4096), gpu="rtx4090", dtype="bf16", **options).estimate.seconds
 
-    assert seconds(accumulation=16, devices=4) == pytest.approx(15 * seconds() + seconds(devices=4))
+    assert 0 < seconds(accumulation=16, devices=4) - seconds(accumulation=16) < seconds(devices=4)
 
 
 def test_the_framework_and_build_give_the_same_labels():

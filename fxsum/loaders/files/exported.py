@@ -31,7 +31,7 @@ from fxsum.loaders.files.exported_graph import (
     only_item,
 )
 from fxsum.loaders.libraries import failing_as
-from fxsum.loaders.request import UNPICKLE, Request
+from fxsum.loaders.request import Request, typed
 from fxsum.spec import Spec
 
 _SCHEMA = 8
@@ -52,7 +52,7 @@ def exported_model(path: Path, request: Request) -> nn.Module:
             return _unpickled(path, request)
         raise FxsumError(
             f"{path} {error}, so only torch.export.load can open it. That unpickles, which can "
-            f"run any code. If you trust the file, pass " + UNPICKLE + "."
+            f"run any code. If you trust the file, pass " + typed("unpickle=True") + "."
         ) from error
     except (FxsumError, PermissionError):
         raise

@@ -15,7 +15,7 @@ from fxsum.errors import FxsumError
 from fxsum.loaders.files.checkpoint import checkpoint_of
 from fxsum.loaders.files.shards import gathered
 from fxsum.loaders.libraries import failing_as
-from fxsum.loaders.request import UNPICKLE, Request
+from fxsum.loaders.request import Request, typed
 
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "module")
@@ -26,7 +26,9 @@ def pickled_model(shards: list[Path], request: Request) -> Any:
     if not request.unpickle:
         raise FxsumError(
             f"{shards[0]} is a pickle, and opening one can run any code. If you trust the file, "
-            "pass " + UNPICKLE + "; or name the model's code, config.json or .safetensors file."
+            "pass "
+            + typed("unpickle=True")
+            + "; or name the model's code, config.json or .safetensors file."
         )
     request.refuse_config("is already built")
     if shards[1:] or not shards[0].is_file():

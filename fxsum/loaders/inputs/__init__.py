@@ -15,7 +15,7 @@ from fxsum.loaders.inputs.diffusers_inputs import diffusers_guesses
 from fxsum.loaders.inputs.guesses import Situation, first_that_runs
 from fxsum.loaders.inputs.text import warn_of_positions
 from fxsum.loaders.inputs.transformers_inputs import transformers_guesses
-from fxsum.loaders.request import GIVE_INPUTS, Request, both
+from fxsum.loaders.request import Request, typed
 from fxsum.spec import Spec
 
 ArgsAndKwargs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -35,14 +35,14 @@ def choose_inputs(model: Any, request: Request) -> ArgsAndKwargs:
     if request.infer_inputs and not args and not kwargs and (request.batch or request.seq):
         raise FxsumError(
             f"{request.name} does not state its inputs, so batch and seq have nothing to change. "
-            f"Give the inputs with " + GIVE_INPUTS + ", as in -i 8x3x224x224."
+            f"Give the inputs with " + typed("args=") + ", as in -i 8x3x224x224."
         )
     if request.seq is not None and not request.uses_seq and (args or kwargs):
         raise FxsumError(
             f"{request.name} takes no sequence that "
-            + both("seq", "--seq")
+            + typed("seq", "--seq")
             + " could set. Leave it out, or give "
-            "the input's whole shape with " + GIVE_INPUTS + "."
+            "the input's whole shape with " + typed("args=") + "."
         )
     return args, kwargs
 

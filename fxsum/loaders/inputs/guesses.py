@@ -13,8 +13,8 @@ from torch import nn
 from fxsum._utils.signatures import named_parameters, required_parameters
 from fxsum._utils.trees import replaced
 from fxsum._utils.units import format_shape
-from fxsum.errors import FxsumError, TraceError, joined
-from fxsum.loaders.request import NO_INPUTS, SET_CONFIG, Request, both
+from fxsum.errors import FxsumError, TraceError
+from fxsum.loaders.request import Request, typed
 from fxsum.report import measurements_of
 from fxsum.spec import Spec
 
@@ -160,13 +160,13 @@ def _explanation(situation: Situation, furthest: Guess | None) -> str:
     if not parts:
         return (
             f"{situation.request.name} has no forward of its own, so there is nothing to call. "
-            f"Count its parameters with " + NO_INPUTS + "."
+            f"Count its parameters with " + typed("infer_inputs=False") + "."
         )
     first = [*needs, *optional][0]
     is_picture = "pixel" in first or first == "sample"
     shape = (1, 128) if "ids" in first else (1, 3, 224, 224) if is_picture else (1, 64, 512)
     dtype = "long" if "ids" in first else "float32"
-    example = both(
+    example = typed(
         f"kwargs={{{first!r}: fxsum.Spec({shape}, {dtype!r})}}",
         f"-i {first}={'x'.join(map(str, shape))}:{dtype}",
     )
@@ -174,12 +174,12 @@ def _explanation(situation: Situation, furthest: Guess | None) -> str:
         f"fxsum cannot work out the inputs of {situation.request.name}. "
         f"{type(situation.model).__name__}.forward {' and '.join(parts)}.",
         "  Give each by name with its own shape, as in " + example + ",",
-        "  or count the parameters alone with " + NO_INPUTS + ".",
+        "  or count the parameters alone with " + typed("infer_inputs=False") + ".",
     ]
     if furthest is not None:
         tried = ", ".join(f"{name} {_shown(value)}" for name, value in furthest.inputs.items())
         lines += [
             f"  With {tried}: {str(furthest.failure).splitlines()[0]}",
-            "  If the config is at fault, change it with " + SET_CONFIG + ".",
+            "  If the config is at fault, change it with " + typed("config={...}") + ".",
         ]
-    return joined(lines, "\n")
+    return "\n".join(lines)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxsum.errors import FxsumError, did_you_mean, message_of
+from fxsum.errors import FxsumError, did_you_mean
 from fxsum.loaders.headers import entries_in
 from fxsum.loaders.libraries import construct, failing_as, require, unprinted
 from fxsum.loaders.pretrained.configs import (
@@ -26,7 +26,7 @@ from fxsum.loaders.pretrained.configs import (
 from fxsum.loaders.pretrained.flash_attention import is_flash, use_flash_attention
 from fxsum.loaders.pretrained.quantised import KEYS, quantisation_of
 from fxsum.loaders.repository import Folder, Repository
-from fxsum.loaders.request import SET_CONFIG, TRUST_REMOTE_CODE, Request
+from fxsum.loaders.request import Request, typed
 from fxsum.spec import dtype_name
 
 # A config that names no class gets the head that people run the model with.
@@ -55,7 +55,7 @@ def transformers_model(name: str, request: Request) -> Any:
             )
     advice = (
         "The default config may be incomplete: name a repository that has this model as "
-        "hf:owner/name, or set what is missing with " + SET_CONFIG + "."
+        "hf:owner/name, or set what is missing with " + typed("config={...}") + "."
     )
     with failing_as(f"The config of {request.name} cannot be made", advice):
         config = configured(config_class, {}, request)
@@ -114,7 +114,7 @@ def _model_from(saved: dict[str, Any], label: str, repository: Repository, reque
     if remote and not (is_built_in and (named is None or hasattr(transformers, named))):
         raise FxsumError(
             f"{label} needs Python code that comes with the model and is no part of transformers. "
-            f"Read that code, and if you trust it pass " + TRUST_REMOTE_CODE + "."
+            f"Read that code, and if you trust it pass " + typed("trust_remote_code=True") + "."
         )
     with failing_as(f"{label} is not a valid config", "Check its values."):
         if is_built_in:
@@ -134,7 +134,7 @@ def _model_from(saved: dict[str, Any], label: str, repository: Repository, reque
         return _built(_class_for(config, request), config, request, "Check the config's values.")
     except FxsumError as error:
         if odd := ", and ".join(odd_values(saved | dict(request.config), config_class)):
-            raise FxsumError(message_of(error) + f" Its {odd}.") from error.__cause__
+            raise FxsumError(str(error) + f" Its {odd}.") from error.__cause__
         raise
 
 

@@ -176,8 +176,8 @@ _FUSED = {"scaled_dot_product_attention", "dropout", "rms_norm", *_RECURRENT}
 class Substitutes:
     """Calls torch's functions, or what stands in for them."""
 
-    def __init__(self, real: Real) -> None:
-        self.is_unfused = False  # for derivatives that the fused operators do not have
+    def __init__(self, real: Real, is_unfused: bool) -> None:
+        self.is_unfused = is_unfused  # for derivatives that the fused operators do not have
         self._real, self._ambient_kernels = real, allowed_attention_kernels()
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -20,6 +20,7 @@ from fxsum.fake.tensor import Fake, alias_of
 from fxsum.shape_prop.kernels import Kernels
 from fxsum.shape_prop.record import BackwardStep, Record
 from fxsum.shape_prop.shapes import Mismatch
+from fxsum.tracing.progress import Progress
 from fxsum.tracing.scopes import Scopes
 from fxsum.tracing.step.losses import autograd_nodes
 from fxsum.tracing.step.offloading import following_moves
@@ -48,10 +49,10 @@ class Overwritten(RuntimeError):
 class BackwardLog:
     """Follows autograd through a training step."""
 
-    def __init__(self, kernels: Kernels, scopes: Scopes) -> None:
-        self.is_running = False
-        self.is_counting = True  # off for work that is the step's and not the model's
-        self._kernels, self._scopes = kernels, scopes
+    def __init__(self, kernels: Kernels, scopes: Scopes, progress: Progress) -> None:
+        self._is_counting = True
+        self._kernels, self._scopes, self._progress = kernels, scopes, progress
+        self._last_nodes: dict[str, int] = {}  # by module, to charge for its recomputation
         self._records: dict[int, Record] = {}
         # Autograd numbers its nodes. Those up to each of these numbers belong to that owner.
         self._sequence_numbers: list[int] = []
@@ -68,7 +69,14 @@ class BackwardLog:
 
     @property
     def has_operations(self) -> bool:
-        return bool(self._owners) or self._scopes.is_muted
+        return bool(self._owners) or self._progress.is_silent
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Count no FLOPs inside, as that work is the step's and not the model's."""
+        self._is_counting = False
+        yield
+        self._is_counting = True
 
     def hooks_to_follow(self) -> Any:
         """Return hooks to use in place of the model's own, or None if it has none just now."""
@@ -94,7 +102,7 @@ class BackwardLog:
             self.own_hooks is None or _torch.saved_tensor_hooks() != self.own_hooks
         )
         self._has_packed |= _torch.saved_tensor_hooks() is not None
-        if _torch.count_dispatch_modes() > 1 and not self.is_running:
+        if _torch.count_dispatch_modes() > 1 and self._progress.phase != "backward":
             self._selected |= {id(mode): mode.storage for mode in _torch.selective_checkpoints()}
 
     @contextmanager
@@ -152,7 +160,7 @@ class BackwardLog:
     def begin(self, outputs: Iterable[Tensor]) -> None:
         """Count what is saved now, and take all that follows as the backward pass."""
         can_look = _torch.SHOWS_PACKED or not self._has_packed
-        if self._has_other_hooks and can_look and not self._scopes.is_muted:
+        if self._has_other_hooks and can_look and not self._progress.is_silent:
             self._saved += self._saved_past_our_hooks(outputs)
         for _, kept in tensors_by_path(self._selected):
             if isinstance(kept, Fake):
@@ -167,21 +175,21 @@ class BackwardLog:
                     counted.add(storage)
                     self._records.get(number, self._owners[0]).saved_bytes += storage.nbytes
         self._saved.clear()
-        self.is_running, self._last_stop = True, len(self._kernels.timeline)
+        self._last_stop, self._last_nodes = len(self._kernels.timeline), self._scopes.last_nodes()
         self._forward_number, self._kernels.node = self._kernels.node, self._next_number
-        self._scopes.begin_backward()
+        self._progress.enter("backward")
 
     def end(self) -> None:
-        self.is_running = False
+        self._progress.enter("forward")
         self._next_number, self._kernels.node = self._kernels.node, self._forward_number
-        self._scopes.end_backward()
 
     def charge(self, operators: tuple[Call, ...]) -> None:
         """Hang operators that have just run on their forward operation."""
         self._kernels.node += 1
-        if self._scopes.is_muted:
+        if self._progress.is_silent:
             return
-        recomputed, running = self._scopes.recomputed_node(), _torch.running_backward_node()
+        recomputed = self._last_nodes.get(self._scopes.module)
+        running = _torch.running_backward_node()
         if recomputed is not None:
             owner = self._records[recomputed]
         elif running is None:
@@ -191,12 +199,14 @@ class BackwardLog:
         start, self._last_stop = self._last_stop, len(self._kernels.timeline)
         if torch.is_grad_enabled():
             self.claim(owner)
-            self.recomputed_blocks.update(range(start, self._last_stop) if self.is_counting else ())
+            self.recomputed_blocks.update(
+                range(start, self._last_stop) if self._is_counting else ()
+            )
         is_accumulating = running == _torch.ACCUMULATING
         if is_accumulating:
             owner = self._latest or owner
         self._latest = owner
-        is_counted = self.is_counting and not is_accumulating
+        is_counted = self._is_counting and not is_accumulating
         step = BackwardStep(operators, start, self._last_stop, is_counted)
         if isinstance(owner.backward, list):
             owner.backward.append(step)

@@ -11,11 +11,11 @@ from torch.distributions import Distribution
 from fxsum import _torch
 from fxsum._utils.trees import tensors_by_path
 from fxsum._utils.units import format_shape
+from fxsum.dag.roles import is_cache_path
 from fxsum.errors import FxsumError, did_you_mean, named
 from fxsum.fake.conversion import Converter
 from fxsum.fake.tensor import Fake
 from fxsum.fake.wrappers import is_traced_through
-from fxsum.model.inputs import is_cache_path
 
 _NAMES_LISTED = 4
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+import weakref
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,8 +19,7 @@ from fxsum.model.copying import Copier
 from fxsum.options import OptimizerFactory
 from fxsum.plans import Plan
 from fxsum.tracing.recorder import Recorder
-from fxsum.tracing.step import optimizers
-from fxsum.tracing.step.backward import BackwardLog
+from fxsum.tracing.step import losses, optimizers
 from fxsum.tracing.step.updates import Updates
 from fxsum.tracing.trace import Gradient, Step
 from fxsum.what_if.changes import Changes
@@ -35,9 +35,9 @@ def _is_stepped_on_host(weight: Fake) -> bool:
     return resident is not None and resident.is_on_host and resident.dtype is not None
 
 
-def _summed(losses: Sequence[Tensor]) -> list[Tensor]:
+def _summed(terms: Sequence[Tensor]) -> list[Tensor]:
     real = (
-        torch.view_as_real(loss.resolve_conj()) if loss.is_complex() else loss for loss in losses
+        torch.view_as_real(loss.resolve_conj()) if loss.is_complex() else loss for loss in terms
     )
     return [loss.sum() if loss.dim() else loss for loss in real]
 
@@ -46,16 +46,23 @@ class TrainingStep:
     """One run's backward passes and optimizers."""
 
     def __init__(self, recorder: Recorder, updates: Updates, changes: Changes, plan: Plan) -> None:
-        self.log = recorder.backward = BackwardLog(recorder.kernels, recorder.scopes)
-        self.loss = ""  # in words
-        self.own_backward_ended: int | None = None  # before this operation, if there was one
-        self.parameters: Sequence[Fake] = ()  # the model's
-        self.gradients: dict[Resident | None, list[Gradient]] = {}
+        assert recorder.backward is not None
+        self.log = recorder.backward
+        self.has_stepped = False  # the traced function has run the whole step itself
+        self._loss = ""  # in words
+        self._own_backward_ended: int | None = None  # before this operation, if there was one
+        self._parameters: Sequence[Fake] = ()  # the model's
+        self._gradients: dict[Resident | None, list[Gradient]] = {}
         self._recorder, self._updates, self._plan = recorder, updates, plan
         self._changes = changes
         self._gradient_blocks: set[int] = set()
+        self._blanks: list[weakref.ref[Tensor]] = []
         self._fused_bytes = self._updated_bytes = self._master_bytes = 0
-        recorder.on_backward, recorder.kernels.on_write = self._own_backward, recorder.note_write
+        recorder.divert_backward(self._own_backward)
+
+    def begin(self, parameters: Sequence[Fake]) -> None:
+        """Get ready for a forward pass of a model with these parameters."""
+        self._parameters, self._own_backward_ended = parameters, None
 
     def copy_hooks(self, copier: Copier) -> None:
         """Give the fake weights the gradient hooks of the real ones."""
@@ -70,6 +77,21 @@ class TrainingStep:
                 for hook in (after or {}).values():
                     fake.register_post_accumulate_grad_hook(copier.copy(hook, is_hook=True))
 
+    def give_gradients(self, parameters: Sequence[Fake]) -> None:
+        """Give the weights blank gradients, in place of those of earlier micro-batches."""
+        self._parameters = parameters
+        for weight in self._trainable():
+            weight.grad = blank = torch.empty_like(weight)
+            self._blanks.append(weakref.ref(blank))
+            self._gradient_blocks.add(cast(Fake, blank).fx_storage.block)
+
+    @property
+    def has_blank_gradients(self) -> bool:
+        """Whether `give_gradients` gave one that a real step would not have."""
+        blanks = [reference() for reference in self._blanks]
+        is_unused = (blank is None or not _torch.version_of(blank) for blank in blanks)
+        return bool(blanks) and (self._recorder.has_sparse_gradients or any(is_unused))
+
     def drop_gradients(self) -> None:
         """Do as `zero_grad` does between two steps."""
         for weight in self._trainable():
@@ -79,8 +101,8 @@ class TrainingStep:
 
     def _own_backward(self, outputs: Iterable[Tensor], work: Callable[[], Any]) -> None:
         self._run_backward(outputs, work)
-        self.own_backward_ended = self._recorder.kernels.node
-        self.loss = "that of the step's own backward()"
+        self._own_backward_ended = self._recorder.kernels.node
+        self._loss = "that of the step's own backward()"
 
     def _run_backward(self, outputs: Iterable[Tensor], work: Callable[[], Any]) -> None:
         self.log.begin(outputs)
@@ -89,7 +111,7 @@ class TrainingStep:
             if fsdp := self._changes.fsdp:
                 self._recorder.with_modes(fsdp.end_backward)
                 for resident, nbytes in fsdp.gradient_bytes.items():
-                    self.gradients[resident] = [Gradient((), nbytes, -1)]
+                    self._gradients[resident] = [Gradient((), nbytes, -1)]
         finally:
             self.log.end()
         self._note_gradients(self._trainable())
@@ -112,31 +134,49 @@ class TrainingStep:
                     Gradient(gradient.fx_layout.shape, nbytes, storages[-1].block)
                 )
                 self._gradient_blocks.update(storage.block for storage in storages)
-        self.gradients |= found
+        self._gradients |= found
 
     def _trainable(self) -> list[Fake]:
         """List the weights that need a gradient, whether or not a module lists them."""
-        listed = {weight.fx_storage.resident for weight in self.parameters}
+        listed = {weight.fx_storage.resident for weight in self._parameters}
         others = (fake for _, fake in self._recorder.converter.residents())
-        weights = [*self.parameters, *(w for w in others if w.fx_storage.resident not in listed)]
+        weights = [*self._parameters, *(w for w in others if w.fx_storage.resident not in listed)]
         if self._plan.mesh.tensor > 1:  # the whole weights that it replaced are still there
-            weights = list(self.parameters)
+            weights = list(self._parameters)
         found = {
             id(weight): weight for weight in weights if weight.requires_grad and weight.is_leaf
         }
         return list(found.values())
 
-    def backward(self, outputs: Iterable[Tensor], losses: Sequence[Tensor]) -> None:
-        """Differentiate the sum of `losses`. Call it under the recorder's modes."""
+    def losses_in(self, result: Any, given: Any, is_function: bool) -> list[Tensor]:
+        """Return what the backward pass starts from. `given` is the `loss` option."""
+        if given is not None:
+            name = getattr(given, "__name__", type(given).__name__)
+            maker = f"given by {name.replace('<lambda>', 'a function')}"
+            self._loss = f"the output {given}" if isinstance(given, str) else maker
+            return [losses.checked_loss(result)]
+        found, ended = losses.default_losses(result), self._own_backward_ended
+        if ended is not None:
+            # A module may differentiate on the way to its output. A step function is done.
+            found = [item for item in found if getattr(item[1], "fx_source", -1) >= ended]
+            if self._updates.optimizers or is_function or not found:
+                self.has_stepped = True
+                return []
+        self._loss = losses.described(found)
+        return [tensor for _, tensor in found]
+
+    def backward(self, parameters: Sequence[Fake], result: Any, terms: Sequence[Tensor]) -> None:
+        """Differentiate the sum of `terms`. Call it under the recorder's modes."""
 
         def work() -> None:
             with torch.enable_grad():
-                self.log.is_counting = False
-                sums = _summed(losses)
-                self.log.is_counting = True
+                with self.log.uncounted():
+                    sums = _summed(terms)
                 torch.autograd.backward(sums)
 
-        self._run_backward(outputs, work if losses and self.log.has_operations else int)
+        self._parameters = parameters  # `forward` may have built more
+        outputs = (tensor for _, tensor in losses.named_outputs(result))
+        self._run_backward(outputs, work if terms and self.log.has_operations else int)
 
     def update(self, optimizer: str | OptimizerFactory, tables: Sequence[Tensor]) -> None:
         """Take the optimizer's step. Call it under the recorder's modes."""
@@ -145,7 +185,7 @@ class TrainingStep:
                 named("optimizer") + " would add an optimizer to a function that steps its own.",
                 option="optimizer",
             )
-        with self._recorder.scopes.muted():
+        with self._recorder.progress.rehearsing():
             own = (weight for weight in self._trainable() if not _is_stepped_on_host(weight))
             stepped = {id(weight): self._as_stepped(weight) for weight in own}
         shapes = {table.shape for table in tables}
@@ -171,16 +211,16 @@ class TrainingStep:
         )
         has_master = mesh.is_zero and dtype.itemsize < 4
         shard = new_weight(converter, tuple(shape), torch.float32 if has_master else dtype)
-        if has_master and resident in self.gradients:
+        if has_master and resident in self._gradients:
             self._master_bytes += shard.fx_layout.info.nbytes
-        if resident in self.gradients:  # which is on the timeline already
+        if resident in self._gradients:  # which is on the timeline already
             shard.grad = new_weight(converter, shape, shard.dtype, is_trainable=False)
         return shard
 
     def _step_twice(self, factory: OptimizerFactory, weights: list[Any]) -> None:
         """The first step makes the state, and the second is one of a run that is under way."""
         try:
-            with self._recorder.scopes.muted():
+            with self._recorder.progress.rehearsing():
                 optimizer: Any = factory(weights)
                 if not isinstance(optimizer, torch.optim.Optimizer):
                     raise TypeError(f"it returned a {type(optimizer).__name__}")
@@ -201,8 +241,8 @@ class TrainingStep:
         tensors = optimizers.state_tensors(updates.optimizers)
         state = {storage for tensor in tensors for storage in _storages(adopt(tensor))}
         return Step(
-            loss=self.loss,
-            gradients=self.gradients,
+            loss=self._loss,
+            gradients=self._gradients,
             gradient_blocks=frozenset(self._gradient_blocks),
             recomputed_blocks=frozenset(self.log.recomputed_blocks),
             state_blocks=frozenset(storage.block for storage in state) - {-1},
@@ -210,6 +250,6 @@ class TrainingStep:
             + self._master_bytes
             + sum(storage.nbytes for storage in state),
             updates=tuple(updates.spans),
-            update_operators=tuple(updates.operators),
+            update_operators=tuple(self._recorder.update_operators),
             fused_bytes=(self._updated_bytes, self._fused_bytes),
         )

@@ -10,38 +10,35 @@ import torch
 
 from fxsum._utils.process import optimizer_steps_watched
 from fxsum._utils.undo import Undo
+from fxsum.dag.records import Phase
 from fxsum.errors import FxsumError
-from fxsum.fake.history import Call
+from fxsum.fake.storage import Timeline
 from fxsum.fake.tensor import Fake
 from fxsum.fake.wrappers import is_traced_through
-from fxsum.tracing.recorder import Recorder
+from fxsum.tracing.progress import Progress
 from fxsum.tracing.step.optimizers import parameters_of, use_cudas_defaults
 
 
 class Updates:
     """The optimizers' steps of one run. Their operations become no nodes."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, progress: Progress, timeline: Timeline) -> None:
         self.optimizers: dict[torch.optim.Optimizer, None] = {}
         self.spans: list[tuple[int, int]] = []  # of the timeline
-        self.operators: list[Call] = []
-        self._recorder = recorder
+        self._progress, self._timeline = progress, timeline
         self._depth = self._start = 0  # an optimizer may step others
-        self._was_muted = False
+        self._phase_before: Phase = "forward"
 
     def watch(self, undo: Undo) -> None:
         optimizer_steps_watched(self._before, self._after, undo)
 
     def _begin(self) -> None:
-        recorder = self._recorder
-        self._start, self._was_muted = len(recorder.kernels.timeline), recorder.scopes.is_muted
-        recorder.scopes.is_muted, recorder.updates = True, [] if self._was_muted else self.operators
+        self._start, self._phase_before = len(self._timeline), self._progress.enter("optimizer")
 
     def _end(self) -> None:
-        recorder = self._recorder
-        recorder.scopes.is_muted, recorder.updates = self._was_muted, None
-        if not self._was_muted:
-            self.spans.append((self._start, len(recorder.kernels.timeline)))
+        self._progress.enter(self._phase_before)
+        if not self._progress.is_rehearsal:
+            self.spans.append((self._start, len(self._timeline)))
 
     def _outside(self, closure: Callable[[], Any]) -> Any:
         """Call a step's closure, whose forward and backward pass are no part of the update."""

@@ -136,8 +136,8 @@ def _step_facts(measurements: Measurements, step: Training, figures: _Figures) -
     kept = [("saved for it", step.saved_bytes), ("gradients", step.grad_bytes)]
     yield Fact("Backward", work + figures.sizes(kept))
     name = printable(settings["optimizer"] or "")
-    state = figures.sizes([(f"{name} state".lstrip(), step.optimizer_bytes)]) or [name] * bool(name)
-    yield Fact("Optimizer", state)
+    state = figures.sizes([(f"{name} state".lstrip(), step.optimizer_bytes)])
+    yield Fact("Optimizer", state or ([name] if name else []))
     parts = [f"peak {figures.size(step.peak_bytes)}"]
     if peak is None:
         parts += figures.sizes([("weights", step.param_bytes)])

@@ -30,14 +30,6 @@ from fxsum.what_if.parallel.plans import Pair, Styles, own_plan, without_numbers
 from fxsum.what_if.parallel.styles import COLUMNS, COLUMNS_ALONE, ROWS, ROWS_ALONE, SUMMED, Style
 from fxsum.what_if.weights import new_weight, replace_weights, resident_of
 
-_GIVE_A_PLAN = (
-    "Give one as "
-    + either(
-        'tensor_parallel_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}',
-        "--tensor-parallel-plan 'blocks.*.up=colwise,blocks.*.down=rowwise'",
-    )
-    + "."
-)
 _LEAST_TO_PAIR = 0.02  # of the weights, in linear layers that the model's own plan leaves out
 _MOST_LEFT_WHOLE = 0.1
 _HEAD_COUNT = re.compile(r"(^|_)(n_?)?heads?$")
@@ -95,7 +87,11 @@ class Splitter:
         replace_weights(root, self._parts)
 
     def _error(self, problem: str) -> FxsumError:
-        message = named("tensor_parallel", self._devices) + f" {problem} " + _GIVE_A_PLAN
+        example = either(
+            'tensor_parallel_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}',
+            "--tensor-parallel-plan 'blocks.*.up=colwise,blocks.*.down=rowwise'",
+        )
+        message = f"{named('tensor_parallel', self._devices)} {problem} Give one as {example}."
         return FxsumError(message, option="tensor_parallel", got=self._devices)
 
     def _is_open(self, name: str, layer: Layer) -> bool:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fxsum._utils.objects import attributes_of, is_plain_object
 from fxsum._utils.signatures import base_model, positional_names, signature_of
 from fxsum._utils.trees import tensors_by_path
+from fxsum.dag.roles import is_cache_path, is_mask
 from fxsum.errors import FxsumError, named
 from fxsum.fake.tensor import Fake
-from fxsum.model.inputs import Arguments, is_cache_path
+from fxsum.model.inputs import Arguments
 from fxsum.shape_prop.effects import take_over
+from fxsum.tracing.generating.encoders import decoders_inputs, encoders_result
 from fxsum.tracing.run import Run
 
 _ABOUT_A_CACHE = re.compile(r"^(use|return|output|is|reset)_|_(pos|position|len|length|index)s?$")
@@ -33,15 +35,6 @@ def _no_cache(option: str, reason: object) -> FxsumError:
         "as the input.",
         option=option,
     )
-
-
-class _Encoded(NamedTuple):
-    """An encoder's result, which models read by position or by these names."""
-
-    last_hidden_state: torch.Tensor
-    hidden_states: None = None
-    attentions: None = None
-    router_logits: None = None
 
 
 def _returned_cache(result: Any) -> tuple[str | None, Any]:
@@ -113,7 +106,7 @@ def _compact(run: Run, cache: Any) -> None:
     fakes = [tensor for _, tensor in tensors_by_path(cache) if isinstance(tensor, Fake)]
     own = (fake for fake in fakes if fake.fx_storage.resident is None)
     views = [fake for fake in own if fake.fx_layout.info.nbytes < fake.fx_storage.nbytes]
-    with run.recorder.scopes.muted():
+    with run.progress.rehearsing():
         for view, copy in zip(views, run.call(lambda: list(map(Fake.clone, views))), strict=True):
             take_over(view, copy)
 
@@ -125,20 +118,14 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
     signature = signature_of(inner)
     names = positional_names(inner, len(arguments.args))
     given = dict(zip(names, arguments.args, strict=True)) | arguments.kwargs
-    tensors = {
-        name: value
-        for name, value in given.items()
-        if isinstance(value, Fake) and value.dim() in (2, 3)
-    }
-    # In an encoder-decoder, only the decoder's tokens are cached one by one.
-    tensors = {
-        name: tensor for name, tensor in tensors.items() if name.startswith("decoder_")
-    } or tensors
-    tokens = next((tensor for name, tensor in tensors.items() if "mask" not in name), None)
+    tensors = decoders_inputs(
+        {name: it for name, it in given.items() if isinstance(it, Fake) and it.dim() in (2, 3)}
+    )
+    tokens = next((tensor for name, tensor in tensors.items() if not is_mask(name)), None)
     if tokens is None:
         raise _NoCache("this one takes no tokens")
     new = tokens.shape[1]
-    masks = [name for name, tensor in tensors.items() if "mask" in name and tensor.dim() == 2]
+    masks = [name for name, tensor in tensors.items() if is_mask(name) and tensor.dim() == 2]
     if "use_cache" in signature.parameters:
         given.setdefault("use_cache", True)
 
@@ -154,7 +141,7 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
         }
     )
     result = None
-    with run.failure_caught(), run.recorder.scopes.muted():
+    with run.failure_caught(), run.progress.rehearsing():
         result = run.call(torch.no_grad()(lambda: entry(*earlier.args, **earlier.kwargs)))
     if run.failure is not None:
         return None
@@ -172,10 +159,9 @@ def _with_context(run: Run, arguments: Arguments, context: int) -> tuple[Argumen
         context = cache.get_seq_length()
     masked = new + context * run.conditions.masks_cover_context
     longer = {name: _resized(run, tensors[name], masked) for name in masks}
-    changes = {taker: cache, **longer}
-    encoded = getattr(result, "encoder_last_hidden_state", None)
-    if encoded is not None and "encoder_outputs" in signature.parameters:
-        changes["encoder_outputs"] = _Encoded(encoded)  # it runs once, not at every step
-        if learnt and isinstance(given.get("attention_mask"), Fake):
-            changes["attention_mask"] = _resized(run, given["attention_mask"], encoded.shape[1])
-    return arguments_with(changes), taker
+    encoded = encoders_result(result, signature.parameters)
+    for states, *_ in encoded.values() if learnt else ():
+        for name, mask in given.items():
+            if is_mask(name) and name not in tensors and isinstance(mask, Fake):
+                longer[name] = _resized(run, mask, states.shape[1])
+    return arguments_with({taker: cache, **longer, **encoded}), taker

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fxsum._utils.signatures import base_model, named_parameters, positional_names
+from fxsum.dag.roles import is_mask
 from fxsum.errors import FxsumError, named
 from fxsum.model.inputs import Arguments
 from fxsum.spec import Spec
+from fxsum.tracing.generating import encoders
 
 
 class Calls(NamedTuple):
@@ -36,16 +37,14 @@ def calls_of(model: Callable[..., Any], arguments: Arguments) -> Calls:
         name: value for name, value in (("use_cache", True), ("logits_to_keep", 1)) if name in takes
     } | given
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor | Spec)}
-    first = next((name for name in tensors if "mask" not in name), None)
+    first = next((name for name in tensors if not is_mask(name)), None)
     first = "input_ids" if "input_ids" in tensors else first
     if first is None or len(tensors[first].shape) < 2:
         message = named("generate") + " needs a prompt, as a batch of tokens such as (1, 128)."
         raise FxsumError(message, option="generate")
-    if "decoder_input_ids" in takes:  # the encoder's inputs stay, and the decoder starts afresh
-        start = Spec((tensors[first].shape[0], 1), torch.long, fill=1)
-        first = "decoder_input_ids"
-        given.setdefault(first, start)
-        rest = {name: value for name, value in given.items() if name != "decoder_attention_mask"}
+    if encoders.DECODERS_TOKENS in takes:
+        given = encoders.with_a_start_token(given, int(tensors[first].shape[0]))
+        first, rest = encoders.DECODERS_TOKENS, encoders.for_each_step(given)
     else:  # an image is read once
         rest = {name: value for name, value in given.items() if name not in tensors}
     step = rest | {first: _one_more(given[first])}

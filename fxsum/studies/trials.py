@@ -1,0 +1,86 @@
+"""Tries one call under many changes: quickly on a shortened model, and in full to confirm."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fxsum.dag.measurements import Measurements
+from fxsum.model.inputs import Arguments
+from fxsum.model.shortening import Shortened, shortened
+from fxsum.pipeline import Analyst
+from fxsum.plans import Plan
+from fxsum.report import Report, measurements_of
+from fxsum.simulate.memory import memory_needed, with_allowance
+from fxsum.simulate.segments import Lengthened
+
+Changes = dict[str, Any]  # to options and to sizes, such as "batch"
+
+
+class Job(NamedTuple):
+    model: Any
+    arguments: Arguments | None
+    plan: Plan
+
+
+class Forecast(NamedTuple):
+    """What a full trace is expected to give, or has given."""
+
+    peak_bytes: int
+    needed_bytes: int  # with what a GPU adds
+    fixed_bytes: int  # that no smaller batch and no checkpointing can take away
+    is_in_range: bool  # no look-up passes the end of a table
+
+
+def _is_in_range(measurements: Measurements) -> bool:
+    return all(note.code != "out-of-range" for note in measurements.notes)
+
+
+def figures_of(report: Report) -> Forecast:
+    whole = measurements_of(report)
+    peak = whole.memory_bytes or whole.totals.param_bytes + whole.buffer_bytes
+    return Forecast(
+        peak, memory_needed(whole), Lengthened(whole, {}).fixed_bytes, _is_in_range(whole)
+    )
+
+
+class Trials:
+    """`job_of` gives the model, the inputs and the plan under some changes."""
+
+    def __init__(
+        self, job_of: Callable[[Changes], Job], checks_large_indices: bool = False
+    ) -> None:
+        self._job_of, self._analyst = job_of, Analyst(checks_large_indices)
+        self._shortened: dict[int, tuple[Any, Shortened | None]] = {}  # by the model's id
+        self._is_shortening = True
+
+    def report(self, changes: Changes) -> Report:
+        """Trace the whole model."""
+        return self._analyst.report(*self._job_of(changes))
+
+    def short_report(self, changes: Changes) -> tuple[Report, Shortened] | None:
+        """Trace the shortened model, or return None if there is none that can stand in."""
+        model, arguments, plan = self._job_of(changes)
+        if not self._is_shortening or plan.generate:
+            return None
+        if id(model) not in self._shortened:
+            self._shortened = {id(model): (model, shortened(model))}
+        short = self._shortened[id(model)][1]
+        return short and (self._analyst.report(short.model, arguments, plan), short)
+
+    def lengthened(self, changes: Changes) -> Lengthened | None:
+        """Return the whole model's figures as the shortened one gives them, if there is one."""
+        found = self.short_report(changes)
+        return found and Lengthened(measurements_of(found[0]), found[1].repeats)
+
+    def forecast(self, changes: Changes) -> Forecast | None:
+        """Return what the shortened model foretells of memory, if there is one."""
+        if (whole := self.lengthened(changes)) is None:
+            return None
+        peak = whole.peak_bytes
+        needed = with_allowance(peak, whole.param_bytes)
+        return Forecast(peak, needed, whole.fixed_bytes, _is_in_range(whole.short))
+
+    def stop_shortening(self) -> None:
+        """Give up on the shortened model, as it has failed or misled."""
+        self._is_shortening = False

@@ -1,0 +1,85 @@
+"""`Fit`: the ways that make a model fit on a GPU, and their table."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fxsum._utils.units import format_bytes, format_seconds
+from fxsum.errors import flag_of, printable
+from fxsum.report import Report, measurements_of, memory_of
+from fxsum.views.text.grid import Column, Page, plain
+
+
+class Way(NamedTuple):
+    """Options that make a model fit, and its report under them. `batch` is a smaller batch."""
+
+    options: dict[str, Any]
+    report: Report
+
+
+class Fit:
+    """A report on a GPU, and where it does not fit, the ways that make it. Made by `fit`."""
+
+    def __init__(self, report: Report, ways: tuple[Way, ...]) -> None:
+        self._report, self._ways = report, ways
+
+    @property
+    def report(self) -> Report:
+        """The report with the options as they were given."""
+        return self._report
+
+    @property
+    def fits(self) -> bool:
+        """Whether it fits with the options as they were given."""
+        return _fits(self._report)
+
+    @property
+    def ways(self) -> tuple[Way, ...]:
+        """Each with its `options` and its `report`, the least drastic first."""
+        return self._ways
+
+    def __str__(self) -> str:
+        return described(self, as_flags=False)
+
+    __repr__ = __str__
+
+
+def spelt(changes: dict[str, Any], as_flags: bool) -> str:
+    """Write options as they are typed, in Python or for the command."""
+    if not as_flags:
+        return ", ".join(f"{name}={value!r}" for name, value in changes.items())
+    return " ".join(
+        flag_of(name) if value is True else f"{flag_of(name)} {value}"
+        for name, value in changes.items()
+    )
+
+
+def rows_of(fit: Fit, as_flags: bool) -> list[list[str]]:
+    """Return the table of ways, with its headings first."""
+    rows = [["Peak", "Needs", "Est. time", "With"]]
+    for changes, report in fit.ways:
+        estimate = report.estimate
+        assert estimate is not None
+        sizes = memory_of(report) or report.param_bytes, estimate.memory_bytes
+        time = format_seconds(estimate.seconds) if estimate.seconds else ""
+        doubt = "" if report.exact else " (not exact)"
+        rows.append([*map(format_bytes, sizes), time, spelt(changes, as_flags) + doubt])
+    return rows
+
+
+def verdict_of(fit: Fit) -> str:
+    gpu = printable(measurements_of(fit.report).settings["gpu"])
+    if fit.fits:
+        return f"It fits on {gpu} as it is."
+    return f"It does not fit on {gpu}. " + ("These do:" if fit.ways else "Nothing tried makes it.")
+
+
+def described(fit: Fit, as_flags: bool) -> str:
+    page, cells = Page(None), zip(*rows_of(fit, as_flags), strict=True)
+    columns = [Column(list(texts), right=at < 3) for at, texts in enumerate(cells)]
+    table = plain(page.grid(columns, page.widths(columns))) if fit.ways else ""
+    return f"{verdict_of(fit)}\n{table}".rstrip()
+
+
+def _fits(report: Report) -> bool:
+    return report.estimate is not None and report.estimate.fits
