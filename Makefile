@@ -3,6 +3,8 @@ PYTHON ?= python3
 OLDEST_TORCH = 2.9.1
 # A worker that crashes or hangs fails the run at once, and is not tried again.
 PYTEST_FLAGS = -q -n 2 --dist loadfile --max-worker-restart 0
+# Those that need no library but torch, or skip without it.
+CORE_TESTS = tests/test_torch_contract.py $(addprefix tests/,costs fake memory model shape_prop simulate studies tracing utils what_if)
 
 .PHONY: demo test lint test-oldest benchmark clean
 
@@ -18,12 +20,13 @@ lint: .venv-test/ready
 	.venv-test/bin/mypy
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest $(PYTEST_FLAGS) tests/core
+	.venv-oldest/bin/python -m pytest $(PYTEST_FLAGS) $(CORE_TESTS)
 
 benchmark: .venv-test/ready
 	.venv-test/bin/python -m pip install -q -r benchmarks/requirements.txt
 	.venv-test/bin/python -m benchmarks.speed
 	.venv-test/bin/python -m benchmarks.scale
+	.venv-test/bin/python -m benchmarks.searches
 
 clean:
 	rm -rf .venv-demo .venv-test .venv-oldest

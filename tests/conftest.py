@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.core.checks")
+pytest.register_assert_rewrite("tests.checks")
 settings.register_profile(
     "seeded",
     derandomize=True,

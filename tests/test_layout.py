@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import networkx as nx
-import pytest
 
 import fxsum
 
@@ -30,9 +29,7 @@ LAYERS = [
     "cli compat __main__ __init__",
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
-each_file = pytest.mark.parametrize(
-    "path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE))
-)
+TREES = {path: ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
 
 
 def imports(node):
@@ -47,14 +44,17 @@ def imports(node):
         yield from imports(child)
 
 
-@each_file
-def test_imports_go_downward(path):
-    top = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-    for name in imports(ast.parse(path.read_text("utf-8"))):
-        package, *rest = name.split(".")
-        assert not (top in ("views", "dag", "hardware", "simulate") and package == "torch")
-        if package == "fxsum" and rest[:1] != ["__version__"]:
-            assert LAYER_OF[rest[0] if rest else "__init__"] <= LAYER_OF[top], name
+def test_imports_go_downward():
+    upward = []
+    for path, tree in TREES.items():
+        top = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imports(tree):
+            package, part, *_ = *name.split("."), "__init__"
+            if package == "torch" and top in ("views", "dag", "hardware", "simulate"):
+                upward.append((path.name, name))
+            if package == "fxsum" and part != "__version__" and LAYER_OF[part] > LAYER_OF[top]:
+                upward.append((path.name, name))
+    assert not upward
 
 
 def module_name(path):
@@ -67,7 +67,7 @@ def test_no_files_or_folders_import_each_other():
     paths = {module_name(path): path for path in PACKAGE.rglob("*.py")}
     files, folders = nx.DiGraph(), nx.DiGraph()
     for module, path in paths.items():
-        for name in imports(ast.parse(path.read_text("utf-8"))):
+        for name in imports(TREES[path]):
             imported = name if name in paths else name.rpartition(".")[0]
             if imported in paths and "fxsum" not in (module, imported):
                 files.add_edge(module, imported)
@@ -83,12 +83,15 @@ def test_folders_stay_small():
         assert len(files) <= (11 if folder == PACKAGE else 16), folder
 
 
-@each_file
-def test_private_torch_names_are_in_one_file(path):
-    tree = ast.parse(path.read_text("utf-8"))
-    used = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+def test_private_torch_names_are_in_one_file():
     private = re.compile(r"(torch|nn|fx|Tensor)(\.\w+)*\._[a-zA-Z]")
-    assert path.name == "_torch.py" or not list(filter(private.match, [*used, *imports(tree)]))
+
+    def names_in(tree):
+        attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+        return [ast.unparse(node) for node in attributes if node.attr[0] == "_"] + [*imports(tree)]
+
+    users = {path.name for path, tree in TREES.items() if any(map(private.match, names_in(tree)))}
+    assert users == {"_torch.py"}
 
 
 def test_no_module_shadows_a_public_name():

@@ -72,7 +72,7 @@ def _recorded(
             add(_net(timeline[position:start]))
         moved.append((len(changes), add(timeline[max(start, position) : stop]), phase, node))
         position = max(position, stop)
-    return changes, moved
+    return changes[: moved[-1][1]], moved
 
 
 def call_events(trace: Trace, resident_bytes: int) -> Events:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from fxsum._utils.units import format_rate, format_shape, unit_for
 from fxsum.dag.saved import as_path
-from fxsum.errors import FxsumError, bad_option, did_you_mean, printable, named, train_mode
+from fxsum.errors import FxsumError, bad_option, did_you_mean, named, printable, train_mode
 from fxsum.hardware.gpus import Gpu
 from fxsum.report import Report, load, measurements_of
 from fxsum.views.files import suffix_among, write_whole

@@ -177,7 +177,9 @@ def fit_of(trials: Trials, report: Report, has_bfloat16: bool) -> Fit:
     for recipe in recipes:
         # Skip a set of options if a subset of them already fits.
         is_needless = any(way.options.items() <= recipe.items() for way in ways)
-        is_hopeless = report.param_bytes > usable and recipe.keys().isdisjoint(("dtype", "quantize"))
+        is_hopeless = report.param_bytes > usable and recipe.keys().isdisjoint(
+            ("dtype", "quantize")
+        )
         if len(ways) < _MOST_WAYS and not (is_needless or is_hopeless):
             ways += search.ways(recipe)
     spreads = map(search.fewest_devices, recipes[:1] if ways else recipes)

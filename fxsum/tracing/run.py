@@ -91,7 +91,9 @@ class Run:
         if self._takes_blank_gradients():
             assert self._training is not None
             with self.progress.rehearsing():
-                recorder.with_modes(partial(self._training.give_gradients, self.inventory.parameters))
+                recorder.with_modes(
+                    partial(self._training.give_gradients, self.inventory.parameters)
+                )
         elif conditions.is_under_way or conditions.plan.accumulation > 1:
             fsdp = None if conditions.is_under_way else self._changes.fsdp
             with fsdp.earlier_micro_batch() if fsdp else nullcontext():

@@ -24,7 +24,7 @@ Finding = Literal[
     "may-only-print",  # all drawn values went to Python, which may only have printed them
     "missed-views",  # autograd was turned on after a view had been looked up
     "kept",  # a training step left tensors behind, which the next one will find
-    "blank-gradients",  # one that stood for an earlier micro-batch's was not added to as a dense one
+    "blank-gradients",  # one that stood for an earlier micro-batch's was not added to
     "autocast",  # whether a region of autocast is on had to be guessed; the detail is the guess
     "strays",  # another thread worked on the fake tensors
     "invented",  # the ones in an integer input that has no `fill` were read; see `attempts`

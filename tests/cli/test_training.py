@@ -5,7 +5,7 @@ import torch
 
 import fxsum
 from fxsum.cli import main
-from tests.core.test_step import assert_parts_are_real
+from tests.memory.test_step import assert_parts_are_real
 from tests.reference import LiveStorage, real_step_peak
 
 transformers = pytest.importorskip("transformers")

@@ -130,7 +130,9 @@ def test_a_model_that_costs_nothing(chart):
         (lambda: stack([8]).plot("memory", depth=1), "no option 'depth'"),
         (lambda: fxsum.analyze(nn.Linear(2, 2)).plot("memory"), "with an input"),
         (
-            lambda: fxsum.load(Path(__file__).with_name("saved") / "version1.json").plot("memory"),
+            lambda: fxsum.load(Path(__file__).parents[1] / "dag" / "saved" / "version1.json").plot(
+                "memory"
+            ),
             "fxsum 0.1 saved",
         ),
     ],

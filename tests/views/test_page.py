@@ -149,7 +149,7 @@ def test_memory_shows_the_whole_step_and_selects_a_layer(visit):
 
 
 def test_an_old_step_is_labelled_as_the_forward_pass(visit):
-    page = visit(fxsum.load(Path(__file__).with_name("saved") / "version1.json"))
+    page = visit(fxsum.load(Path(__file__).parents[1] / "dag" / "saved" / "version1.json"))
     assert page.text_content("#memory-reading").startswith("Forward peak")
 
 

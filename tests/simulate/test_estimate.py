@@ -14,7 +14,7 @@ import fxsum
 from fxsum.cli import main
 from fxsum.hardware.gpus import GPUS, as_gpu
 from fxsum.simulate.kernels.constants import fitted
-from tests.core.test_step import stack
+from tests.memory.test_step import stack
 from tests.reference import in_a_process, small_llama
 
 GiB = 2**30
@@ -119,7 +119,7 @@ def test_a_saved_report_needs_no_torch(tmp_path):
 
 
 def test_a_report_of_the_first_release_says_what_it_lacks():
-    old = fxsum.load(Path(__file__).parents[1] / "views" / "saved" / "version1.json")
+    old = fxsum.load(Path(__file__).parents[1] / "dag" / "saved" / "version1.json")
     with pytest.raises(fxsum.FxsumError, match=r"fxsum 0\.1"):
         old.on("a100")
 

@@ -74,7 +74,7 @@ def test_the_search_is_right_and_short(fixed, linear, square, budget):
         calls.append(n)
         return max(fixed + linear * n, square * n * n)
 
-    found = largest_within(peak, budget, "n")
+    found = largest_within(peak, lambda size: None, budget, "n")
     assert len(calls) <= 45
     assert (found == 0 or peak(found) <= budget) and peak(found + 1) > budget
 

@@ -10,7 +10,7 @@ import torch
 
 import fxsum
 from fxsum import _torch
-from tests.core import gloo_worker
+from tests.what_if import gloo_worker
 
 
 def first_ranks_result(job, folder, ranks):

@@ -8,7 +8,7 @@ import torch
 
 import fxsum
 from fxsum.costs import composites, registry
-from tests.core.cost_cases import BACKWARD, FORWARD
+from tests.costs.cost_cases import BACKWARD, FORWARD
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*quantiz.*deprecated")
 

@@ -348,3 +348,9 @@ ON_CUDA = [
 @pytest.mark.parametrize("model, shape, dtype, mebibytes", ON_CUDA)
 def test_what_cuda_saves(model, shape, dtype, mebibytes):
     assert step_of(model, shape, dtype=dtype).saved_bytes == pytest.approx(mebibytes * MiB, 0.01)
+
+
+def test_accumulation_gives_no_gradient_to_a_weight_that_gets_none():
+    model = Fn(lambda self, x: self.used(x), used=nn.Linear(8, 8), unused=nn.Linear(64, 64))
+    step = step_of(model, (2, 8), accumulation=2)
+    assert step.grad_bytes == 4 * (8 * 8 + 8) and step.peak.gradients <= step.grad_bytes

@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fxsum
 from fxsum.hardware.gpus import GPUS
-from tests.core.test_step import stack
+from tests.memory.test_step import stack
 from tests.reference import Products, pretend_ranks, small_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
