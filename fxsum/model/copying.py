@@ -117,6 +117,10 @@ class Copier:
         self._originals.append(original)
         return copy
 
+    def close(self) -> None:
+        """Drop all that this holds. It is in a cycle, and would keep that until a collection."""
+        vars(self).clear()
+
     def forget(self) -> None:
         """Let go of all copies, so that each lives only as long as the model holds it."""
         self._copies, self._originals, self.found = {}, [], []

@@ -93,8 +93,8 @@ class Subject:
                 vars(module)["forward"] = MethodType(nn.BatchNorm2d.forward, module)
 
     def close(self) -> None:
-        """Drop the copier, which refers back to this, so that the copy is freed at once."""
-        del self.copier
+        """Close the copier, which refers back to this, so that the copy is freed at once."""
+        self.copier.close()
 
     def _holder(self) -> nn.Module:
         """Make a root for a function, which holds the modules and parameters that it refers to."""

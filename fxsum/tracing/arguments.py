@@ -91,7 +91,7 @@ class Inputs:
                 value = replaced(value, numpy.ndarray, array_of)
             copies.append(copier.copy(value, name))
         keywords = dict(zip(arguments.kwargs, copies[len(names) :], strict=True))
-        vars(copier).clear()  # it is in a cycle, and would keep the tensors alive
+        copier.close()
         return Arguments(tuple(copies[: len(names)]), keywords)
 
     def _from_spec(self, spec: Spec, dtype: torch.dtype, name: str) -> Fake:

@@ -120,6 +120,8 @@ class Recorder(_torch.FunctionMode):
     def close(self) -> None:
         """Drop what refers back to this. The garbage collector would be slow to free the graph."""
         del self.operators, self._on_backward
+        if self.backward is not None:
+            self.backward.own_hooks = None
 
     def with_modes(self, work: Callable[[], Any]) -> Any:
         with self.operators, self:
