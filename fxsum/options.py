@@ -34,6 +34,7 @@ _TRAINERS_OPTIMIZERS = {
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), "adamw8bit"),
 }
 QUANTISATIONS = ("int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4")
+GROUPS = ("analysis", "with --train", "several devices")
 SHARDINGS = ("ddp", "zero1", "zero2", "zero3", "fsdp")
 
 
@@ -49,6 +50,12 @@ class Option:
     saved_as: type = str
     needs_training: bool = False
     needs_input: bool = False
+    is_layout: bool = False  # it says how the model is spread over devices
+
+    @property
+    def group(self) -> str:
+        """The heading that its flag stands under in the help."""
+        return GROUPS[2 if self.is_layout else self.needs_training]
 
 
 def _one_of(choices: Iterable[str], option: str, value: object, more: str = "") -> str:
@@ -217,6 +224,7 @@ class AnalysisOptions(TypedDict, total=False):
             whole_number,
             "show one device's share of N replicas or shards",
             "N",
+            is_layout=True,
             default=1,
             saved_as=int,
         ),
@@ -227,6 +235,7 @@ class AnalysisOptions(TypedDict, total=False):
             partial(_one_of, SHARDINGS),
             f"{', '.join(SHARDINGS)}; for --devices",
             "NAME",
+            is_layout=True,
         ),
     ]
     tensor_parallel: Annotated[
@@ -235,13 +244,19 @@ class AnalysisOptions(TypedDict, total=False):
             whole_number,
             "split each layer over N devices",
             "N",
+            is_layout=True,
             default=1,
             saved_as=int,
         ),
     ]
     tensor_parallel_plan: Annotated[
         Mapping[str, Any] | str | None,
-        Option(_plan, "a plan of your own, as blocks.*.up=colwise,blocks.*.down=rowwise", "PLAN"),
+        Option(
+            _plan,
+            "a plan of your own, as blocks.*.up=colwise,blocks.*.down=rowwise",
+            "PLAN",
+            is_layout=True,
+        ),
     ]
     gpu: Annotated[
         "str | os.PathLike[str] | Gpu | None",

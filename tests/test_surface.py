@@ -7,13 +7,13 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
-import re
 from pathlib import Path
 
 import fxsum
 import fxsum.cli
 import fxsum.compat
 from fxsum import api, loaders, options
+from fxsum.cli.flags import FLAGS
 from fxsum.dag import records
 from fxsum.studies import comparison, formulas, ways
 from fxsum.views import options as view_options
@@ -59,7 +59,7 @@ def members(kind):
             yield f"{kind.__name__}.{name}{signature(member) if inspect.isfunction(member) else ''}"
 
 
-def surface(help_text):
+def surface():
     for name in fxsum.__all__:
         public = getattr(fxsum, name)
         is_called = not inspect.isclass(public) or public in MADE_BY_USERS
@@ -72,7 +72,7 @@ def surface(help_text):
         yield from (f"{kind.__name__}[{name!r}]" for name in sorted(kind.__annotations__))
     yield from (f"column {name}" for name in view_options.COLUMNS)
     yield f"fxsum.cli.main{signature(fxsum.cli.main)}"
-    yield from sorted(set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", help_text)))
+    yield from sorted(name for key, flag in FLAGS.items() for name in flag.spellings(key))
     for found in pkgutil.iter_modules(fxsum.compat.__path__, "fxsum.compat."):
         if "._" not in found.name:
             module = importlib.import_module(found.name)
@@ -82,15 +82,9 @@ def surface(help_text):
                 yield f"{found.name}.{name}{taken}"
 
 
-def test_the_surface_is_as_pinned(capsys):
-    assert fxsum.cli.main(["--help"]) == 0
-    pinned = Path(__file__).with_name("surface.txt").read_text().splitlines()
-    assert list(surface(capsys.readouterr().out)) == pinned
+def test_the_surface_is_as_pinned():
+    assert list(surface()) == Path(__file__).with_name("surface.txt").read_text().splitlines()
 
 
 if __name__ == "__main__":
-    import subprocess
-    import sys
-
-    shown = subprocess.check_output([sys.executable, "-m", "fxsum", "--help"], text=True)
-    print(*surface(shown), sep="\n")
+    print(*surface(), sep="\n")

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextvars import copy_context
+from importlib import import_module
 
 __all__ = ["main"]
 
@@ -26,25 +27,27 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     # Imported here, where Ctrl-C is caught.
-    from fxsum.cli import commands, flags, messages, streams
+    from fxsum.cli import messages, parsing, sources, streams
     from fxsum.errors import IS_FOR_THE_COMMAND
 
     IS_FOR_THE_COMMAND.set(True)
     debug = False
     try:
-        given = flags.parsed(sys.argv[1:] if argv is None else argv)
+        given = parsing.parsed(sys.argv[1:] if argv is None else argv)
         if isinstance(given, str):
             with streams.surviving_closed_pipe():
                 print(given)
             return 0
         debug = given.debug
         with streams.Backstage(debug=debug, owns_process=argv is None) as stage:
-            outcome = commands.run(given, stage)
+            # All the work is done, and the files are written, before anything is printed.
+            models = sources.Sources(given, stage.announce)
+            show, verdict = import_module(f"fxsum.cli.jobs.{given.job}").run(given, models, stage)
         with streams.surviving_closed_pipe():
-            outcome.show()
-        for remark in outcome.remarks:
+            show()
+        for remark in *(f"note: {caution}" for caution in models.cautions), *verdict.remarks:
             streams.say(remark)
-        return outcome.status
+        return 0 if verdict.passes else 1
     except (Exception, SystemExit) as error:  # a model's sys.exit(0) must not pass a budget
         if debug:
             traceback.print_exc()

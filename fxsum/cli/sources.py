@@ -72,16 +72,10 @@ class Sources:
         self._saved: dict[str, Report] = {}
         self._models: dict[str, tuple[Any, list[str]]] = {}  # with their cautions
         self._gpu = None if given.gpu is None else as_gpu(given.gpu)
-        measuring = (
-            "inputs",
-            "arg",
-            *flags.BUILD_OPTIONS,
-            *flags.ANALYSIS_OPTIONS,
-            "largest_batch",
-            "fit",
-        )
+        allowed = "gpu", "trust_remote_code", "unpickle"
+        measuring = *flags.MODEL_FLAGS, *flags.OPTION_FLAGS, "largest_batch", "fit"
         if all(map(is_saved, given.names)):
-            for option in flags.chosen(given, [name for name in measuring if name != "gpu"]):
+            for option in flags.chosen(given, [name for name in measuring if name not in allowed]):
                 raise FxsumError(
                     f"{flag_of(option)} cannot change a saved report. Leave it out, or name "
                     "the model."
@@ -192,7 +186,7 @@ class Sources:
         from fxsum.studies.trials import Job
         from fxsum.what_if.layers import is_pretrained
 
-        options = flags.chosen(given, flags.ANALYSIS_OPTIONS) | changes
+        options = flags.chosen(given, flags.OPTION_FLAGS) | changes
         batch = options.pop("batch", given.batch)
         options |= {"gpu": self._gpu} if self._gpu else {}
         options = options if baseline is None else options_like(baseline, options)

@@ -12,6 +12,8 @@ from torch import nn
 
 import fxsum
 from fxsum.cli import flags
+from fxsum.cli.flags import FLAGS
+from fxsum.cli.jobs import JOBS
 from fxsum.cli.values import Input, Shaped, input_from, setting_from
 from fxsum.options import AnalysisOptions
 from fxsum.views.options import SaveOptions
@@ -299,3 +301,11 @@ def test_a_batch_beyond_an_exported_limit_gets_one_note(command):
     # The weights take 80 bytes and a sample 32. The search tries larger batches too.
     assert command("bounded.pt2 --largest-batch 240").err == ""
     assert command("bounded.pt2 --largest-batch 10KB").err.count("note:") == 1
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_each_jobs_help_fits_two_screens_and_names_its_flags(command, job):
+    text = command(f"{job} --help").out
+    assert len(text.splitlines()) <= 60 and max(map(len, text.splitlines())) <= 80
+    assert all(FLAGS[key].spellings(key)[-1] in text for key in JOBS[job].flags)
+    assert "open a pickled file" in command(f"{job} --help all").out

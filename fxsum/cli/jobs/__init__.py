@@ -1,0 +1,59 @@
+"""The command's jobs. Each is a row of `JOBS`, and a module here with a function `run`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fxsum.cli.flags import BUDGET_FLAGS, MODEL_FLAGS, OPTION_FLAGS, PRINT_FLAGS, VIEW_OPTIONS
+
+
+class Job(NamedTuple):
+    arguments: str  # as its usage line shows them
+    purpose: str
+    flags: tuple[str, ...]  # the keys in `FLAGS` of those that it takes
+    explained: tuple[str, ...]  # those that its help explains; it only lists the others
+    examples: tuple[str, ...]
+    models: int | None = 1  # None for two or more
+
+
+_MEASURING = (*MODEL_FLAGS, *OPTION_FLAGS)
+JOBS = {
+    "summary": Job(
+        "MODEL",
+        "the layers, and what they cost",
+        (
+            *_MEASURING,
+            "largest_batch",
+            "fit",
+            *PRINT_FLAGS,
+            "plot",
+            "table",
+            *VIEW_OPTIONS,
+            *BUDGET_FLAGS,
+        ),
+        ("inputs", "batch", "seq", "dtype", "mode", "gpu", "fit", "outputs", "depth"),
+        (
+            "models.py:Net -i 1x3x224x224 -o net.svg --style paper",
+            "timm:convnext_tiny --batch 32 --train --optimizer adamw --gpu t4 --fit",
+        ),
+    ),
+    "diff": Job(
+        "BEFORE AFTER",
+        "what changed between two models",
+        (*_MEASURING, *PRINT_FLAGS, "fold", "rounded", "width", *BUDGET_FLAGS),
+        ("outputs", "markdown", *BUDGET_FLAGS),
+        (
+            "torchvision:resnet18 torchvision:resnet34 --markdown",
+            "base.json models.py:Net --max-memory 24GiB --strict",
+        ),
+        models=2,
+    ),
+    "compare": Job(
+        "MODEL MODEL...",
+        "a table with a row for each model",
+        (*_MEASURING, *PRINT_FLAGS, "columns", *BUDGET_FLAGS),
+        ("gpu", "columns", "outputs", "markdown"),
+        ("torchvision:resnet50 timm:convnext_tiny --gpu a100 -o table.tex",),
+        models=None,
+    ),
+}

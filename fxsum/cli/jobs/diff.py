@@ -1,0 +1,47 @@
+"""`fxsum diff`: what changed between two models."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from fxsum.cli.budgets import Verdict, judged
+from fxsum.cli.outputs import (
+    Result,
+    on_screen,
+    print_document,
+    printed_format,
+    verdict_on,
+    view_options,
+)
+from fxsum.cli.sources import Sources
+from fxsum.cli.streams import Backstage
+from fxsum.report import measurements_of
+from fxsum.studies import comparison_views
+from fxsum.studies.comparison import Comparison, Side
+from fxsum.views import files
+from fxsum.views.options import View
+from fxsum.views.text import terminal
+
+_DIFF_OPTIONS = {"txt": ("fold", "rounded", "width"), "md": ("fold", "rounded"), "json": ()}
+
+
+def run(given: Namespace, sources: Sources, stage: Backstage) -> Result:
+    view = View(**view_options(given, comparison_views.suffix_of, _DIFF_OPTIONS))
+    reports = [sources.report(name) for name in given.names]
+    verdict = verdict_on(reports[1], given)
+    if given.strict and reports[1].exact:
+        first = judged(reports[0], {}, strict=True)
+        verdict = Verdict(verdict.passes and first.passes, verdict.remarks + first.remarks)
+    comparison = Comparison(*map(Side, map(measurements_of, reports), given.names))
+    for path in given.outputs or ():
+        stage.announce_writing(path)
+        content = comparison_views.FORMATS[comparison_views.suffix_of(path)]
+        files.write_whole(path, content(comparison, view))
+
+    def show() -> None:
+        if (format := printed_format(given)) == "txt":
+            terminal.print_lines(comparison_views.text_lines(comparison, on_screen(view)))
+        else:
+            print_document(comparison_views.FORMATS[format](comparison, view))
+
+    return show, verdict
