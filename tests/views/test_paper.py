@@ -131,6 +131,19 @@ def test_experts_and_shared_keys_are_named():
     assert "Masked self-attention, 32 heads, 8 KV heads" in words
 
 
+def test_alternating_sliding_windows_are_two_variants():
+    model, args, kwargs = fxsum.build("transformers:gemma2", config={"num_hidden_layers": 4})
+    words = Figure(fxsum.analyze(model, args=args, kwargs=kwargs)).words
+    assert ["window 4096" in each for each in words if "attention" in each] == [True, False]
+    assert "every second block" in words
+
+
+def test_a_stride_is_the_layers_own_and_not_the_ratio_of_its_sizes():
+    layers = nn.Conv2d(3, 4, 3, stride=2, dilation=2), nn.ReLU6(), nn.MaxPool2d(3, stride=1)
+    words = Figure(fxsum.analyze(nn.Sequential(*layers), (1, 3, 12, 12))).words
+    assert {"3×3 conv, 4, /2, dilation 2, ReLU6", "3×3 max pool"} <= set(words)
+
+
 class PlainUNet(nn.Module):
     """A U-Net with no module around its pairs of layers."""
 

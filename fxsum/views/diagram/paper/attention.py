@@ -100,6 +100,15 @@ def _has_own_queries(group: Sequence[Layer], core: Layer, reader: Reader) -> boo
     return node["name"] != "baddbmm" and node["inputs"][0] in constants
 
 
+def _window(numbers: Iterable[int], reader: Reader) -> int:
+    """Return the sliding window of the cache that some operations write, or 0 if it has none."""
+    graph = reader.measurements.graph
+    cached = (reader.nodes[n] for number in numbers for n in graph[number])
+    return max(
+        (node["arguments"].get("window", 0) for node in cached if node["is_cache"]), default=0
+    )
+
+
 def _described(group: Sequence[Layer], core: Layer, reader: Reader, constants: _Constants) -> Layer:
     sources = sources_of(group)
     node = reader.nodes[core.nodes[0]]
@@ -151,6 +160,8 @@ def _described(group: Sequence[Layer], core: Layer, reader: Reader, constants: _
         is_causal = any(isinstance(each, Attention) and each.is_causal for each in details)
         if is_causal or "causal" in traits or core.detail == "masked":
             layer.name = f"masked {layer.name}"
+        if window := _window(numbers, reader):
+            layer.name += f", window {window}"
     return layer
 
 

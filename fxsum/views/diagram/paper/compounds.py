@@ -10,6 +10,7 @@ from itertools import groupby
 from math import prod
 from typing import TypeAlias
 
+from fxsum.dag.records import Experts
 from fxsum.views.diagram.paper.attention import with_attention
 from fxsum.views.diagram.paper.layers import (
     JOINS,
@@ -39,7 +40,6 @@ _WEIGHTLESS = (
     "pool",
 )
 _LEAST_TANGLE = 12
-_CHOOSING = ("topk", "argmax", "max")
 
 
 def _applied(layers: Sequence[Layer], rule: Callable[[Layer, Targets], Found]) -> list[Layer]:
@@ -180,33 +180,18 @@ def _add_and_norm(reader: Reader, last: Layer, targets: Targets) -> Found:
     return replace(whole([add, last], "norm", "Add & Norm"), is_residual=True), [add, last]
 
 
-def _mixture(reader: Reader, number: int) -> tuple[int, int, int] | None:
-    """For an operation that picks experts, return the call that runs them, and k of n."""
-    nodes, calls, node = reader.nodes, reader.measurements.calls, reader.nodes[number]
-    if name_of(node) not in _CHOOSING or not (node["inputs"] and node["inputs"][0].shape):
-        return None
-    scores, picked = node["inputs"][0].shape, node["outputs"][-1].shape
-    at = node["call"]
-    while at is not None:
-        call = calls[at]
-        routers = [nodes[n] for n in range(call.start, number) if nodes[n]["macs"]]
-        if routers and any(nodes[n]["macs"] for n in range(number, call.stop)):
-            is_router = any(router["outputs"][0].shape[-1:] == scores[-1:] for router in routers)
-            picks = picked[-1] if len(picked) == len(scores) else 1
-            return (at, picks, scores[-1]) if is_router and at else None
-        at = call.parent
-    return None
+def _host(reader: Reader, experts: Experts) -> int | None:
+    """Return the innermost call that runs both a router and a product after it."""
+    nodes, calls = reader.nodes, reader.measurements.calls
+    at = nodes[experts.router]["call"]
+    while at and not any(nodes[n]["macs"] for n in range(experts.router, calls[at].stop)):
+        at = calls[at].parent
+    return at or None
 
 
 def _with_experts(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
     """Replace each router and its experts with one layer."""
-    if not reader.measurements.inactive_params:
-        return list(layers)
-    choices = {
-        found[0]: (number, *found[1:])
-        for number in range(len(reader.nodes))
-        if (found := _mixture(reader, number))
-    }
+    choices = {_host(reader, experts): experts for experts in reader.measurements.experts}
     groups: dict[Layer, Sequence[Layer]] = {}
     for host, inside in groupby(
         layers, lambda each: next((c for c in each.path if c in choices), None)
@@ -214,7 +199,7 @@ def _with_experts(layers: Sequence[Layer], reader: Reader) -> list[Layer]:
         group = list(inside)
         if host is None or any(layer.kind == "attention" for layer in group):
             continue
-        choice, picks, among = choices[host]
+        choice, picks, among, _ = choices[host]
         chosen, sources = {choice}, reader.measurements.graph.pred
         for number in range(choice, reader.measurements.calls[host].stop):
             if not chosen.isdisjoint(sources[number]):

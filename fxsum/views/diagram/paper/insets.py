@@ -100,7 +100,7 @@ def _when(variant: Sequence[Layer], places: dict[Layer, int]) -> str:
     """Say which of a class's blocks a variant is."""
     if any(places.values()) and {block for block in places if not places[block]} == set(variant):
         return "first of each stage"
-    for period, word in (2, "second"), (3, "third"), (4, "fourth"):
+    for period, word in (2, "second"), (3, "third"), (4, "fourth"), (6, "sixth"):
         due = [block for block in places if places[block] % period == period - 1]
         if due[: len(variant)] == list(variant) and 2 * len(variant) > len(due):
             return f"every {word} block"

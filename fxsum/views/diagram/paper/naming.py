@@ -1,4 +1,4 @@
-"""Names an operation as a paper would, from its shapes and weights, and a block by its type."""
+"""Names an operation as a paper would, from its sizes and arguments, and a block by its type."""
 
 from __future__ import annotations
 
@@ -60,6 +60,15 @@ def _spaced(name: str) -> str:
     return name.replace("_", " ").strip()
 
 
+def _stride(node: Node, before: Sequence[int], after: Sequence[int]) -> str:
+    """Return an operation's stride, or if it was given none, the ratio of its sizes."""
+    stride = node["arguments"].get("stride")
+    if not (stride and isinstance(stride, tuple)):
+        return stride_between(before, after)
+    sizes = [max(stride)], [1]
+    return stride_between(*(sizes[::-1] if node["arguments"].get("transposed") else sizes))
+
+
 def _convolution(node: Node, weight: Sequence[int]) -> Layer:
     given, made = node["inputs"][0].shape, node["outputs"][0].shape
     axes = max(len(weight) - 2, 1)
@@ -68,7 +77,7 @@ def _convolution(node: Node, weight: Sequence[int]) -> Layer:
     layer.kernel = format_shape(weight[2:]) if axes > 1 else ""
     if axes == 1 and weight:
         layer.name = f"conv, kernel {weight[2]}"
-    layer.stride = stride_between(before, after)
+    layer.stride = _stride(node, before, after)
     if "transpose" in node["name"]:
         layer.kind, layer.name = "resize", f"transposed {layer.name}"
     elif weight and weight[1] < given[-axes - 1]:
@@ -76,17 +85,14 @@ def _convolution(node: Node, weight: Sequence[int]) -> Layer:
             layer.name, layer.width = f"depthwise {layer.name}", ""
         else:
             layer.detail = f"{given[-axes - 1] // weight[1]} groups"
-    # An unpadded kernel can resize a small map by as much as a stride would.
-    if weight and all(
-        abs(b - a) == k - 1 for b, a, k in zip(before, after, weight[2:], strict=False)
-    ):
-        layer.stride = ""
+    if (dilation := max(node["arguments"].get("dilation", [1]))) > 1:
+        layer.detail = ", ".join(filter(None, [layer.detail, f"dilation {dilation}"]))
     return layer
 
 
 def _pool(node: Node) -> Layer | None:
     given, made, name = node["inputs"][0].shape, node["outputs"][0].shape, name_of(node)
-    stride = stride_between(given[2:], made[2:])
+    stride = _stride(node, given[2:], made[2:])
     if name.startswith(_RESIZING):
         verb = "downsample" if stride.startswith("/") else "upsample" if stride else "resize"
         return Layer("resize", verb, stride=stride, channels=made[1], extent=made[2:])
@@ -95,13 +101,9 @@ def _pool(node: Node) -> Layer | None:
     if "pool" not in name:
         return Layer("other", _spaced(name))
     layer = Layer("pool", "max pool" if "max" in name else "average pool")
-    # A pooling costs one operation for each element of each window.
-    axes, window = max(len(made) - 2, 1), node["flops"] // max(prod(made), 1)
-    side = round(window ** (1 / axes))
     if prod(made[2:]) > 1:
-        layer.stride = stride
-        if axes > 1 and side**axes == window > 1 and "adaptive" not in name:
-            layer.kernel = format_shape([side] * axes)
+        window = node["arguments"].get("kernel_size", ())
+        layer.stride, layer.kernel = stride, format_shape(window) if window[1:] else ""
     return layer
 
 
@@ -144,6 +146,8 @@ def layer_of(node: Node, weights: Mapping[str, Weight], operands: int) -> Layer 
         return Layer("norm", _spaced(name).removeprefix("native ").replace("rms", "RMS"))
     if family == "pooling" and len(made) > 1 and node["inputs"]:
         return _pool(node)
+    if name == "hardtanh" and node["arguments"] == {"min_val": 0, "max_val": 6}:
+        return Layer("activation", "ReLU6")
     if name in ACTIVATIONS:
         return Layer("activation", ACTIVATIONS[name])
     if operands > 1 and name in _JOINS:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Sequence
 from math import prod
 
@@ -132,12 +131,6 @@ class Reader:
         if conditions:
             layer.aside = self.names_of(streams.origins[conditions[0]])
             self.conditioning |= streams.origins[conditions[0]]
-        settings = self.measurements.modules[node["module"]].arguments
-        if layer.name == "Hardtanh" and "min_val=0.0, max_val=6.0" in settings:
-            layer.name = "ReLU6"
-        dilation = re.search(r"dilation=\((\d+)", settings)
-        if layer.kind == "convolution" and dilation and dilation[1] != "1":
-            layer.detail = ", ".join(filter(None, [layer.detail, f"dilation {dilation[1]}"]))
         if layer.kind == "recurrent":  # the sequence comes before the initial state
             sources.sort(key=lambda source: source.kind == "recurrent")
         layer.nodes, layer.sources = [number], sources
