@@ -25,6 +25,11 @@ def _entry(term: str, text: str) -> str:
     )
 
 
+def _example(command: str) -> str:
+    lines = textwrap.wrap(command, _WIDTH - 8, break_on_hyphens=False)
+    return "  " + " \\\n      ".join(lines)
+
+
 def _command(name: str) -> str:
     return "fxsum" if name == "summary" else f"fxsum {name}"
 
@@ -46,13 +51,7 @@ def help_of(name: str, explains_all: bool) -> str:
     """Return a job's help. That of "summary", which needs no name, also lists the other jobs."""
     shown = JOBS if name == "summary" else {name: JOBS[name]}
     usages = [f"  {f'{_command(key)} {it.arguments}':<30}{it.purpose}" for key, it in shown.items()]
-    examples = [
-        textwrap.fill(
-            f"{_command(name)} {example}", _WIDTH - 2, initial_indent="  ", subsequent_indent=" " * 6,
-            break_on_hyphens=False,
-        ).replace("\n", " \\\n")
-        for example in JOBS[name].examples
-    ]  # fmt: skip
+    examples = [_example(f"{_command(name)} {example}") for example in JOBS[name].examples]
     heading = "usage (each job has a --help of its own):" if name == "summary" else "usage:"
     lines = [heading, *usages, "", _MODELS, "", "Flags:", *_flag_lines(name, explains_all)]
     status = "Exit status: 0; 1 if a budget or a check fails; 2 for bad input."

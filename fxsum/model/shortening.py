@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Shortened(NamedTuple):
         return Counter(self.stand_ins)
 
 
-def _build(block: nn.Module) -> Hashable:
+def _build(block: nn.Module) -> tuple[object, ...]:
     """Return a key for a block's layers, weights and switches, such as the kind of attention."""
     return tuple(
         (
@@ -41,7 +41,7 @@ def _build(block: nn.Module) -> Hashable:
     )
 
 
-def _stand_ins(builds: Sequence[Hashable]) -> list[int]:
+def _stand_ins(builds: Sequence[object]) -> list[int]:
     """Choose for each block one among the first few that stands for it.
 
     The first and the last stand only for themselves, as their inputs and outputs live otherwise.
