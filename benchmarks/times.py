@@ -1,178 +1,156 @@
-"""Fits the constants of the model of time to published measurements, and reports its error.
+"""Prints the error of the model of time on published measurements that were left out of its fit.
 
-Usage: python benchmarks/times.py FOLDER [--write] [--cache DIR]. FOLDER holds timm_times.csv,
-transformer_times.csv, qwen_generation.csv and configs/. Tracing them takes 15 minutes, once.
+Usage: python -m benchmarks.times FOLDER [--write] [--cache DIR]. FOLDER holds the published tables.
+Tracing their runs takes 12 minutes, once, and the fits take 2. It needs scipy, timm and peft.
 """
 
 import argparse
 import json
 import tempfile
 import zlib
-from collections import defaultdict
-from dataclasses import fields
+from collections.abc import Callable
+from dataclasses import MISSING, fields
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
-from published_runs import NEW_TOKENS, Run, runs_in
-from scipy.optimize import least_squares
 
-from fxsum.hardware.gpus import GPUS
-from fxsum.simulate.kernels.constants import FITTED, Constants
-from fxsum.simulate.kernels.timing import Table
+from benchmarks.published_kernels import kernels_in
+from benchmarks.published_runs import Run, runs_in
+from benchmarks.time_fit import STAGES, Fit, Predictor, fit_to
+from fxsum.hardware.gpus import EFFICIENCIES
+from fxsum.simulate.kernels.constants import FITTED
 
-# Where a constant starts, and its bounds. Every rate and flow lies between 0 and 1.
-SHARE = (0.7, 0.01, 1.0)
-OTHERS = {
-    "depthwise_rate": (0.1, 0.005, 1),
-    "depthwise_first_rate": (0.1, 0.005, 1),
-    "tile_edge": (8, 0.5, 64),
-    "ramp_edge": (16, 0.5, 256),
-    "group_edge": (8, 0.5, 64),
-    "attention_edge": (32, 1, 128),
-    "wave_tiles": (20, 1, 132),
-    "overlap": (3, 1, 20),
-    "row_bytes": (500, 1, 10000),
-    "cache_hits": (0.4, 0.01, 0.8),
-    "kernel_microseconds": (3, 1, 8),
-    "packed_microseconds": (3, 0.1, 20),
-    "call_microseconds": (15, 2, 50),
-    "token_microseconds": (1500, 10, 5000),
-    "hop_microseconds": (3, 0.5, 20),
-}
-NAMES = [field.name for field in fields(Constants)][:-1]
 FOLDS = 3
-PULL = 0.15  # towards where a constant starts, which settles those that the data say little about
-# Rows count alike within a table, and the small tables as much as this many of timm's.
-WEIGHTS = {"timm": 1.0, "transformers": 5.0, "generation": 3.0}
+OF_SPEED = ("mistral", "mpt", "generation")  # these tables give tokens a second
 
 
-class Predictor:
-    """Times many runs at once, as `fxsum.simulate.estimate` times one."""
+class Measure(NamedTuple):
+    """A row of the printed table."""
 
-    def __init__(self, runs: list[Run]) -> None:
-        self.measured = numpy.array([run.seconds for run in runs])
-        passes = [(at, *each) for at, run in enumerate(runs) for each in run.passes]
-        self.owners = numpy.array([at for at, _, _ in passes])
-        self.repeats = numpy.array([float(times) for _, times, _ in passes])
-        self.calls = numpy.array(
-            [work.calls * (not runs[at].is_compiled) for at, _, work in passes]
+    title: str
+    table: str
+    has: Callable[[dict], bool] = lambda row: True
+    target: str = ""
+
+
+def timm_on(gpu: str, mode: str, execution: str) -> Callable[[dict], bool]:
+    return lambda row: (row["gpu"], row["mode"], row["execution"]) == (gpu, mode, execution)
+
+
+MEASURES = [
+    Measure("one bfloat16 product", "product", target="7%"),
+    Measure("one attention kernel", "attention", target="15%"),
+    Measure("Mistral 7B under Trainer, A100", "mistral", target="8%"),
+    Measure("MPT under FSDP, A100", "mpt", lambda row: row["gpu"] != "h100", "12%"),
+    Measure("MPT under FSDP, H100", "mpt", lambda row: row["gpu"] == "h100", "25%"),
+    Measure("timm, RTX 4090", "timm", timm_on("rtx4090", "eval", "eager"), "8%, 25%"),
+    Measure("timm, RTX 4090, compiled", "timm", timm_on("rtx4090", "eval", "compiled")),
+    Measure("timm, RTX 3090", "timm", timm_on("rtx3090", "eval", "eager")),
+    Measure("timm, RTX 3090, training", "timm", timm_on("rtx3090", "train", "eager")),
+    Measure("one FP8 or FP4 product", "quantised product"),
+    Measure("attention over an FP8 cache", "fp8 attention"),
+    Measure("one layer of experts", "experts"),
+    Measure("one collective", "collective"),
+    Measure("the same on an EFA cluster", "network"),
+    Measure("Transformers in float32", "transformers"),
+    Measure("Qwen under vLLM", "generation", lambda row: row["engine"] == "vllm"),
+    Measure("Qwen under generate", "generation", lambda row: row["engine"] != "vllm"),
+]
+
+
+def errors_of(runs: list[Run], fit: Fit) -> list[tuple[Run, float]]:
+    ratios = Predictor(runs).ratios(fit)
+    return [
+        (run, (1 / ratio if run.table in OF_SPEED else ratio) - 1)
+        for run, ratio in zip(runs, ratios, strict=True)
+    ]
+
+
+def report(title: str, errors: list[tuple[Run, float]]) -> None:
+    """Print the errors' sizes, and their signed median as the bias."""
+    print(f"\n{title:<34}  rows  median  ninth decile    bias  target")
+    for measure in MEASURES:
+        own = [
+            error for run, error in errors if run.table == measure.table and measure.has(run.row)
+        ]
+        if own:
+            median, ninth = numpy.percentile(numpy.abs(own), [50, 90])
+            figures = f"{len(own):6}{median:8.1%}{ninth:14.1%}{numpy.median(own):+8.1%}"
+            print(f"{measure.title:<34}{figures}  {measure.target}")
+
+
+def folds_of(runs: list[Run]) -> list[int]:
+    """Deal each table's families out in turn, and timm's many by a hash."""
+    families = {
+        table: sorted({run.family for run in runs if run.table == table})
+        for table in {run.table for run in runs}
+    }
+    return [
+        (
+            zlib.crc32(run.family.encode())
+            if run.table == "timm"
+            else families[run.table].index(run.family)
         )
-        self.tokens = numpy.array(
-            [NEW_TOKENS * (r.table == "generation" and r.is_compiled) for r in runs]
-        )
-        uses = defaultdict(list)
-        for number, (at, _, work) in enumerate(passes):
-            kernels = work.fused if runs[at].is_compiled else work.eager
-            uses[runs[at].gpu] += [(kernel, number, count) for kernel, count in kernels]
-        self.tables = []
-        for gpu, found in uses.items():
-            numbers = {}
-            rows = [(numbers.setdefault(kernel, len(numbers)), *rest) for kernel, *rest in found]
-            self.tables.append((Table(list(numbers), GPUS[gpu]), *numpy.array(rows).T))
-
-    def ratios(self, constants: Constants) -> numpy.ndarray:
-        """Return each run's estimated time over its measured one."""
-        busy = sum(
-            numpy.bincount(owner, table.times(constants).total[kernel] * count, len(self.calls))
-            for table, kernel, owner, count in self.tables
-        )
-        seconds = numpy.maximum(busy, self.calls * constants.call_microseconds * 1e-6)
-        whole = numpy.bincount(self.owners, seconds * self.repeats)
-        return (whole + self.tokens * constants.token_microseconds * 1e-6) / self.measured
-
-
-def is_fitted_to(run: Run) -> bool:
-    """Leave out eager runs with long prompts: their transformers copied keys for each head."""
-    return run.table != "generation" or run.is_compiled or int(run.row["prompt"]) == 1
-
-
-def fit(runs: list[Run]) -> Constants:
-    runs = list(filter(is_fitted_to, runs))
-    predictor, weights = Predictor(runs), numpy.array([WEIGHTS[run.table] for run in runs])
-    gpus = sorted({run.gpu for run in runs if run.table == "transformers"})
-    start, low, high = numpy.log([OTHERS.get(name, SHARE) for name in NAMES + gpus]).T
-
-    def constants_of(logs: numpy.ndarray) -> Constants:
-        values = numpy.exp(logs).tolist()
-        rates = dict(zip(gpus, values[len(NAMES) :], strict=True))
-        return Constants(
-            *values[: len(NAMES)], rates | {"": float(numpy.median(values[len(NAMES) :]))}
-        )
-
-    def residuals(logs: numpy.ndarray) -> numpy.ndarray:
-        errors = numpy.log(predictor.ratios(constants_of(logs)))
-        softened = errors / (1 + (errors / 0.08) ** 2) ** 0.25  # a few runs are far off
-        return numpy.concatenate([weights * softened, PULL * (logs - start)])
-
-    return constants_of(least_squares(residuals, start, bounds=(low, high), ftol=2e-3).x)
-
-
-def fold_of(run: Run, runs: list[Run]) -> int:
-    if run.table == "timm":
-        return zlib.crc32(run.family.encode()) % FOLDS
-    return (
-        sorted({other.family for other in runs if other.table == run.table}).index(run.family)
         % FOLDS
-    )
+        for run in runs
+    ]
 
 
-def label_of(run: Run) -> str:
-    way = "compiled" if run.is_compiled else "eager"
-    if run.table == "timm":
-        return f"timm, {run.gpu}, {run.row['mode']}, {way}"
-    if run.table == "transformers":
-        return f"transformers, {run.row['mode']}"
-    engine = f"vLLM, {'one GPU' if run.row['gpus'] == '1' else 'several GPUs'}"
-    return engine if run.is_compiled else "generate, " + ("short" if is_fitted_to(run) else "long")
-
-
-def report(title: str, runs: list[Run], ratios: numpy.ndarray) -> None:
-    print(f"\n{title:<36}  runs  median   mean  ninth decile")
-    groups = defaultdict(list)
-    for run, ratio in zip(runs, ratios, strict=True):
-        error = abs((1 / ratio if run.table == "generation" else ratio) - 1)  # of its speed
-        groups[label_of(run)].append(error)
-        if run.table == "transformers":
-            groups["transformers"].append(error)
-            groups["transformers, by NeuSight"].append(
-                abs(float(run.row["neusight_ms"]) / float(run.row["ms"]) - 1)
-            )
-    for label, errors in sorted(groups.items()):
-        median, ninth = numpy.percentile(errors, [50, 90])
-        print(f"{label:<36}{len(errors):6}{median:8.1%}{numpy.mean(errors):7.1%}{ninth:14.1%}")
-
-
-def left_out(
-    runs: list[Run], groups: list[object], wanted: list[object]
-) -> tuple[list[Run], numpy.ndarray]:
+def left_out(runs: list[Run], groups: list, wanted: list, stages=STAGES) -> list[tuple[Run, float]]:
     """Predict each wanted group from a fit to all the others."""
-    found, ratios = [], []
+    errors = []
     for group in wanted:
-        own = [run for run, its in zip(runs, groups, strict=True) if its == group]
-        constants = fit([run for run, its in zip(runs, groups, strict=True) if its != group])
-        found += own
-        ratios += Predictor(own).ratios(constants).tolist()
-    return found, numpy.array(ratios)
+        fit = fit_to([run for run, its in zip(runs, groups, strict=True) if its != group], stages)
+        errors += errors_of(
+            [run for run, its in zip(runs, groups, strict=True) if its == group],
+            fit._replace(aside={}),
+        )
+    return errors
+
+
+def at_a_bound(fit: Fit) -> list[str]:
+    values = vars(fit.constants)
+    names = [
+        name
+        for stage in STAGES
+        for name, (_, low, high) in stage.constants.items()
+        if not 1.02 * low < values[name] < high / 1.02
+    ]
+    for gpu, own in fit.efficiencies.items():
+        names += [f"{gpu}'s {name}" for name, share in own.items() if share > 1 / 1.02]
+    return names
+
+
+def save(path: Path, values: dict) -> None:
+    rounded = json.loads(json.dumps(values), parse_float=lambda text: float(f"{float(text):.3g}"))
+    path.write_text(json.dumps(rounded, indent=1) + "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir(), "fxsum-runs"))
-    parser.add_argument("--write", action="store_true", help="save the fit to all runs")
+    parser.add_argument("--write", action="store_true", help="save the fit to all rows")
     given = parser.parse_args()
-    runs = runs_in(given.folder, given.cache)
-    constants = fit(runs)
+    kernels = kernels_in(given.folder)
+    runs = kernels + runs_in(given.folder, given.cache)
+
+    fit = fit_to(runs)
     if given.write:
-        text = json.dumps(vars(constants))
-        rounded = json.loads(text, parse_float=lambda number: float(f"{float(number):.3g}"))
-        FITTED.write_text(json.dumps(rounded, indent=1) + "\n")
-    report("Fitted to all", runs, Predictor(runs).ratios(constants))
-    folds = [fold_of(run, runs) for run in runs]
-    report("Families left out", *left_out(runs, folds, list(range(FOLDS))))
-    gpus = [run.gpu for run in runs]
-    for gpu in "rtx3090", "h100", "l4":
-        report(f"{gpu} left out", *left_out(runs, gpus, [gpu]))
+        names = [field.name for field in fields(fit.constants) if field.default is MISSING]
+        save(FITTED, {name: getattr(fit.constants, name) for name in names})
+        save(EFFICIENCIES, dict(sorted(fit.efficiencies.items())))
+    print("At a bound:", ", ".join(at_a_bound(fit)) or "none")
+    print("Set aside:", ", ".join(f"{name} {value:.3g}" for name, value in fit.aside.items()))
+    own_rows = [run for run in runs if run.table in ("network", "mpt")]
+    report("Fitted, with what is set aside", errors_of(own_rows, fit))
+
+    report("Families and shapes left out", left_out(runs, folds_of(runs), list(range(FOLDS))))
+    gpus = [run.gpu for run in kernels]
+    for gpu in "a100", "b200", "h200", "l40s":
+        report(f"{gpu} left out", left_out(kernels, gpus, [gpu], STAGES[:-1]))
+    report("rtx4090 left out", left_out(runs, [run.gpu for run in runs], ["rtx4090"]))
 
 
 if __name__ == "__main__":

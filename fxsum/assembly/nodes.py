@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from operator import attrgetter
 from typing import cast
@@ -174,6 +175,16 @@ def _update(step: Step) -> tuple[tuple[Kernel, int], ...]:
     return tuple(kernels.items())
 
 
+def _recomputed_macs(trace: Trace) -> int:
+    prices = Prices()
+    steps = (step for operation in trace.operations for step in operation.backward)
+    return sum(
+        prices.of_all(step.operators).macs
+        for step in steps
+        if step.is_counted and step.is_recomputed
+    )
+
+
 def assemble(trace: Trace, settings: Settings) -> Measurements:
     """Measure a trace that `costs.annotation` has been over. The trace stays as it is."""
     settings = {**settings, **trace.settings}
@@ -201,7 +212,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         tokens=_tokens(trace, bool(settings["context"])),
         split=trace.split,
         peak=forward_peak(trace, forward_highs, is_cache, resident) if trace.calls else None,
-        step=training,
+        step=training and replace(training, recomputed_macs=_recomputed_macs(trace)),
         profile=profile,
         update=_update(trace.step) if trace.step else (),
     )

@@ -8,7 +8,7 @@ from typing import Any
 from fxsum.costs.composites import price_of
 from fxsum.costs.kernels import Descriptions
 from fxsum.costs.registry import Prices
-from fxsum.dag.kernels import Packing
+from fxsum.dag.kernels import HOST_SYNC, Packing
 from fxsum.dag.records import Weight
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Trace
@@ -35,9 +35,11 @@ def annotate(trace: Trace, prices: Prices) -> None:
             operation.flops,
             operation.uncounted,
         ) = found
+        if operation.number in trace.read_by_python:
+            operation.kernels += (HOST_SYNC,)
         if operation.backward:
             operators = tuple(call for step in operation.backward for call in step.operators)
-            operation.backward_kernels = descriptions.of_all(operators, packing)
+            operation.backward_kernels = descriptions.of_all(operators, _for_gradients(packing))
             counted = (step for step in operation.backward if step.is_counted)
             backward = [prices.of_all(step.operators) for step in counted]
             operation.backward_macs = sum(price.macs for price in backward)
@@ -47,12 +49,17 @@ def annotate(trace: Trace, prices: Prices) -> None:
     _place_parameters(trace)
 
 
+def _for_gradients(packing: Packing | None) -> Packing | None:
+    """Return a weight's packing in the backward pass, which does not quantise gradients."""
+    if packing is not None and packing.compute_format in ("fp8", "fp4", "int8"):
+        return packing._replace(compute_format="")
+    return packing
+
+
 def _packings(trace: Trace) -> dict[int, Packing]:
     """Return the packing of each operation that reads a quantised weight, by its number."""
     return {
-        number: Packing(
-            resident.stored_as, resident.element_bytes, "fp8" if resident.stored_as == "fp8" else ""
-        )
+        number: Packing(resident.stored_as, resident.element_bytes, resident.compute_format)
         for resident in trace.weights
         if resident.stored_as
         for number in trace.users.get(resident, ())

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
+from math import gcd, prod
 from typing import Any
+
+import torch
 
 from fxsum import _torch
 from fxsum._utils.trees import gather
+from fxsum.costs.attention_kernels import attention_kernel
 from fxsum.costs.collectives import collective_kernel
 from fxsum.costs.registry import Price, Prices
 from fxsum.dag.kernels import (
-    Attention,
+    ALIGNED,
+    HOST_SYNC,
+    ComputeFormat,
     Convolution,
     Kernel,
     KernelLayout,
@@ -25,8 +30,14 @@ from fxsum.fake.history import Call
 from fxsum.fake.layout import Layout
 from fxsum.fake.operators import traits_of
 
-_GATHERING = frozenset("embedding index index_select gather take _unsafe_index".split())
+_GATHERING = frozenset(
+    "embedding index index_select gather take _unsafe_index nll_loss_forward".split()
+)
 _SCATTERING = ("index_", "_index_put", "scatter", "put")
+# The size of their result depends on values, so the host waits for the GPU.
+_SYNCING = frozenset("nonzero masked_select _unique _unique2 unique_dim unique_consecutive".split())
+# With channels first, CUDA gives each output pixel one thread, which walks all images and channels.
+_RESAMPLING_BY_PIXEL = ("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d")
 _UNPACKED_FIRST, _MOST_ROWS_PACKED = ("nf4", "fp4"), 4  # as bitsandbytes does
 
 
@@ -42,8 +53,9 @@ def _bytes(tensor: Layout) -> int:
 def _layout(tensors: list[Layout]) -> KernelLayout:
     """Tell whether they can be walked as one flat array, or at least along the same dimension."""
     large = [tensor for tensor in tensors if tensor.numel > 1]
+    dense: KernelLayout = "casting" if len({tensor.dtype for tensor in large}) > 1 else "flat"
     if all(tensor.is_contiguous for tensor in large):
-        return "strided" if len({tensor.shape for tensor in large}) > 1 else "flat"
+        return "strided" if len({tensor.shape for tensor in large}) > 1 else dense
     walks, fastest = set(), set()
     for tensor in large:
         steps = [(step, dim) for dim, step in enumerate(tensor.strides) if tensor.shape[dim] > 1]
@@ -53,7 +65,7 @@ def _layout(tensors: list[Layout]) -> KernelLayout:
             fastest.add(min(steps)[1])
     if len(fastest) > 1:
         return "transposed"
-    return "strided" if len(walks) > 1 or any(walk[2] for walk in walks) else "flat"
+    return "strided" if len(walks) > 1 or any(walk[2] for walk in walks) else dense
 
 
 def _normalised_rows(name: str, call: Call, data: Layout) -> Rows | None:
@@ -76,6 +88,8 @@ def _plain(call: Call, price: Price, operands: list[Layout]) -> Kernel:
     read, written = sum(map(_bytes, operands[skipped:])), sum(map(_bytes, call.outputs))
     if name in _GATHERING and operands:
         read += min(written - _bytes(operands[0]), 0)
+    elif name == "nll_loss_backward":  # it takes the log-probabilities only for their shape
+        read -= _bytes(operands[1])
     elif name.startswith(_SCATTERING) and name.endswith("_") and operands:
         read = written = read - _bytes(operands[0])
     elif name.startswith("_foreach") and not call.outputs:
@@ -90,6 +104,8 @@ def _plain(call: Call, price: Price, operands: list[Layout]) -> Kernel:
             rows := _normalised_rows(name, call, first)
         ):
             layout = "flat" if first.strides[-1] == 1 else "transposed"
+        elif name in _RESAMPLING_BY_PIXEL and not is_channels_last:
+            rows = Rows(prod(call.output.shape[2:]), prod(call.output.shape[:2]))
     return Kernel(
         name,
         price.family,
@@ -101,6 +117,21 @@ def _plain(call: Call, price: Price, operands: list[Layout]) -> Kernel:
         layout,
         rows,
     )
+
+
+def _tf32_if_allowed(dtype: str, switches: Any) -> ComputeFormat:
+    """Return "tf32" for float32 work if torch's switch for its kind of kernel is on."""
+    return "tf32" if dtype == "float32" and switches.fp32_precision == "tf32" else ""
+
+
+def _alignment(matrices: list[Layout]) -> int:
+    """Return the bytes that every row or column of some matrices starts at a multiple of."""
+    steps = (
+        max(matrix.strides[-2:]) * matrix.dtype.itemsize
+        for matrix in matrices
+        if len(matrix.strides) > 1 and min(matrix.shape[-2:]) > 1
+    )
+    return gcd(ALIGNED, *steps)
 
 
 def _product(
@@ -118,13 +149,17 @@ def _product(
         count = visited_experts(experts, output.shape[0])
         weight_bytes = weight_bytes * count // experts
     rows = -(-output.numel // max(count * columns, 1))
-    if packing and packing.format in _UNPACKED_FIRST and rows > _MOST_ROWS_PACKED:
-        yield Kernel("unpack", "movement", kernel.dtype, 0, 0, weight_bytes, _bytes(right))
-        packing, weight_bytes = None, _bytes(right)
     format, _, compute_format = packing or Packing("", 0)
+    if format in _UNPACKED_FIRST and rows > _MOST_ROWS_PACKED:
+        yield Kernel("unpack", "movement", kernel.dtype, 0, 0, weight_bytes, _bytes(right))
+        format, weight_bytes = "", _bytes(right)
+    tf32 = _tf32_if_allowed(compute_format or kernel.dtype, torch.backends.cuda.matmul)
+    alignment = ALIGNED if is_grouped else _alignment([*operands[-2:], output])
     yield kernel._replace(
         read_bytes=kernel.read_bytes - _bytes(right) + weight_bytes,
-        detail=Product(count, rows, columns, inner, format, compute_format, is_grouped),
+        detail=Product(
+            count, rows, columns, inner, format, tf32 or compute_format, is_grouped, alignment
+        ),
     )
 
 
@@ -141,7 +176,13 @@ def _convolution(kernel: Kernel, call: Call) -> Iterator[Kernel]:
         read_bytes=sizes[0] + sizes[1],
         written_bytes=sizes[2],
         detail=Convolution(
-            groups, rows, weight.shape[0] // groups, weight.shape[1], window, "tf32"
+            groups,
+            rows,
+            weight.shape[0] // groups,
+            weight.shape[1],
+            window,
+            _tf32_if_allowed(kernel.dtype, torch.backends.cudnn.conv),
+            prod(call.argument("stride")),
         ),
         layout="flat" if is_channels_last else "channels first",
     )
@@ -167,37 +208,18 @@ def _convolution(kernel: Kernel, call: Call) -> Iterator[Kernel]:
         yield Kernel("sum", "reduction", kernel.dtype, 0, output.numel, sizes[2], 0)
 
 
-def _attention(kernel: Kernel, call: Call) -> Kernel:
-    is_backward = kernel.name.endswith("backward")
-    query, key, value, mask = call.args[is_backward : is_backward + 4]
-    queries, keys, share = query.shape[-2], key.shape[-2], 1.0
-    if call.argument("is_causal") and queries and keys:
-        seen = min(queries, keys)
-        share = 1 - (keys - (seen + 1) / 2) * seen / (queries * keys)
-    return kernel._replace(
-        macs=round(kernel.macs * share * (1.25 if is_backward else 1)),  # it recomputes the scores
-        flops=round(kernel.flops * share),
-        detail=Attention(
-            prod(query.shape[:-3]),
-            prod(query.shape[-3:-2]),
-            prod(key.shape[-3:-2]),
-            queries,
-            keys,
-            key.shape[-1],
-            value.shape[-1],
-            is_causal=bool(call.argument("is_causal")),
-            has_mask=mask is not None,
-            computed_share=share,
-        ),
-    )
-
-
 def _recurrent(kernel: Kernel, call: Call) -> Kernel:
     state, weight = call.args[1][0], call.args[2][0]
     layers, batch = state.shape[0], prod(state.shape[1:-1])
     steps = layers * -(-prod(call.args[0].shape[:-1]) // max(batch, 1))
     return kernel._replace(
-        detail=Recurrence(steps, batch, weight.shape[0], state.shape[-1], "tf32")
+        detail=Recurrence(
+            steps,
+            batch,
+            weight.shape[0],
+            state.shape[-1],
+            _tf32_if_allowed(kernel.dtype, torch.backends.cudnn.rnn),
+        )
     )
 
 
@@ -212,14 +234,19 @@ def _described(call: Call, price: Price, packing: Packing | None) -> Iterator[Ke
     kernel = _plain(call, price, operands)
     if call.name in ("aten::convolution", "aten::convolution_backward") and kernel.macs:
         yield from _convolution(kernel, call)
-    elif call.name.startswith("fxsum::attention"):
-        yield _attention(kernel, call)
+    elif price.family == "attention":
+        yield attention_kernel(kernel, call)
     elif call.name.startswith("fxsum::recurrent"):
         yield _recurrent(kernel, call)
     elif price.family == "linear" and kernel.macs and operands and call.outputs:
         yield from _product(kernel, call, operands, packing)
     elif kernel.read_bytes or kernel.written_bytes:
         yield kernel
+        is_masking = kernel.name == "index" and any(
+            each.dtype is torch.bool for each in operands[1:]
+        )
+        if is_masking or kernel.name in _SYNCING:
+            yield HOST_SYNC
 
 
 class Descriptions:

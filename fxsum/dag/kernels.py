@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import gcd
 from typing import Literal, NamedTuple, TypeAlias
 
 Family = Literal[
@@ -20,13 +21,15 @@ Family = Literal[
     "collective",  # between devices
     "other",
 ]
-# How a kernel walks its operands: all as one array, along one dimension, or across each other.
-KernelLayout = Literal["flat", "strided", "transposed", "channels first"]
+# How a kernel walks its operands: all as one array, the same with several dtypes, along one
+# dimension, or across each other.
+KernelLayout = Literal["flat", "casting", "strided", "transposed", "channels first"]
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
 # What both operands are rounded to where the GPU has a rate for it; "" for the kernel's dtype.
-ComputeFormat = Literal["", "tf32", "fp8", "fp4", "int8"]
+ComputeFormat = Literal["", "tf32", "fp8", "fp4", "int8", "float32", "float16", "bfloat16"]
 
 HALVES = ("float16", "bfloat16")
+ALIGNED = 16  # the bytes of the widest load, at which tensor cores want rows to start
 _ELEMENT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
 
 
@@ -40,6 +43,7 @@ class Product(NamedTuple):
     weight_format: str = ""  # that the right operand is stored in, if it is quantised
     compute_format: ComputeFormat = ""
     is_grouped: bool = False  # each matrix is an expert, and `rows` is their mean
+    alignment: int = ALIGNED  # the bytes that the rows of all three matrices start at multiples of
 
 
 class Convolution(NamedTuple):
@@ -51,6 +55,7 @@ class Convolution(NamedTuple):
     in_channels: int
     window: int  # its elements
     compute_format: ComputeFormat = ""
+    stride: int = 1  # the product over the axes
 
 
 class Recurrence(NamedTuple):
@@ -88,6 +93,7 @@ class Collective(NamedTuple):
     reach: int  # the consecutive devices that they are spread evenly among
     overlaps: bool = False  # it runs beside the computation
     is_once: bool = False  # it runs only with a step's last micro-batch
+    is_direct: bool = False  # a serving engine's, which reads peers' memory where that is faster
 
     @property
     def moved_bytes(self) -> int:
@@ -99,7 +105,7 @@ class Collective(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The rows that a layer norm or a softmax works on, one by one."""
+    """The rows that a layer norm, a softmax or an interpolation works on, each by itself."""
 
     rows: int
     length: int
@@ -127,6 +133,10 @@ class Kernel(NamedTuple):
         return self.detail.moved_bytes if isinstance(self.detail, Collective) else 0
 
 
+# Python waits until the GPU has finished, to read a value or a size.
+HOST_SYNC = Kernel("host_sync", "movement")
+
+
 class Packing(NamedTuple):
     """How a quantised weight is stored and multiplied."""
 
@@ -147,6 +157,7 @@ def product(
     """Make a linear layer's kernel: `rows` tokens, `inner` inputs and `columns` outputs."""
     size = _ELEMENT_BYTES[dtype]
     format, weight_size, compute_format = packing or Packing("", size)
+    alignment = gcd(columns * size, inner * size, ALIGNED)
     return Kernel(
         "mm",
         "linear",
@@ -154,7 +165,7 @@ def product(
         macs=matrices * rows * columns * inner,
         read_bytes=round(matrices * inner * (rows * size + columns * weight_size)),
         written_bytes=matrices * rows * columns * size,
-        detail=Product(matrices, rows, columns, inner, format, compute_format),
+        detail=Product(matrices, rows, columns, inner, format, compute_format, False, alignment),
     )
 
 
@@ -184,6 +195,32 @@ def grouped_product(
         written_bytes=rows * columns * size,
         detail=Product(visited, -(-rows // visited), columns, inner, format, compute_format, True),
     )
+
+
+def expert_layer(
+    tokens: int,
+    hidden: int,
+    ffn: int,
+    dtype: str = "bfloat16",
+    *,
+    experts: int,
+    top_k: int,
+    devices: int = 1,
+    packing: Packing | None = None,
+) -> list[Kernel]:
+    """Make one device's kernels for gated experts, from sorting the tokens to summing the results.
+
+    The `experts` are spread whole over `devices`, which all see the `tokens`.
+    """
+    size, picks = _ELEMENT_BYTES[dtype], tokens * top_k
+    rows, own = -(-picks // devices), -(-experts // devices)
+    return [
+        elementwise(4 * picks, 4 * picks),
+        grouped_product(rows, 2 * ffn, hidden, dtype, experts=own, packing=packing),
+        elementwise(2 * rows * ffn * size, rows * ffn * size),
+        grouped_product(rows, hidden, ffn, dtype, experts=own, packing=packing),
+        elementwise(picks * hidden * size, tokens * hidden * size),
+    ]
 
 
 def causal_share(queries: int, keys: int, window: int | None = None) -> float:
@@ -246,9 +283,10 @@ def collective(
     *,
     overlaps: bool = False,
     is_once: bool = False,
+    is_direct: bool = False,
 ) -> Kernel:
     """Make a collective among `devices`, which are neighbours unless spread among `reach`."""
-    detail = Collective(kind, nbytes, devices, reach or devices, overlaps, is_once)
+    detail = Collective(kind, nbytes, devices, reach or devices, overlaps, is_once, is_direct)
     return Kernel(kind, "collective", read_bytes=nbytes, detail=detail)
 
 

@@ -71,7 +71,14 @@ def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
     if settings["optimizer"] in ("adam", "adamw"):
         settings["optimizer"] += "-fused"
     kernels = [kernel | _detail_of_2(kernel) for kernel in data["kernels"]]
-    return data | {"version": 3, "settings": settings, "kernels": kernels, "split": ""}
+    return data | {
+        "version": 3,
+        "settings": settings,
+        "kernels": kernels,
+        "training": data["training"] and {"recomputed_macs": None} | data["training"],
+        "estimate": data["estimate"] and {"mfu": None} | data["estimate"],
+        "split": "",
+    }
 
 
 # From each version to the next.

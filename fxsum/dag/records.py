@@ -203,6 +203,7 @@ class Training:
     peak_bytes: int
     peak: StepPeak | None = None  # a report that fxsum 0.1 saved has neither this nor `loss`
     loss: str = ""  # in words
+    recomputed_macs: int | None = None  # among `backward_macs`; None if fxsum 0.2 saved it
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,3 +239,4 @@ class Estimate:
     compiled_first_token_seconds: float | None = None
     peak_tflops: float | None = None  # the GPU's highest rate for the dtypes that are used
     bandwidth_gb_s: float | None = None
+    mfu: float | None = None  # the model's own FLOPs over `seconds` and `peak_tflops`

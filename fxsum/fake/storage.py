@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from fxsum.dag.kernels import ComputeFormat
 from fxsum.fake.addresses import Address
 from fxsum.fake.history import Contents
 
@@ -22,12 +23,22 @@ _storage_numbers = count(1)
 class Resident:
     """The memory of a weight or a constant, which is there before and after the call."""
 
-    __slots__ = ("dtype", "element_bytes", "is_on_host", "nbytes", "shape", "shards", "stored_as")
+    __slots__ = (
+        "compute_format",
+        "dtype",
+        "element_bytes",
+        "is_on_host",
+        "nbytes",
+        "shape",
+        "shards",
+        "stored_as",
+    )
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.stored_as: str | None = None  # the format that it is taken to be quantised to
         self.element_bytes = 0.0  # in that format
+        self.compute_format: ComputeFormat = ""  # of its products
         # The whole weight's, if this device has a part of it or computes in another dtype.
         self.shape: tuple[int, ...] | None = None
         self.dtype: torch.dtype | None = None

@@ -5,12 +5,24 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from math import isfinite
 from pathlib import Path
+from typing import Any
 
 from fxsum.errors import FxsumError, bad_option, either
+
+EFFICIENCIES = Path(__file__).with_name("efficiencies.json")  # `benchmarks.times` fits them
+_DATASHEETS = Path(__file__).with_name("datasheets.json")  # docs/time.md names their sources
+SHARES = (
+    "tensor_efficiency",
+    "float32_efficiency",
+    "attention_efficiency",
+    "bandwidth_efficiency",
+    "link_efficiency",
+    "sustained_clock",
+)
 
 
 @dataclass(frozen=True)
@@ -18,7 +30,8 @@ class Gpu:
     """A GPU's datasheet. Rates are dense peaks with float32 accumulation; None if it lacks one.
 
     `memory_gib` is what a program can use, `link_gb_s` the bandwidth to another GPU of the machine
-    in one direction, and `network_gb_s` that to other machines, for each GPU.
+    in one direction, and `network_gb_s` that to other machines, for each GPU. An efficiency is the
+    share of a peak that the best kernels reach; None stands for what is usual with such rates.
     """
 
     name: str
@@ -33,31 +46,37 @@ class Gpu:
     cache_mib: float = 6.0
     network_gb_s: float = 50.0  # 400 Gb/s
     gpus_per_machine: int = 8
-    tensor_efficiency: float | None = None  # the share of the peak that large products sustain
-    float32_efficiency: float = 0.74  # the same without tensor cores
+    float4_tflops: float | None = None
+    float64_tflops: float | None = None
+    int8_tops: float | None = None
+    multiprocessors: int | None = None
+    clock_ghz: float = 1.7
+    reduces_in_switch: bool = False  # its NVSwitch can do an all-reduce's sums
+    network_microseconds: float | None = None  # for each step of a collective between machines
+    tensor_efficiency: float | None = None  # of a large product on tensor cores
+    float32_efficiency: float | None = None  # of one without them
+    attention_efficiency: float | None = None  # of fused attention, whose kernel is by generation
+    bandwidth_efficiency: float | None = None
+    link_efficiency: float | None = None
+    sustained_clock: float | None = (
+        None  # the share of tensor cores' rates that lasts through training
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise bad_option("name", self.name, "is no name for a GPU", "some text")
         for field in fields(self)[1:]:
-            value = getattr(self, field.name)
-            kinds = (int,) if field.type == "int" else (int, float)
-            is_number = type(value) in kinds and 1e-9 < value < 1e12 and isfinite(value)
-            if not (is_number or (value is None and field.default is None)):
+            value, kind = getattr(self, field.name), str(field.type).removesuffix(" | None")
+            if value is None and field.default is None:
+                continue
+            if wanted := _fault(value, kind, field.name in SHARES):
                 raise FxsumError(
-                    f"A GPU's {field.name} is {value!r:.40}. It takes a number above 0.",
+                    f"A GPU's {field.name} is {value!r:.40}. It takes {wanted}.",
                     option="gpu",
                     got=value,
                 )
-            if is_number and field.type != "int":
+            if kind == "float":
                 object.__setattr__(self, field.name, float(value))
-
-    @property
-    def sustained_share(self) -> float:
-        """`tensor_efficiency`, or else what is usual for a GPU with these rates."""
-        # A gaming card's tensor cores run at half speed, so power does not hold them back.
-        is_capped = (self.float16_tflops or 0) < 2.1 * self.float32_tflops
-        return self.tensor_efficiency or (1.0 if is_capped else 0.8)
 
     @property
     def memory_bytes(self) -> int:
@@ -65,146 +84,30 @@ class Gpu:
         return int(self.memory_gib * 2**30)
 
 
-# The driver keeps some memory. On a server card with GDDR, error correction takes a sixteenth.
-_USABLE, _WITH_ECC = 0.99, 15 / 16
-# docs/time.md names the sources.
-GPUS = {
-    gpu.name: gpu
-    for gpu in (
-        Gpu(
-            "t4",
-            16 * _WITH_ECC,
-            320,
-            8.1,
-            None,
-            65,
-            None,
-            None,
-            16,
-            4,
-            tensor_efficiency=0.529,
-            float32_efficiency=0.529,
-        ),
-        Gpu("v100", 32 * _USABLE, 900, 15.7, None, 125, None, None, 150, 6),
-        Gpu(
-            "v100-pcie",
-            32 * _USABLE,
-            900,
-            14,
-            None,
-            112,
-            None,
-            None,
-            16,
-            6,
-            float32_efficiency=0.987,
-        ),
-        Gpu("a10", 24 * _WITH_ECC, 600, 31.2, 62.5, 125, 125, None, 32, 6),
-        Gpu(
-            "l4",
-            24 * _WITH_ECC,
-            300,
-            30.3,
-            60,
-            121,
-            121,
-            242,
-            32,
-            48,
-            tensor_efficiency=0.328,
-            float32_efficiency=0.328,
-        ),
-        Gpu("l40s", 46068 / 1024, 864, 91.6, 183, 362, 362, 733, 32, 96),
-        Gpu("a100", 80 * _USABLE, 2039, 19.5, 156, 312, 312, None, 300, 40, tensor_efficiency=0.87),
-        Gpu(
-            "a100-40gb",
-            40 * _USABLE,
-            1555,
-            19.5,
-            156,
-            312,
-            312,
-            None,
-            300,
-            40,
-            tensor_efficiency=0.87,
-        ),
-        Gpu(
-            "a100-pcie",
-            80 * _USABLE,
-            1935,
-            19.5,
-            156,
-            312,
-            312,
-            None,
-            32,
-            40,
-            tensor_efficiency=0.87,
-            float32_efficiency=0.769,
-        ),
-        Gpu(
-            "a100-pcie-40gb",
-            40 * _USABLE,
-            1555,
-            19.5,
-            156,
-            312,
-            312,
-            None,
-            32,
-            40,
-            tensor_efficiency=0.87,
-            float32_efficiency=0.854,
-        ),
-        Gpu(
-            "h100",
-            80 * _USABLE,
-            3350,
-            67,
-            494.5,
-            989,
-            989,
-            1979,
-            450,
-            50,
-            tensor_efficiency=0.8,
-            float32_efficiency=0.711,
-        ),
-        Gpu("h100-pcie", 80 * _USABLE, 2000, 51, 378, 756, 756, 1513, 64, 50),
-        Gpu("h200", 141 * _USABLE, 4800, 67, 494.5, 989, 989, 1979, 450, 50),
-        Gpu(
-            "b200",
-            180 * _USABLE,
-            7700,
-            80,
-            1125,
-            2250,
-            2250,
-            4500,
-            900,
-            126,
-            tensor_efficiency=0.78,
-        ),
-        Gpu(
-            "mi300x",
-            192 * _USABLE,
-            5300,
-            163.4,
-            653.7,
-            1307,
-            1307,
-            2610,
-            448,
-            256,
-            tensor_efficiency=0.51,
-        ),
-        Gpu("rtx3090", 24 * _USABLE, 936, 35.6, 35.6, 71, 71, None, 32, 6),
-        Gpu("rtx4090", 24 * _USABLE, 1008, 82.6, 82.6, 165.2, 165.2, 330.3, 32, 72),
-        Gpu("rtx5090", 32 * _USABLE, 1792, 104.8, None, 209.5, 209.5, None, 64, 96),
-    )
-}
-_MAKERS = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|hbm\de?|oam|gpu|tensor|core")
+def _fault(value: Any, kind: str, is_share: bool) -> str:
+    """Say what a field takes, or nothing if its value is valid."""
+    if kind == "bool":
+        return "" if type(value) is bool else "true or false"
+    is_number = type(value) is int or (kind == "float" and type(value) is float)
+    if is_number and 1e-9 < value <= (1 if is_share else 1e12):
+        return ""
+    return "a number above 0 and at most 1" if is_share else "a number above 0"
+
+
+def gpus_with(efficiencies: Mapping[str, Mapping[str, float]]) -> dict[str, Gpu]:
+    """Return the named GPUs. One that is `like` another inherits what it does not state."""
+    gpus: dict[str, Gpu] = {}
+    for name, sheet in json.loads(_DATASHEETS.read_bytes()).items():
+        base = vars(gpus[sheet.pop("like")]) if "like" in sheet else {}
+        gpus[name] = Gpu(**{**base, **sheet, **efficiencies.get(name, {}), "name": name})
+    return gpus
+
+
+GPUS = gpus_with(json.loads(EFFICIENCIES.read_bytes()))
+_MAKERS = re.compile(
+    r"nvidia|geforce|tesla|amd|instinct|rtx|sxm\d?|hbm\de?|oam|gpu|tensor|core|blackwell|workstation|server|edition"
+)
+_CHIPS = {"gb10": "dgxspark"}  # nvidia-smi names the chip, and shops the machine
 _SIZE = re.compile(r"(\d+) ?gi?b?\b")
 
 
@@ -213,7 +116,8 @@ def _key(name: str) -> tuple[str, bool, int | None]:
     text = re.sub(r"[\W_]+", " ", _MAKERS.sub(" ", name.lower()))
     size = _SIZE.search(text := re.sub(r"(?<=00)(?=\d\d ?g)", " ", text))
     rest = _SIZE.sub("", text).replace(" ", "")
-    return rest.replace("pcie", ""), "pcie" in rest, size and int(size[1])
+    chip = rest.replace("pcie", "")
+    return _CHIPS.get(chip, chip), "pcie" in rest, size and int(size[1])
 
 
 def gpu_named(name: str) -> Gpu | None:

@@ -20,10 +20,14 @@ def _attend(
     """Attend as FlashAttention does: with no tensor for a mask, and no repeat of grouped keys."""
     is_causal = settings.get("is_causal")
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    queries, keys, window = query.shape[-2], key.shape[-2], settings.get("sliding_window")
+    is_causal, bias = bool(is_causal) and queries == keys, None
+    if is_causal and window and window < keys:
+        bias = import_module("torch.nn.attention.bias").causal_upper_left(queries, keys)
+        bias.window, is_causal = window, False  # which only the estimate of time reads
     output = nn.functional.scaled_dot_product_attention(
-        query, key, value, dropout_p=settings.get("dropout", 0.0),
-        is_causal=bool(is_causal) and query.shape[-2] == key.shape[-2], enable_gqa=True,
-    )  # fmt: skip
+        query, key, value, bias, settings.get("dropout", 0.0), is_causal, enable_gqa=True
+    )
     return output.transpose(1, 2).contiguous(), None
 
 

@@ -47,6 +47,7 @@ class BackwardStep(NamedTuple):
     start: int
     stop: int
     is_counted: bool  # summing the loss and adding up gradients are not the model's own work
+    is_recomputed: bool = False  # checkpointing runs the forward pass again
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -2,103 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 
 from fxsum.dag.graph import with_attributes
-from fxsum.dag.kernels import Collective, Kernel
+from fxsum.dag.kernels import HOST_SYNC
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Estimate, Node, Work
+from fxsum.dag.records import Estimate, Node
 from fxsum.errors import FxsumError, named
 from fxsum.hardware.gpus import Gpu
-from fxsum.simulate.fusion import calls_of, work_of
+from fxsum.simulate.fusion import calls_of
 from fxsum.simulate.kernels.constants import fitted
-from fxsum.simulate.kernels.timing import Table, peak_tflops
+from fxsum.simulate.kernels.rates import Rates, peak_tflops, precision_of
 from fxsum.simulate.memory import memory_needed
-
-
-def _overlaps(kernel: Kernel) -> bool:
-    return isinstance(kernel.detail, Collective) and kernel.detail.overlaps
-
-
-def _is_once(kernel: Kernel) -> bool:
-    return isinstance(kernel.detail, Collective) and kernel.detail.is_once
+from fxsum.simulate.passes import EARLIER, LAST, UPDATE, Pass, PassTable, overlaps, passes_of
 
 
 class _Clock:
-    """The times of some kernels on one GPU."""
+    """The times of some passes on one GPU, and of their kernels."""
 
-    def __init__(self, kernels: Iterable[Kernel], gpu: Gpu) -> None:
-        distinct = list(dict.fromkeys(kernels))
-        times = Table(distinct, gpu).times(fitted())
+    def __init__(self, passes: Sequence[Pass], rates: Rates) -> None:
+        table = PassTable(passes)
+        times = table.table.times(rates)
         self.total, self.compute, self.memory = (
-            dict(zip(distinct, column.tolist(), strict=True)) for column in times
+            dict(zip(table.kernels, column.tolist(), strict=True)) for column in times
         )
-        self.call = fitted().call_microseconds * 1e-6
+        self.passes, self.times = passes, table.times(times.total, rates.constants)
+        self.call = rates.constants.call_microseconds * 1e-6
 
-    def _split(self, kernels: Iterable[tuple[Kernel, int]]) -> list[float]:
-        """Return the seconds of the computation, and of the collectives that run beside it."""
-        seconds = [0.0, 0.0]
-        for kernel, count in kernels:
-            seconds[_overlaps(kernel)] += self.total[kernel] * count
-        return seconds
+    def _waiting(self, nodes: Sequence[Node], at: int) -> float:
+        """Return how long the GPU waits for Python, whose lead is lost at each host sync."""
+        busy = float(self.times.computing[at] + self.times.exposed[at])
+        rest, waiting, lag = self.passes[at].calls * self.call - busy, 0.0, 0.0
+        for node in nodes if HOST_SYNC in self.total else ():
+            lag += self.call * (node["kind"] == "operation")
+            lag -= sum(self.total[kernel] for kernel in node["kernels"] if not overlaps(kernel))
+            if HOST_SYNC in node["kernels"]:
+                waiting, rest, lag = waiting + max(lag, 0), rest - lag, 0
+        return waiting + max(rest, 0)
 
-    def busy(self, kernels: Iterable[tuple[Kernel, int]]) -> float:
-        return max(self._split(kernels))
+    def by_node(self, nodes: Sequence[Node], at: int) -> list[tuple[float, str]]:
+        """Return each node's seconds and bound in a pass. Waits go to the nodes that cause them."""
+        kernels = self.passes[at].kernels
+        sending = sum(self.total[kernel] * count for kernel, count in kernels if overlaps(kernel))
+        share = float(self.times.exposed[at]) / (sending or 1)
+        exposed = dict.fromkeys(self.total, 0.0)
+        for kernel, _ in kernels:
+            exposed[kernel] = self.total[kernel] * (share if overlaps(kernel) else 1)
+        known: dict[tuple[int, int], tuple[float, str]] = {}
+        rows = []
+        for node in nodes:
+            key = id(node["kernels"]), id(node["backward_kernels"])
+            if key not in known:
+                own = node["kernels"] + node["backward_kernels"]
+                total, compute, memory = (
+                    sum(map(times.__getitem__, own))
+                    for times in (exposed, self.compute, self.memory)
+                )
+                bound = "compute" if compute > memory else "memory"
+                bound = "launches" if 2 * max(compute, memory) < total else bound
+                known[key] = total, "links" if node["family"] == "collective" else bound
+            rows.append(known[key] if node["kernels"] or node["backward_kernels"] else (0.0, ""))
+        if not (waiting := self._waiting(nodes, at)):
+            return rows
+        lags = [
+            max(self.call * calls_of(node) - seconds, 0)
+            for node, (seconds, _) in zip(nodes, rows, strict=True)
+        ]
+        scale = waiting / (sum(lags) or 1)
+        return [
+            (seconds + lag * scale, "launches" if lag * scale > seconds else bound)
+            for lag, (seconds, bound) in zip(lags, rows, strict=True)
+        ]
 
-    def exposed(self, work: Work) -> dict[Kernel, float]:
-        """Return each kernel's seconds, less what the computation hides of a collective."""
-        computing, sending = self._split(work.eager)
-        share = max(sending - computing, 0) / (sending or 1)
-        running = dict(work.eager)
-        return {
-            kernel: own * (share * (kernel in running) if _overlaps(kernel) else 1)
-            for kernel, own in self.total.items()
-        }
-
-    def eager(self, work: Work) -> float:
-        """Python runs ahead of the GPU, so a pass takes as long as the slower of them."""
-        return max(self.busy(work.eager), work.calls * self.call)
-
-
-def _by_node(nodes: Sequence[Node], clock: _Clock, work: Work) -> list[tuple[float, str]]:
-    """Return each node's seconds and bound. The GPU's wait goes to the nodes that cause it."""
-    exposed, waiting = clock.exposed(work), clock.eager(work) - clock.busy(work.eager)
-    known: dict[tuple[int, int], tuple[float, str]] = {}
-    rows = []
-    for node in nodes:
-        key = id(node["kernels"]), id(node["backward_kernels"])
-        if key not in known:
-            kernels = node["kernels"] + node["backward_kernels"]
-            total, compute, memory = (
-                sum(map(times.__getitem__, kernels))
-                for times in (exposed, clock.compute, clock.memory)
-            )
-            bound = "compute" if compute > memory else "memory"
-            bound = "launches" if 2 * max(compute, memory) < total else bound
-            known[key] = total, "links" if node["family"] == "collective" else bound
-        rows.append(known[key] if node["kernels"] or node["backward_kernels"] else (0.0, ""))
-    if not waiting:
-        return rows
-    lags = [
-        max(clock.call * calls_of(node) - seconds, 0)
-        for node, (seconds, _) in zip(nodes, rows, strict=True)
-    ]
-    scale = waiting / (sum(lags) or 1)
-    return [
-        (seconds + lag * scale, "launches" if lag * scale > seconds else bound)
-        for lag, (seconds, bound) in zip(lags, rows, strict=True)
-    ]
+    def seconds_from(self, first: int) -> float:
+        """Return the time of all runs of the passes from one on."""
+        pairs = zip(self.passes[first:], self.times.total[first:].tolist(), strict=True)
+        return float(sum(each.repeats * seconds for each, seconds in pairs))
 
 
-def _earlier_micro_batch(work: Work) -> Work:
-    """Leave out the collectives that run only with a step's last micro-batch."""
-
-    def each_time(kernels: Iterable[tuple[Kernel, int]]) -> tuple[tuple[Kernel, int], ...]:
-        return tuple(pair for pair in kernels if not _is_once(pair[0]))
-
-    return Work(each_time(work.eager), each_time(work.fused), work.calls)
+def _model_flops(measurements: Measurements) -> int | None:
+    """Count FLOPs as MFU does: of products only, with no recomputation and no causal discount."""
+    totals, step, generation = measurements.totals, measurements.step, measurements.generation
+    macs = totals.macs + (generation.macs if generation else 0)
+    if step is not None:
+        if step.recomputed_macs is None:
+            return None
+        macs += totals.backward_macs - step.recomputed_macs
+    return 2 * macs * int(measurements.settings["accumulation"])
 
 
 def _check_has_kernels(measurements: Measurements) -> None:
@@ -119,45 +110,12 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
     estimate = Estimate(gpu.name, memory, gpu.memory_bytes, memory <= gpu.memory_bytes)
     if not measurements.traced:
         return replace(measurements, settings=settings, estimate=estimate)
-    work, update, repeats = work_of(measurements), measurements.update, settings["accumulation"]
-    passes = [
-        (1, work),
-        (repeats - 1, _earlier_micro_batch(work)),
-        *((step.share, step.work) for step in measurements.steps),
-    ]
-    counted = chain(update, *(each.eager + each.fused for _, each in passes))
-    clock = _Clock((kernel for kernel, _ in counted), gpu)
-    first, updating = clock.eager(work), clock.busy(update)
-    seconds = updating + sum(share * clock.eager(each) for share, each in passes)
-    compiled = updating + sum(share * clock.busy(each.fused) for share, each in passes)
-    at_the_peak = sum(
-        share * count * 2 * kernel.macs / (1e12 * peak_tflops(gpu, kernel))
-        for share, each in passes
-        for kernel, count in each.eager
-        if kernel.macs
-    )
-    if tokens := settings["generate"]:
-        each_token = fitted().token_microseconds * 1e-6
-        compiled += tokens * each_token
-        estimate = replace(
-            estimate,
-            first_token_seconds=first,
-            compiled_first_token_seconds=min(clock.busy(work.fused) + each_token, first),
-        )
-    estimate = replace(
-        estimate,
-        seconds=seconds,
-        compiled_seconds=min(compiled, seconds),
-        utilisation=at_the_peak / seconds if seconds else 0.0,
-        peak_tflops=max(
-            (peak_tflops(gpu, kernel) for kernel in clock.total if kernel.macs),
-            default=gpu.float32_tflops,
-        ),
-        bandwidth_gb_s=gpu.bandwidth_gb_s,
-    )
-    nodes, trained = measurements.nodes, measurements.totals.trainable_params or 1
-    rows = _by_node(nodes, clock, work)
-    earlier = _by_node(nodes, clock, passes[1][1]) if repeats > 1 else rows
+    rates = Rates(gpu, fitted(), is_sustained=measurements.step is not None)
+    eager, compiled = (_Clock(passes, rates) for passes in passes_of(measurements))
+    nodes, repeats = measurements.nodes, settings["accumulation"]
+    rows = eager.by_node(nodes, LAST)
+    earlier = eager.by_node(nodes, EARLIER) if repeats > 1 else rows
+    updating, trained = float(eager.times.total[UPDATE]), measurements.totals.trainable_params or 1
     changes = [
         {
             "seconds": own + (repeats - 1) * before + updating * node["trainable_params"] / trained,
@@ -165,5 +123,34 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
         }
         for node, (own, bound), (before, _) in zip(nodes, rows, earlier, strict=True)
     ]
+    first = sum(own for own, _ in rows)
+    seconds = first + (repeats - 1) * sum(own for own, _ in earlier) + eager.seconds_from(UPDATE)
+    compiled_seconds = compiled.seconds_from(LAST)
+    if tokens := settings["generate"]:
+        each_token = rates.constants.token_microseconds * 1e-6
+        compiled_seconds += tokens * each_token
+        compiled_first = min(float(compiled.times.total[LAST]) + each_token, first)
+        estimate = replace(
+            estimate, first_token_seconds=first, compiled_first_token_seconds=compiled_first
+        )
+    peaks = {
+        kernel: peak_tflops(gpu, precision_of(kernel)) for kernel in eager.total if kernel.macs
+    }
+    at_the_peak = sum(
+        each.repeats * count * 2 * kernel.macs / (1e12 * peaks[kernel])
+        for each in eager.passes
+        for kernel, count in each.kernels
+        if kernel.macs
+    )
+    peak, flops = max(peaks.values(), default=gpu.float32_tflops), _model_flops(measurements)
+    estimate = replace(
+        estimate,
+        seconds=seconds,
+        compiled_seconds=min(compiled_seconds, seconds),
+        utilisation=at_the_peak / (seconds or 1),
+        mfu=None if flops is None else flops / (1e12 * peak * (seconds or 1)),
+        peak_tflops=peak,
+        bandwidth_gb_s=gpu.bandwidth_gb_s,
+    )
     graph = with_attributes(measurements.graph, changes)
     return replace(measurements, settings=settings, estimate=estimate, graph=graph)

@@ -95,7 +95,7 @@ class Recorder(_torch.FunctionMode):
         self.updates: list[Call] | None = None  # while an optimizer steps, its operators
         self.operators = _Operators(self._on_operator)
         self.autocast = Autocast(autocast, partial(self.readings.note, "autocast"))
-        self.substitutes = substitutes.Substitutes(self._real)
+        self.substitutes = substitutes.Substitutes(self._real, self._known)
         self.checks_large_indices = self.has_dtensors = False
         self._has_sparse_gradients = False
         self.inside: Function | None = None  # the torch call that is under way
@@ -359,6 +359,11 @@ class Recorder(_torch.FunctionMode):
         )
         if largest is not None and largest >= rows:
             self.readings.note("out-of-range", f"row {largest:,} of a table of {rows:,}")
+
+    def _known(self, tensor: Tensor) -> Tensor | None:
+        """Return values that only the estimate of time needs, or None if they had to be drawn."""
+        self.kernels.is_repeatable = False
+        return self.kernels.values.if_known(self.converter.adopt(tensor))
 
     def _real(self, tensor: Tensor, purpose: str) -> Tensor:
         self.kernels.is_repeatable = False

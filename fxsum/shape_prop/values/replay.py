@@ -262,15 +262,20 @@ class Values:
         self.gave_invented = gave_invented
         return None if drawn or step.invented else value
 
+    def if_known(self, fake: Fake) -> Tensor | None:
+        """Return a tensor's values unless drawn ones went into them. The answer steers nothing."""
+        gave_invented = self.gave_invented
+        value, drawn = self.of(fake)
+        self.gave_invented = gave_invented
+        return None if drawn else value
+
     def largest_if_cheap(self, fake: Fake, most_bytes: int) -> int | None:
         """Return the largest of some integers, if they are few and quick to compute."""
         if not self.is_cheap(fake, most_bytes):
             return None
-        gave_invented = self.gave_invented
-        value, drawn = self.of(fake)
-        self.gave_invented = gave_invented  # this answer steers nothing
+        value = self.if_known(fake)
         with _torch.no_modes():
-            return None if drawn else int(_unexpanded(value).max())
+            return None if value is None else int(_unexpanded(value).max())
 
     def keep(self, step: Step) -> None:
         """Count a step's values against the bound. They can be computed again when dropped."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +10,16 @@ from torch import Tensor
 
 from fxsum import _torch
 from fxsum._utils.units import format_shape
+from fxsum.dag.kernels import causal_share
 from fxsum.fake.layout import Layout
 from fxsum.fake.operators import define
 from fxsum.shape_prop.shapes import Mismatch, New, broadcast, like, shape_rule
 from fxsum.tracing.overrides.fused import refuse_second_derivative, show_to_policies
 
-_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor? mask, *, bool is_causal=False"
+# `share` is that of the scores which a window or a block mask leaves to compute.
+_OPERANDS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, *, bool is_causal=False, float share=1."
+)
 define(f"attention({_OPERANDS}) -> (Tensor, Tensor)")
 define(f"attention_backward(Tensor grad, {_OPERANDS}) -> Tensor[]")
 _HALVES = (torch.float16, torch.bfloat16)
@@ -27,7 +32,7 @@ _IS_2_14 = torch.__version__ >= "2.14"
 
 @shape_rule("fxsum::attention")
 def _attention_shape(
-    op: Any, query: Layout, key: Layout, value: Layout, mask: Any, **_: bool
+    op: Any, query: Layout, key: Layout, value: Layout, mask: Any, **_: Any
 ) -> Any:
     if (
         min(len(part.shape) for part in (query, key, value)) < 2
@@ -55,15 +60,16 @@ def _attention_shape(
 
 
 @shape_rule("fxsum::attention_backward")
-def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None, **_: bool) -> Any:
+def _attention_backward_shape(op: Any, grad: Layout, *operands: Layout | None, **_: Any) -> Any:
     return [like(operand) for operand in operands if operand is not None]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        *operands, ctx.is_causal = arguments
-        output, log_sums = torch.ops.fxsum.attention(*operands, is_causal=ctx.is_causal)
+        *operands, is_causal, share = arguments
+        ctx.skipping = {"is_causal": is_causal, "share": share}
+        output, log_sums = torch.ops.fxsum.attention(*operands, **ctx.skipping)
         ctx.save_for_backward(*operands, output, log_sums)
         ctx.mark_non_differentiable(log_sums)
         ctx.set_materialize_grads(False)
@@ -75,9 +81,9 @@ class _Attention(torch.autograd.Function):
         query, key, value, mask, _, _ = ctx.saved_tensors
         learnt_mask = mask if ctx.needs_input_grad[3] else None
         found = torch.ops.fxsum.attention_backward(
-            grads[0], query, key, value, learnt_mask, is_causal=ctx.is_causal
+            grads[0], query, key, value, learnt_mask, **ctx.skipping
         )
-        return (*found, None, None)[:5]
+        return (*found, None, None, None)[:6]
 
 
 def _kernel_for(
@@ -145,13 +151,15 @@ def attention(
         raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
     if not 0 <= dropout_p <= 1:
         raise Mismatch(f"needs a dropout_p from 0 to 1, and has {dropout_p}")
+    share = 1.0
     if hasattr(attn_mask, "seq_len_kv"):  # torch's CausalBias, which is a flag and no tensor
+        share = causal_share(query.shape[-2], key.shape[-2], vars(attn_mask).get("window"))
         attn_mask = None
     kernel = _kernel_for(query, key, value, attn_mask, is_causal, enable_gqa, allowed)
     if kernel is not None:
         bias = None if attn_mask is None else _as_bias(attn_mask, query, key)
         show_to_policies(torch.ops.fxsum.attention.default, kernel)
-        return _Attention.apply(query, key, value, bias, bool(is_causal))[0]
+        return _Attention.apply(query, key, value, bias, bool(is_causal), share)[0]
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = _additive(attn_mask, query.dtype)
     operands = query, key, value, attn_mask
@@ -202,6 +210,29 @@ def jagged_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
     return torch.nested.nested_tensor_from_jagged(rows, query.offsets()).transpose(1, 2)
 
 
-def flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Any:
-    output, log_sums = _Attention.apply(query, key, value, None, False)
+def _share_of_blocks(known: Callable[[Tensor], Tensor | None], block_mask: Any) -> float:
+    """Return the share of blocks that a `BlockMask`'s tuple keeps; 1 if its values are unknown."""
+    partial_counts, indices, full_counts = block_mask[2:5]
+    kept = 0
+    for counts in partial_counts, full_counts:
+        if counts is not None:
+            if (values := known(counts)) is None:
+                return 1.0
+            with _torch.no_modes():
+                kept += int(values.sum())
+    return min(max(kept, 1) / max(indices.numel(), 1), 1.0)
+
+
+def flex_attention(
+    known: Callable[[Tensor], Tensor | None],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Any,
+    block_mask: Any,
+    *_: Any,
+    **__: Any,
+) -> Any:
+    share = _share_of_blocks(known, block_mask)
+    output, log_sums = _Attention.apply(query, key, value, None, False, share)
     return output, log_sums, log_sums.detach()

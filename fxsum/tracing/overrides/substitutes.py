@@ -22,10 +22,7 @@ from fxsum.tracing.overrides import attention, fused, sparse_gradients
 Real = Callable[[Tensor, str], Tensor]
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_PLAIN: dict[str, Callable[..., Any]] = {
-    "flex_attention": attention.flex_attention,
-    **dict.fromkeys(MOVES, lambda tensor, *args, **kwargs: tensor),
-}
+_PLAIN: dict[str, Callable[..., Any]] = dict.fromkeys(MOVES, lambda tensor, *args, **kwargs: tensor)
 
 
 def _pack(real: Real, func: Any, data: Tensor, lengths: Tensor, batch_first: bool) -> Any:
@@ -176,7 +173,8 @@ _FUSED = {"scaled_dot_product_attention", "dropout", "rms_norm", *_RECURRENT}
 class Substitutes:
     """Calls torch's functions, or what stands in for them."""
 
-    def __init__(self, real: Real) -> None:
+    def __init__(self, real: Real, known: Callable[[Tensor], Tensor | None]) -> None:
+        self._known = known
         self.is_unfused = False  # for derivatives that the fused operators do not have
         self._real, self._ambient_kernels = real, allowed_attention_kernels()
 
@@ -184,6 +182,8 @@ class Substitutes:
         name, plain = function.name, function.callable
         if name in _NEEDING_VALUES:
             return _NEEDING_VALUES[name](self._real, plain, *args, **kwargs)
+        if name == "flex_attention":
+            return attention.flex_attention(self._known, *args, **kwargs)
         if name not in _FUSED:
             return _PLAIN.get(name, plain)(*args, **kwargs)
         if name == "dropout":

@@ -197,7 +197,7 @@ class BackwardLog:
             owner = self._latest or owner
         self._latest = owner
         is_counted = self.is_counting and not is_accumulating
-        step = BackwardStep(operators, start, self._last_stop, is_counted)
+        step = BackwardStep(operators, start, self._last_stop, is_counted, torch.is_grad_enabled())
         if isinstance(owner.backward, list):
             owner.backward.append(step)
         else:

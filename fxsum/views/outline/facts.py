@@ -207,8 +207,9 @@ def _estimate_facts(
     )
     if estimate.seconds and estimate.compiled_seconds:
         eager = _times("Eager", measurements, estimate.seconds, estimate.first_token_seconds)
-        share = format_share(estimate.utilisation or 0)
-        yield eager._replace(phrases=[*eager.phrases, f"{share} of the GPU's peak rate"])
+        if estimate.mfu is not None:
+            eager.phrases.append(f"{format_share(estimate.mfu)} MFU")
+        yield eager
         first = estimate.compiled_first_token_seconds
         yield _times("Compiled", measurements, estimate.compiled_seconds, first)
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fxsum import _torch
+from fxsum.dag.kernels import ComputeFormat
 from fxsum.errors import FxsumError, named
 from fxsum.fake.storage import Storage, Timeline
 from fxsum.fake.tensor import Fake
@@ -75,10 +76,11 @@ def _packed_forward(layer: Any, about: Any, input: Tensor) -> Any:
     return _PackedLinear.apply(x, bias, weight, about).to(input.dtype)
 
 
-def _pack(weight: Fake, label: str, nbytes: int) -> None:
+def _pack(weight: Fake, label: str, nbytes: int, compute_format: ComputeFormat = "") -> None:
     resident = weight.fx_storage.resident
     assert resident is not None
     resident.nbytes, resident.stored_as = nbytes, label
+    resident.compute_format = compute_format
     resident.element_bytes = nbytes / max(weight.fx_layout.numel, 1)
     weight.requires_grad &= label.startswith(("float", "bfloat"))
 
@@ -148,11 +150,12 @@ def _pack_experts(layer: Layer, key: str, recipe: Recipe, names: CheckpointNames
         each.stored_bytes(rows, inputs) if each else rows * inputs * weight.itemsize
         for each in formats
     )
-    _pack(weight, next(filter(None, formats)).name, sum(sizes) * count // told_apart)
+    first = next(filter(None, formats))
+    _pack(weight, first.name, sum(sizes) * count // told_apart, first.compute_format)
     return True
 
 
-def _apply(root: nn.Module, recipe: Recipe, timeline: Timeline, is_training: bool) -> int:
+def _apply(root: nn.Module, recipe: Recipe, timeline: Timeline, plan: Plan) -> int:
     """Pack what the recipe names, and return how many weights that is."""
     alone, names, count = _left_alone(root, recipe), CheckpointNames(root), 0
     layers = [layer for layer in own_layers(root) if layer.module not in alone]
@@ -166,11 +169,13 @@ def _apply(root: nn.Module, recipe: Recipe, timeline: Timeline, is_training: boo
         format = recipe.format_of(names.of(name)) if features else None
         if not (features and format and _is_dense(module.weight)):
             continue
-        _pack(module.weight, format.name, format.stored_bytes(features[1], features[0]))
+        # Autocast overrides bitsandbytes' compute dtype.
+        multiplied = "" if format.unpacks and plan.autocast else format.compute_format
+        _pack(module.weight, format.name, format.stored_bytes(features[1], features[0]), multiplied)
         count += 1
         is_transposed = not isinstance(module, nn.Linear)
         is_plain = not is_table and (is_transposed or type(module).forward is nn.Linear.forward)
-        if is_plain and (is_training or format.unpacks):
+        if is_plain and (plan.is_training or format.unpacks):
             about = timeline, format.unpacks, is_transposed
             vars(module)["forward"] = partial(_packed_forward, module, about)
     return count
@@ -200,7 +205,7 @@ def quantise(subject: Subject, timeline: Timeline, plan: Plan) -> Quantised:
     """Apply `quantize=`, or else what the model's file or config says."""
     if plan.quantize:
         named_recipe = recipe_named(plan.quantize)
-        if count := _apply(subject.root, named_recipe, timeline, plan.is_training):
+        if count := _apply(subject.root, named_recipe, timeline, plan):
             return Quantised(count, named_recipe.is_bitsandbytes)
         raise FxsumError(
             named("quantize", plan.quantize) + " needs linear layers or experts that are not "
@@ -217,4 +222,4 @@ def quantise(subject: Subject, timeline: Timeline, plan: Plan) -> Quantised:
     owner, config = found
     if (recipe := recipe_of(config)) is None:
         return Quantised(0, unknown_method=method_of(config))
-    return Quantised(_apply(owner, recipe, timeline, plan.is_training), recipe.is_bitsandbytes)
+    return Quantised(_apply(owner, recipe, timeline, plan), recipe.is_bitsandbytes)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import ceil
 
+from fxsum.dag.kernels import ComputeFormat
+
 WHOLE = 2**62  # as a side of a block: all rows, or all columns
 
 
@@ -20,6 +22,7 @@ class Format:
     has_group_index: bool = False  # an int32 for each input feature, which says its group
     matrix_bytes: int = 0  # of a scale for the whole matrix, besides
     unpacks: bool = False  # its kernel first writes the whole matrix out in the compute dtype
+    compute_format: ComputeFormat = ""  # what is multiplied, if not the activations' dtype
 
     def stored_bytes(self, outputs: int, inputs: int) -> int:
         blocks = ceil(outputs / self.block[0]) * ceil(inputs / self.block[1])
@@ -35,9 +38,9 @@ def four_bit(name: str, is_nested: bool) -> Format:
 
 FORMATS = {
     "int8": Format("int8", 8, (1, WHOLE), 4),
-    "fp8": Format("fp8", 8, (128, 128), 4),
+    "fp8": Format("fp8", 8, (128, 128), 4, compute_format="fp8"),
     "int4": Format("int4", 4, (1, 128), 2, has_zeros=True),
     "nf4": four_bit("nf4", is_nested=True),
     "mxfp4": Format("mxfp4", 4, (1, 32), 1),
-    "nvfp4": Format("nvfp4", 4, (1, 16), 1, matrix_bytes=4),
+    "nvfp4": Format("nvfp4", 4, (1, 16), 1, matrix_bytes=4, compute_format="fp4"),
 }

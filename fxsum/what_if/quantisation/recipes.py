@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from fxsum.dag.kernels import ComputeFormat
 from fxsum.errors import FxsumError
 from fxsum.what_if.quantisation.formats import FORMATS, WHOLE, Format, four_bit
 from fxsum.what_if.quantisation.names import Patterns
@@ -93,7 +94,10 @@ def _fp8(config: Config) -> Recipe:
 
 def _bitsandbytes(config: Config) -> Recipe:
     name, is_nested = config.get("bnb_4bit_quant_type"), config.get("bnb_4bit_use_double_quant")
+    dtype = str(config.get("bnb_4bit_compute_dtype")).removeprefix("torch.")
+    halves: dict[str, ComputeFormat] = {"float16": "float16", "bfloat16": "bfloat16"}
     format = four_bit(str(name or "fp4"), bool(is_nested))
+    format = replace(format, compute_format=halves.get(dtype, "float32"))  # transformers' default
     if config.get("load_in_8bit") or config.get("_load_in_8bit"):
         format = FORMATS["int8"]
     skipped = config.get("llm_int8_skip_modules")
@@ -106,19 +110,21 @@ def _modelopt_format(config: Config) -> Format | None:
     if not name:  # only the cache is quantised
         return None
     if "NVFP4" in name:
-        return replace(FORMATS["nvfp4"], block=(1, _number(config, "group_size", default=16)))
+        block = 1, _number(config, "group_size", default=16)
+        multiplied: ComputeFormat = "" if "A16" in name else "fp8" if "A8" in name else "fp4"
+        return replace(FORMATS["nvfp4"], block=block, compute_format=multiplied)
     if "AWQ" in name:
         return Format("int4", 4, (1, _number(config, "group_size", default=128)), 4)
     return {
         "FP8": replace(FORMATS["fp8"], block=(WHOLE, WHOLE)),
         "FP8_PER_CHANNEL_PER_TOKEN": replace(FORMATS["fp8"], block=(1, WHOLE)),
-        "FP8_PB_WO": FORMATS["fp8"],
-        "MXFP8": Format("fp8", 8, (1, 32), 1),
+        "FP8_PB_WO": replace(FORMATS["fp8"], compute_format=""),
+        "MXFP8": Format("fp8", 8, (1, 32), 1, compute_format="fp8"),
         "MXFP4": FORMATS["mxfp4"],
-        "W4A8_MXFP4_FP8": FORMATS["mxfp4"],
-        "INT8": FORMATS["int8"],
+        "W4A8_MXFP4_FP8": replace(FORMATS["mxfp4"], compute_format="fp8"),
+        "INT8": replace(FORMATS["int8"], compute_format="int8"),
         "W8A16": FORMATS["int8"],
-        "W8A8_SQ_PER_CHANNEL": FORMATS["int8"],
+        "W8A8_SQ_PER_CHANNEL": replace(FORMATS["int8"], compute_format="int8"),
     }[name]
 
 
@@ -139,7 +145,7 @@ def _modelopt(config: Config) -> Recipe | None:
 def _mlx(config: Config) -> Recipe:
     def format_of(config: Config) -> Format:
         if config.get("mode") in ("mxfp4", "nvfp4"):
-            return FORMATS[config["mode"]]
+            return replace(FORMATS[config["mode"]], compute_format="")
         bits, group = _number(config, "bits", default=4), _number(config, "group_size", default=64)
         return Format(f"int{bits}", bits, (1, group), 4)  # a scale and an offset, in half precision
 
@@ -169,6 +175,16 @@ def _compressed(weights: Config, packing: str) -> Format:
     )
 
 
+def _compute_format(activations: Config) -> ComputeFormat:
+    """Return what a product multiplies, given how compressed-tensors quantises its input."""
+    bits = _number(activations, "num_bits", default=16)
+    if bits > 8:
+        return ""
+    if activations.get("type") != "float":
+        return "int8"
+    return "fp4" if bits == 4 else "fp8"
+
+
 def _compressed_tensors(config: Config) -> Recipe | None:
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         return None
@@ -177,7 +193,9 @@ def _compressed_tensors(config: Config) -> Recipe | None:
         packing = str(group.get("format") or config.get("format") or "pack-quantized")
         if group.get("weights") and packing != "dense":
             targets = ["*" if target == "Linear" else target for target in group["targets"]]
-            rules.append((targets, _compressed(group["weights"], packing)))
+            multiplied = _compute_format(group.get("input_activations") or {})
+            format = replace(_compressed(group["weights"], packing), compute_format=multiplied)
+            rules.append((targets, format))
     return Recipe(sorted(rules, key=lambda rule: "*" in rule[0]), has_head=True)
 
 
@@ -185,7 +203,9 @@ _READERS: dict[str, Callable[[Config], Recipe | None]] = {
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,
-    "fbgemm_fp8": lambda config: Recipe([(["*"], replace(FORMATS["int8"], name="fp8"))]),
+    "fbgemm_fp8": lambda config: Recipe(
+        [(["*"], replace(FORMATS["int8"], name="fp8", compute_format="fp8"))]
+    ),
     "mxfp4": lambda config: recipe_named("mxfp4"),
     "bitsandbytes": _bitsandbytes,
     "compressed-tensors": _compressed_tensors,
