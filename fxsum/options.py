@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict
 
 from fxsum._utils.numbers import whole_number
-from fxsum.errors import TRAINING, FxsumError, bad_option, did_you_mean, either, named
+from fxsum.errors import FxsumError, bad_option, did_you_mean, either, named, train_mode
 from fxsum.plans import FRAMEWORKS, Plan
 from fxsum.spec import as_dtype, dtype_name
 
@@ -34,6 +34,7 @@ _TRAINERS_OPTIMIZERS = {
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), "adamw8bit"),
 }
 QUANTISATIONS = ("int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4")
+GROUPS = ("analysis", "with --train", "several devices")
 SHARDINGS = ("ddp", "zero1", "zero2", "zero3", "fsdp")
 
 
@@ -49,6 +50,12 @@ class Option:
     saved_as: type = str
     needs_training: bool = False
     needs_input: bool = False
+    is_layout: bool = False  # it says how the model is spread over devices
+
+    @property
+    def group(self) -> str:
+        """The heading that its flag stands under in the help."""
+        return GROUPS[2 if self.is_layout else self.needs_training]
 
 
 def _one_of(choices: Iterable[str], option: str, value: object, more: str = "") -> str:
@@ -217,6 +224,7 @@ class AnalysisOptions(TypedDict, total=False):
             whole_number,
             "show one device's share of N replicas or shards",
             "N",
+            is_layout=True,
             default=1,
             saved_as=int,
         ),
@@ -227,6 +235,7 @@ class AnalysisOptions(TypedDict, total=False):
             partial(_one_of, SHARDINGS),
             f"{', '.join(SHARDINGS)}; for --devices",
             "NAME",
+            is_layout=True,
         ),
     ]
     tensor_parallel: Annotated[
@@ -235,13 +244,19 @@ class AnalysisOptions(TypedDict, total=False):
             whole_number,
             "split each layer over N devices",
             "N",
+            is_layout=True,
             default=1,
             saved_as=int,
         ),
     ]
     tensor_parallel_plan: Annotated[
         Mapping[str, Any] | str | None,
-        Option(_plan, "a plan of your own, as blocks.*.up=colwise,blocks.*.down=rowwise", "PLAN"),
+        Option(
+            _plan,
+            "a plan of your own, as blocks.*.up=colwise,blocks.*.down=rowwise",
+            "PLAN",
+            is_layout=True,
+        ),
     ]
     gpu: Annotated[
         "str | os.PathLike[str] | Gpu | None",
@@ -293,7 +308,7 @@ def checked(given: Mapping[str, Any]) -> Plan:
             name == "sharding" and value in ("zero1", "zero2")
         )
         if needs_training and value not in (False, "torch") and not is_training:
-            message = named(name) + " describes a training step. Pass " + TRAINING + " with it."
+            message = named(name) + " describes a training step. Pass " + train_mode() + " with it."
             raise FxsumError(message, option=name, got=value)
     if "sharding" in chosen and "devices" not in chosen:
         message = named("sharding") + " needs the number of devices. Pass one such as "
@@ -303,7 +318,7 @@ def checked(given: Mapping[str, Any]) -> Plan:
         raise FxsumError(message + named("tensor_parallel", 2) + ".", option="tensor_parallel_plan")
     for name, what in ("context", "a decoding step"), ("generate", "a generation"):
         if name in chosen and is_training:
-            message = named(name) + f" describes {what}. Pass it without " + TRAINING
+            message = named(name) + f" describes {what}. Pass it without " + train_mode()
             raise FxsumError(message + ".", option=name)
     if chosen.get("devices", 1) > 1:
         chosen.setdefault("sharding", "ddp")

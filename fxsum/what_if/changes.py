@@ -36,11 +36,6 @@ _SENT = {
 }
 
 
-def autocast_of(plan: Plan) -> torch.dtype | None:
-    """Return the dtype to autocast to. Under FSDP the option is its mixed precision instead."""
-    return None if plan.mesh.shards_weights else plan.autocast
-
-
 class Changes:
     """Changes the copy of a model as a plan says, and keeps what the trace needs of that."""
 
@@ -73,15 +68,17 @@ class Changes:
             if splitter.left_whole:
                 self.remarks["unsplit"] = splitter.left_whole
         quantised = quantise(subject, timeline, plan)
-        self.is_quantised = quantised.weights > 0
         if quantised.unknown_method:
             self.remarks["quantisation"] = quantised.unknown_method
         if plan.lora:
             if not add_adapters(root, plan.lora, converter, subject.is_function):
                 self.remarks["no-peft"] = ""
             subject.name_modules()
-        if quantised.is_bitsandbytes and plan.is_training and has_adapters(root):
-            prepare_for_qlora(root, converter)
+        if quantised.weights and plan.is_training:
+            if not has_adapters(root):
+                self.remarks["frozen"] = ""
+            elif quantised.is_bitsandbytes:
+                prepare_for_qlora(root, converter)
         add_collectives(splits, Group(split_over, split_over))
         if plan.checkpointing:
             checkpoint_blocks(root)

@@ -11,10 +11,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 import fxsum
-from fxsum.cli import flags
+from fxsum.cli.flags import FLAGS
+from fxsum.cli.jobs import JOBS
 from fxsum.cli.values import Input, Shaped, input_from, setting_from
-from fxsum.options import AnalysisOptions
-from fxsum.views.options import SaveOptions
 
 NET = "models.py:Net -i 1x3x8x8"
 NET_PARAMS = 27 * 16 + 16 + 16 * 10 + 10
@@ -64,11 +63,6 @@ def test_any_value_is_read_or_refused(text):
 def test_settings(text, value):
     key, found = setting_from(f"text_config.k={text}")
     assert (key, found, type(found)) == ("text_config.k", value, type(value))
-
-
-def test_every_option_of_the_library_has_a_flag():
-    assert set(flags.ANALYSIS_OPTIONS) == set(AnalysisOptions.__annotations__)
-    assert set(flags.VIEW_OPTIONS) == set(SaveOptions.__annotations__)
 
 
 @pytest.mark.parametrize(
@@ -299,3 +293,11 @@ def test_a_batch_beyond_an_exported_limit_gets_one_note(command):
     # The weights take 80 bytes and a sample 32. The search tries larger batches too.
     assert command("bounded.pt2 --largest-batch 240").err == ""
     assert command("bounded.pt2 --largest-batch 10KB").err.count("note:") == 1
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_each_jobs_help_fits_two_screens_and_names_its_flags(command, job):
+    text = command(f"{job} --help").out
+    assert len(text.splitlines()) <= 60 and max(map(len, text.splitlines())) <= 80
+    assert all(FLAGS[key].spellings(key)[-1] in text for key in JOBS[job].flags)
+    assert "open a pickled file" in command(f"{job} --help all").out

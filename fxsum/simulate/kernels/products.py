@@ -60,7 +60,8 @@ class Products:
         area = self._matrices * (self._rows + row_edge) * (self._columns + constants.tile_edge)
         # In the last wave of tiles some multiprocessors are idle.
         idle = constants.idle_wave * rates.multiprocessors * TILE**2 * self._launches
-        idle *= numpy.minimum(self._rows / TILE, 1) * numpy.minimum(self._columns / TILE, 1)
+        idle *= numpy.minimum(self._matrices * self._rows / TILE, 1)
+        idle *= numpy.minimum(self._columns / TILE, 1)
         walked = numpy.minimum(self._inner, _LONGEST_WALK)
         flops = 2 * (area * (self._inner + constants.ramp_edge) + idle * walked)
         share = numpy.where(self._is_grouped, constants.grouped_efficiency, 1)

@@ -20,6 +20,7 @@ from fxsum.tracing.overrides import attention, fused, sparse_gradients
 
 # A fake tensor's real values. The text says what for, in the note that drawn ones get.
 Real = Callable[[Tensor, str], Tensor]
+Known = Callable[[Tensor], Tensor | None]  # the same, or None in place of drawn ones
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _PLAIN: dict[str, Callable[..., Any]] = dict.fromkeys(MOVES, lambda tensor, *args, **kwargs: tensor)
@@ -173,9 +174,9 @@ _FUSED = {"scaled_dot_product_attention", "dropout", "rms_norm", *_RECURRENT}
 class Substitutes:
     """Calls torch's functions, or what stands in for them."""
 
-    def __init__(self, real: Real, known: Callable[[Tensor], Tensor | None]) -> None:
+    def __init__(self, real: Real, known: Known, is_unfused: bool) -> None:
+        self.is_unfused = is_unfused  # for derivatives that the fused operators do not have
         self._known = known
-        self.is_unfused = False  # for derivatives that the fused operators do not have
         self._real, self._ambient_kernels = real, allowed_attention_kernels()
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
