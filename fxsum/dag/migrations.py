@@ -72,6 +72,8 @@ def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
     modules = [each | {"container": _CONTAINERS.get(each["type"], "")} for each in data["modules"]]
     unknown: dict[str, Any] = {"split": "", "experts": [], "arguments": [], "events": None}
     changed = {"version": 3, "settings": settings, "kernels": kernels, "modules": modules}
+    changed["training"] = data["training"] and {"recomputed_macs": None} | data["training"]
+    changed["estimate"] = data["estimate"] and {"mfu": None} | data["estimate"]
     return data | unknown | changed
 
 

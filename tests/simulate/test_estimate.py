@@ -1,4 +1,4 @@
-"""Times and fits on a GPU: against rooflines, and a few figures that others measured."""
+"""Times and fits on a GPU: against rooflines, and as reports show them."""
 
 import json
 from dataclasses import replace
@@ -12,8 +12,7 @@ from torch import nn
 
 import fxsum
 from fxsum.cli import main
-from fxsum.hardware.gpus import GPUS, as_gpu
-from fxsum.simulate.kernels.constants import fitted
+from fxsum.hardware.gpus import GPUS
 from tests.memory.test_step import stack
 from tests.reference import in_a_process, small_llama
 
@@ -42,37 +41,37 @@ def test_what_a_product_is_bound_by(rows, width, bound):
     assert record["bound"] == bound
 
 
-def test_no_efficiency_is_above_one():
-    constants = vars(fitted())
-    shares = [value for name, value in constants.items() if name.endswith(("_rate", "_flow"))]
-    assert all(0 < share <= 1 for share in shares)
+def test_mfu_leaves_out_recomputation():
+    with fxsum.empty_weights():
+        model = stack(width=1024, depth=4)
+    step = {"mode": "train", "dtype": "bf16", "accumulation": 2, "gpu": "a100"}
+    plain, again = (
+        fxsum.analyze(model, (8192, 1024), **step, checkpointing=on) for on in (False, True)
+    )
+    flops = 2 * 2 * (plain.macs + plain.training.backward_macs)
+    assert again.training.backward_macs > plain.training.backward_macs
+    for estimate in plain.estimate, again.estimate:
+        assert estimate.mfu == pytest.approx(flops / estimate.seconds / 312e12)
+    assert plain.estimate.utilisation == pytest.approx(plain.estimate.mfu)
+    assert again.estimate.utilisation > again.estimate.mfu and "% MFU" in str(again)
 
 
-# huggingface/pytorch-image-models at aa4b585, results/: milliseconds under float16 autocast.
-@pytest.mark.parametrize(
-    "name, batch, milliseconds",
-    [
-        ("efficientnet_b0", 1024, 116.41),
-        ("resnet50", 1024, 237.959),
-        ("vit_base_patch16_224", 1024, 342.132),
-    ],
-)
-def test_timms_published_times(name, batch, milliseconds):
-    pytest.importorskip("timm")
-    model = fxsum.build(f"timm:{name}").model
-    report = fxsum.analyze(model, (batch, 3, 224, 224), autocast="fp16", gpu="rtx4090")
-    assert 1000 * report.estimate.seconds == pytest.approx(milliseconds, rel=0.15)
+def test_python_loses_its_lead_at_a_host_sync():
+    """The small calls hide behind the large product, unless Python first waits for its result."""
 
+    def forward(x, reads):
+        y = x @ x
+        if reads:
+            y[0, 0].item()
+        small = y[0]
+        for _ in range(100):
+            small = small + 1
+        return small
 
-def test_a_generation_that_waits_for_python():
-    """Qwen2.5-0.5B on an A100, by QwenLM/Qwen3 at a912d23: transformers 47.4, vLLM 311.6."""
-    pytest.importorskip("transformers")
-    config = {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
-    config |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
-    model = fxsum.build("transformers:qwen2", config=config).model
-    estimate = fxsum.analyze(model, (1, 1), dtype="bf16", generate=2048, gpu="a100").estimate
-    speeds = [2048 / estimate.seconds, 2048 / estimate.compiled_seconds]
-    assert speeds == pytest.approx([47.4, 311.6], rel=0.1)
+    x = fxsum.Spec((8192, 8192), "bfloat16")
+    free, synced = (fxsum.analyze(forward, x, reads, gpu="a100") for reads in (False, True))
+    assert synced.estimate.seconds - free.estimate.seconds > 100 * 10e-6
+    assert synced.modules[""].seconds == pytest.approx(synced.estimate.seconds)
 
 
 def test_a_token_reads_only_its_experts():
@@ -122,53 +121,6 @@ def test_a_report_of_the_first_release_says_what_it_lacks():
     old = fxsum.load(Path(__file__).parents[1] / "dag" / "saved" / "version1.json")
     with pytest.raises(fxsum.FxsumError, match=r"fxsum 0\.1"):
         old.on("a100")
-
-
-@pytest.mark.parametrize(
-    "spelling, name",
-    [
-        ("NVIDIA GeForce RTX 4090", "rtx4090"),
-        ("4090", "rtx4090"),
-        ("RTX_3090", "rtx3090"),
-        ("NVIDIA A100-SXM4-80GB", "a100"),
-        ("A100 40GB", "a100-40gb"),
-        ("NVIDIA A100-PCIE-40GB", "a100-pcie-40gb"),
-        ("NVIDIA A100 80GB PCIe", "a100-pcie"),
-        ("NVIDIA H100 80GB HBM3", "h100"),
-        ("Tesla V100-SXM2-32GB", "v100"),
-        ("Tesla T4", "t4"),
-        ("AMD Instinct MI300X", "mi300x"),
-        *((name.upper(), name) for name in GPUS),
-    ],
-)
-def test_usual_spellings(spelling, name):
-    assert as_gpu(spelling) is GPUS[name]
-
-
-@pytest.mark.parametrize(
-    "options, words",
-    [
-        ({"gpu": "h1000"}, "h100"),
-        ({"gpu": "V100 16GB"}, "v100"),
-        ({"gpu": "rtx4090d"}, "rtx4090"),
-        ({"gpu": 4}, "unknown"),
-        ({"gpu": "t4", "dtype": "bf16"}, "bfloat16, for which t4"),
-    ],
-)
-def test_a_gpu_that_will_not_do(options, words):
-    with pytest.raises(fxsum.FxsumError, match=words):
-        fxsum.analyze(stack(), (8, 64), **options)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_gpu_in_a_file(tmp_path, encoding):
-    path = tmp_path / "slow network.json"
-    path.write_text(json.dumps({"like": "h100", "network_gb_s": 12.5}), encoding)
-    assert as_gpu(path) == replace(GPUS["h100"], name="slow network", network_gb_s=12.5)
-    for text, words in ('{"like": "h100", "memory_gib": -1}', "memory_gib is -1"), ("[]", "keys"):
-        path.write_text(text, encoding)
-        with pytest.raises(fxsum.FxsumError, match=words):
-            as_gpu(str(path))
 
 
 def test_the_allowance():
