@@ -10,8 +10,9 @@ from torch import fx
 
 from fxsum.errors import FxsumError
 from fxsum.model.inputs import arguments_of
-from fxsum.options import AnalysisOptions, checked, refuse_unknown
 from fxsum.pipeline import graph_module_of, report_of
+from fxsum.plans.checking import checked
+from fxsum.plans.options import AnalysisOptions, refuse_unknown
 from fxsum.report import Report
 from fxsum.views.options import TreeOptions
 

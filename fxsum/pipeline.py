@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from fxsum import _torch
 from fxsum._utils.isolation import isolated
@@ -20,18 +20,25 @@ from fxsum.costs.registry import Prices
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError
 from fxsum.hardware.gpus import as_gpu
+from fxsum.memory.cache import written_out_attention
 from fxsum.model.inputs import Arguments
 from fxsum.model.labels import with_labels
 from fxsum.model.subject import runnable
-from fxsum.options import OPTIONS, checked
-from fxsum.plans import Plan
+from fxsum.plans.checking import checked
+from fxsum.plans.options import OPTIONS
+from fxsum.plans.plan import Plan, is_fused
 from fxsum.report import Report, measurements_of
+from fxsum.simulate.cluster.layouts import Layout, Replica
+from fxsum.simulate.cluster.parts import Part, blocks_of, parts_of
+from fxsum.simulate.cluster.timing import Timer
+from fxsum.spec import dtype_name
 from fxsum.tracing.attempts import hint_for, traced
 from fxsum.tracing.conditions import Conditions
 from fxsum.tracing.export import graph_module
 from fxsum.tracing.failures import trace_error
 from fxsum.tracing.generating.calls import calls_of
 from fxsum.tracing.trace import Failure, Trace
+from fxsum.what_if.parallel.context import refusal
 
 
 class Analyst:
@@ -73,6 +80,8 @@ class Analyst:
         if trace.failure is not None and arguments is not None:
             raise _error_of(trace, trace.failure, entry, arguments, conditions)
         self._corrected[kind_of_call] = corrected
+        if plan.mesh.context > 1:
+            _check_rings(trace)
         return trace
 
     def _measured(self, model: object, arguments: Arguments | None, plan: Plan) -> Measurements:
@@ -95,9 +104,43 @@ class Analyst:
         gpu = None if plan.gpu is None else as_gpu(plan.gpu)
         if plan.framework.passes_labels and arguments is not None:
             arguments = labelled(model, arguments)
-        measure = self._generation if plan.generate else self._measured
-        report = Report(measure(model, arguments, plan))
+        if gpu is not None:
+            plan = replace(plan, mesh=replace(plan.mesh, machine=gpu.gpus_per_machine))
+        if plan.is_staged:
+            replica = self._measured(model, arguments, plan.for_one_replica())
+            parts = parts_of(replica, blocks_of(replica))
+            report = Report(Layout(replica_of(model, replica, parts, plan), plan).measurements())
+        else:
+            measure = self._generation if plan.generate else self._measured
+            report = Report(measure(model, arguments, plan))
         return report if gpu is None else report.on(gpu)
+
+    @isolated
+    def replica(self, model: object, arguments: Arguments | None, plan: Plan) -> Measurements:
+        """Measure one micro-batch of a plan's step on one replica, with no data parallelism."""
+        if plan.framework.passes_labels and arguments is not None:
+            arguments = labelled(model, arguments)
+        return self._measured(model, arguments, plan.for_one_replica())
+
+
+def replica_of(model: object, replica: Measurements, parts: Sequence[Part], plan: Plan) -> Replica:
+    """Gather what the layouts of a replica need. With no GPU named, stages are cut for an H100."""
+    weights = model.parameters() if isinstance(model, nn.Module) else ()
+    dtype = plan.dtype or next((it.dtype for it in weights if it.is_floating_point()), None)
+    timer = Timer(replica, as_gpu(plan.gpu or "h100"), is_fused(plan.settings))
+    return Replica(replica, parts, timer, dtype_name(dtype) if dtype else "float32")
+
+
+def _check_rings(trace: Trace) -> None:
+    """Refuse a trace under context parallelism in which attention saw only one device's keys."""
+    whole = (it for it in trace.operations if it.family == "attention")
+    alone = [it for it in whole if all(kernel.family != "collective" for kernel in it.kernels)]
+    alone += [it for scores, it in written_out_attention(trace) if scores.macs]
+    for operation in alone[:1]:
+        raise refusal(
+            f"needs attention that runs as one kernel, and {operation.module or trace.name} writes "
+            "it out. Use scaled_dot_product_attention there."
+        )
 
 
 def _error_of(

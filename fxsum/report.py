@@ -137,9 +137,9 @@ class Report:
 
     def on(self, gpu: str | os.PathLike[str] | Gpu) -> Report:
         """Return this report with an estimate for a GPU. It needs neither the model nor torch."""
-        from fxsum.simulate.estimate import estimated
+        from fxsum.simulate.cluster.estimate import estimated_on_devices
 
-        return Report(estimated(self._measurements, as_gpu(gpu)))
+        return Report(estimated_on_devices(self._measurements, as_gpu(gpu)))
 
     @property
     def inputs(self) -> tuple[Spec, ...]:

@@ -13,7 +13,7 @@ import fxsum
 PACKAGE = Path(fxsum.__file__).parent
 LAYERS = [
     "errors _torch",
-    "_utils spec plans options",
+    "_utils spec plans",
     "dag",
     "hardware",
     "simulate",

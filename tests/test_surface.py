@@ -12,9 +12,10 @@ from pathlib import Path
 import fxsum
 import fxsum.cli
 import fxsum.compat
-from fxsum import api, loaders, options
+from fxsum import api, loaders
 from fxsum.cli.flags import FLAGS
 from fxsum.dag import records
+from fxsum.plans import options
 from fxsum.studies import comparison, formulas, ways
 from fxsum.views import options as view_options
 

@@ -25,7 +25,7 @@ from fxsum.memory.cache import cache_outputs
 from fxsum.memory.events import call_events
 from fxsum.memory.peak import forward_peak, highs, resident_bytes
 from fxsum.memory.training import step_memory
-from fxsum.plans import Settings
+from fxsum.plans.plan import Settings
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Step, Trace
 
@@ -92,7 +92,7 @@ def _operation_nodes(trace: Trace, highs: Sequence[int], resident: int) -> list[
             node["backward_macs"] = operation.backward_macs
             node["backward_flops"] = operation.backward_flops
             node["backward_kernels"] = operation.backward_kernels
-        if operation.backward_kernels or operation.family == "collective":
+        if operation.backward_kernels or operation.family in ("collective", "attention"):
             kernels = operation.kernels + operation.backward_kernels
             node["moved_bytes"] = sum(k.moved_bytes for k in kernels if k.family == "collective")
         nodes.append(node)
@@ -206,6 +206,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         training, profile, events = step_memory(trace, trace.step, resident, settings)
     else:
         training, profile, events = None, (), call_events(trace, sum(resident))
+    tokens = _tokens(trace, bool(settings["context"]))
     weights, experts = tuple(trace.weights.values()), experts_of(trace)
     return Measurements(
         name=trace.name,
@@ -218,7 +219,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         inactive_params=inactive_params(experts, weights),
         experts=experts,
         events=events if trace.calls else None,
-        tokens=_tokens(trace, bool(settings["context"])),
+        tokens=tokens and tokens // settings["context_parallel"],
         split=trace.split,
         peak=forward_peak(trace, forward_highs, is_cache, resident) if trace.calls else None,
         step=training and replace(training, recomputed_macs=_recomputed_macs(trace)),

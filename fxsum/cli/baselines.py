@@ -8,7 +8,7 @@ from typing import Any
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError, flag_of
 from fxsum.hardware.gpus import as_gpu
-from fxsum.options import OPTIMIZERS, OPTIONS
+from fxsum.plans.options import OPTIMIZERS, OPTIONS
 from fxsum.spec import Spec
 
 

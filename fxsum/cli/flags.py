@@ -11,7 +11,7 @@ from fxsum.cli.budgets import BUDGETS
 from fxsum.cli.values import chart_from, input_from, ratio_from, setting_from, whole_number_from
 from fxsum.dag.measurements import SUMMED
 from fxsum.errors import FxsumError, did_you_mean, flag_of
-from fxsum.options import GROUPS, OPTIONS
+from fxsum.plans.options import GROUPS, OPTIONS
 from fxsum.studies import model_table
 from fxsum.studies.room import as_room
 from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH, STYLES

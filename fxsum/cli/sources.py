@@ -20,7 +20,8 @@ from fxsum.dag.roles import is_decoders
 from fxsum.dag.saved import as_path
 from fxsum.errors import FxsumError, TraceError, did_you_mean, flag_of
 from fxsum.hardware.gpus import as_gpu
-from fxsum.options import OPTIONS, checked
+from fxsum.plans.checking import checked
+from fxsum.plans.options import OPTIONS
 from fxsum.report import Report, load, measurements_of
 from fxsum.spec import Spec
 from fxsum.studies.room import Room

@@ -21,7 +21,7 @@ _IN_PLACE = """
 """
 
 
-@cost("collective", "fxsum::all_reduce fxsum::all_gather fxsum::reduce_scatter")
+@cost("collective", "fxsum::all_reduce fxsum::all_gather fxsum::reduce_scatter fxsum::all_to_all")
 @cost("collective", " ".join(f"_c10d_functional::{name}" for name in _FUNCTIONAL.split()))
 @cost("collective", " ".join(f"c10d::{name}" for name in _IN_PLACE.split()))
 @cost("view", "_c10d_functional::wait_tensor _c10d_functional::_wrap_tensor_autograd")
@@ -33,8 +33,8 @@ def collective_kernel(call: Call) -> Kernel:
     """Describe a collective by the bytes of the whole tensor, and the devices that it joins."""
     kind = collective_kind(call.name.rpartition("::")[2])
     if call.name.startswith("fxsum::"):
-        nbytes, devices, reach, overlaps, is_once = call.args[2:]
-        return collective(kind, nbytes, devices, reach, overlaps=overlaps, is_once=is_once)
+        *sizes, axis, overlaps, is_once = call.args[2:]
+        return collective(kind, *sizes, overlaps=overlaps, is_once=is_once, axis=axis)
     sizes = []
     for argument in (*call.args, call.outputs):
         tensors: list[Any] = []

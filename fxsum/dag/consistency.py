@@ -93,7 +93,15 @@ def _check_memory(measurements: Measurements) -> None:
         return
     require(step.peak is None or step.peak.total == step.peak_bytes, fault)
     require(step.peak_bytes >= step.param_bytes + step.optimizer_bytes, fault)
-    if settings["devices"] == 1:
+    if stages := measurements.stages:
+        chunks = [chunk.nodes for stage in stages for chunk in stage.chunks]
+        fault = "its stages are not those of its settings"
+        require(len(stages) == settings["pipeline_parallel"], fault)
+        require(all(len(stage.chunks) == settings["virtual_stages"] for stage in stages), fault)
+        require(
+            all(len(it) == 2 and it[0] <= it[1] <= len(measurements.nodes) for it in chunks), fault
+        )
+    elif settings["devices"] == 1 and not settings["sharding"]:
         require(step.param_bytes == whole.param_bytes and step.peak_bytes >= peak.total, fault)
         # A hook may drop each gradient before the next is made.
         require(step.grad_bytes <= step.peak_bytes * len(measurements.weights), fault)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from math import gcd
 from typing import Literal, NamedTuple, TypeAlias
 
+from fxsum.plans.mesh import Axis
+
 Family = Literal[
     "linear",  # matrix products, with or without weights
     "convolution",
@@ -94,6 +96,7 @@ class Collective(NamedTuple):
     overlaps: bool = False  # it runs beside the computation
     is_once: bool = False  # it runs only with a step's last micro-batch
     is_direct: bool = False  # a serving engine's, which reads peers' memory where that is faster
+    axis: Axis = "data"  # the kind of parallelism that it serves
 
     @property
     def moved_bytes(self) -> int:
@@ -284,9 +287,10 @@ def collective(
     overlaps: bool = False,
     is_once: bool = False,
     is_direct: bool = False,
+    axis: Axis = "data",
 ) -> Kernel:
     """Make a collective among `devices`, which are neighbours unless spread among `reach`."""
-    detail = Collective(kind, nbytes, devices, reach or devices, overlaps, is_once, is_direct)
+    detail = Collective(kind, nbytes, devices, reach or devices, overlaps, is_once, is_direct, axis)
     return Kernel(kind, "collective", read_bytes=nbytes, detail=detail)
 
 

@@ -22,6 +22,7 @@ from fxsum.dag.records import (
     Node,
     Note,
     Peak,
+    Stage,
     StepPeak,
     Totals,
     Training,
@@ -29,7 +30,7 @@ from fxsum.dag.records import (
 )
 from fxsum.dag.roles import Role, role_of
 from fxsum.errors import FxsumError
-from fxsum.plans import Settings
+from fxsum.plans.plan import Settings
 
 SUMMED = tuple(field.name for field in fields(Totals))
 _summed_values = itemgetter(*SUMMED)
@@ -65,6 +66,7 @@ class Measurements:
     generation: Generation | None = None
     steps: tuple[DecodingStep, ...] = ()
     update: tuple[tuple[Kernel, int], ...] = ()  # the optimizer's kernels, each with its count
+    stages: tuple[Stage, ...] = ()  # if each device's share was worked out from one replica's trace
     estimate: Estimate | None = None
 
     @cached_property

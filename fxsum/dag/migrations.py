@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fxsum.dag.kernels import collective_kind
-from fxsum.options import OPTIONS
+from fxsum.plans.options import OPTIONS
 
 _CONTAINERS = {"Sequential": "chain", "ModuleList": "list", "ModuleDict": "list"}
 
@@ -71,9 +71,11 @@ def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
     kernels = [kernel | _detail_of_2(kernel) for kernel in data["kernels"]]
     modules = [each | {"container": _CONTAINERS.get(each["type"], "")} for each in data["modules"]]
     unknown: dict[str, Any] = {"split": "", "experts": [], "arguments": [], "events": None}
+    unknown["stages"] = []
     changed = {"version": 3, "settings": settings, "kernels": kernels, "modules": modules}
     changed["training"] = data["training"] and {"recomputed_macs": None} | data["training"]
-    changed["estimate"] = data["estimate"] and {"mfu": None} | data["estimate"]
+    later = dict.fromkeys(("mfu", "bubble", "causes"))
+    changed["estimate"] = data["estimate"] and later | data["estimate"]
     return data | unknown | changed
 
 

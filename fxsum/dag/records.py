@@ -232,6 +232,41 @@ class Generation:
     cache_bytes_per_token: int  # what one more token of one sequence adds at the end
 
 
+class Chunk(NamedTuple):
+    """Consecutive layers that a pipeline's stage runs in one turn."""
+
+    nodes: tuple[int, ...]  # its operations, as pairs of a start and a stop
+    sent_bytes: int  # to the next chunk, for one micro-batch
+
+
+class Stage(NamedTuple):
+    """What each device of a pipeline's stage holds, runs and sends."""
+
+    chunks: tuple[Chunk, ...]
+    blocks: int
+    param_bytes: int
+    peak_bytes: int
+    update_share: float  # its optimizer's work, over that of the report's `update`
+    # What data parallelism adds to a micro-batch's two passes, and after the last one.
+    forward: tuple[Kernel, ...]
+    backward: tuple[Kernel, ...]
+    after: tuple[Kernel, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Causes:
+    """The busiest stage's seconds by their cause. Traffic counts as far as it is exposed."""
+
+    compute: float = 0.0
+    tensor_traffic: float = 0.0
+    context_traffic: float = 0.0
+    expert_traffic: float = 0.0
+    pipeline_traffic: float = 0.0
+    data_traffic: float = 0.0
+    bubble: float = 0.0
+    optimizer: float = 0.0
+
+
 class DecodingStep(NamedTuple):
     """A traced step of a generation."""
 
@@ -255,3 +290,5 @@ class Estimate:
     peak_tflops: float | None = None  # the GPU's highest rate for the dtypes that are used
     bandwidth_gb_s: float | None = None
     mfu: float | None = None  # the model's own FLOPs over `seconds` and `peak_tflops`
+    bubble: float | None = None  # the share of a step in which a pipeline's busiest stage waits
+    causes: Causes | None = None  # with several devices

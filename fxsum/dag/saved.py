@@ -27,6 +27,7 @@ from fxsum.dag.records import (
     Node,
     Note,
     Peak,
+    Stage,
     StepPeak,
     TensorInfo,
     Training,
@@ -35,7 +36,7 @@ from fxsum.dag.records import (
 )
 from fxsum.dag.saved_events import events_data, events_from
 from fxsum.errors import FxsumError
-from fxsum.options import OPTIONS
+from fxsum.plans.options import OPTIONS
 
 FORMAT = "fxsum-report"
 VERSION = 3
@@ -79,6 +80,15 @@ def to_data(measurements: Measurements) -> Json:
         for share, (eager, fused, calls) in measurements.steps
     ]
     update = counted(measurements.update)
+    stages = [
+        stage._asdict()
+        | {"chunks": [chunk._asdict() for chunk in stage.chunks]}
+        | {
+            name: list(map(number, getattr(stage, name)))
+            for name in ("forward", "backward", "after")
+        }
+        for stage in measurements.stages
+    ]
     nodes = list(map(node_data, measurements.nodes))
     calls = [
         call._asdict() | {name: refer(getattr(call, name)) for name in ("args", "kwargs", "result")}
@@ -101,6 +111,7 @@ def to_data(measurements: Measurements) -> Json:
         "estimate": measurements.estimate and asdict(measurements.estimate),
         "steps": steps,
         "update": update,
+        "stages": stages,
         "profile": [asdict(high) for high in measurements.profile],
         "notes": [asdict(note) for note in measurements.notes],
         "modules": list(map(_module_data, measurements.modules.values())),
@@ -326,6 +337,7 @@ def _from_data(data: Json) -> Measurements:
         generation=entry("generation", Generation | None),
         estimate=entry("estimate", Estimate | None),
         steps=entry("steps", tuple[DecodingStep, ...]),
+        stages=entry("stages", tuple[Stage, ...]),
         update=counted(data["update"]),
         profile=entry("profile", tuple[StepPeak, ...]),
     )

@@ -27,6 +27,7 @@ class Resident:
         "compute_format",
         "dtype",
         "element_bytes",
+        "is_expert",
         "is_on_host",
         "nbytes",
         "shape",
@@ -43,6 +44,7 @@ class Resident:
         self.shape: tuple[int, ...] | None = None
         self.dtype: torch.dtype | None = None
         self.shards = 1  # the devices that FSDP has split it over
+        self.is_expert = False  # and expert parallelism has spread its layer
         self.is_on_host = False  # it is offloaded, and comes to the device only while it is used
 
     @property
@@ -96,6 +98,11 @@ class Storage:
             self.timeline.append((self.block, nbytes - self.nbytes))
             self.__del__ = MethodType(self.timeline.append, (self.block, -nbytes))
         self.nbytes = nbytes
+
+    def empty(self) -> None:
+        """Count no bytes from now on."""
+        self.__del__()
+        self.__del__, self.nbytes = int, 0
 
     def make_resident(self) -> None:
         """Take it off the timeline, as it has become a weight."""

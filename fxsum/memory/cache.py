@@ -40,17 +40,22 @@ def _back_to_a_product(trace: Trace, operand: Operand) -> Iterator[Record]:
             ]
 
 
+def written_out_attention(trace: Trace) -> Iterator[tuple[Record, Record]]:
+    """Yield the two products of each attention that is written out: for scores, and on values."""
+    for operation in trace.operations:
+        if operation.family != "attention" and _is_product_of_activations(operation):
+            path = list(_back_to_a_product(trace, operation.operands[0]))
+            if any("softmax" in earlier.function for earlier in path):
+                yield path[-1], operation
+
+
 def _attended(trace: Trace) -> Iterator[Operand]:
-    """Yield what attention read as keys and values, fused or written out as two products."""
+    """Yield what attention read as keys and values, fused or written out."""
     for operation in trace.operations:
         if operation.family == "attention":
             yield from operation.operands[1:3]
-        elif _is_product_of_activations(operation):
-            path = list(_back_to_a_product(trace, operation.operands[0]))
-            if any("softmax" in earlier.function for earlier in path):
-                yield operation.operands[-1]
-                if _is_product_of_activations(path[-1]):
-                    yield path[-1].operands[-1]
+    for products in written_out_attention(trace):
+        yield from (it.operands[-1] for it in products if _is_product_of_activations(it))
 
 
 def _is_product_of_activations(operation: Record) -> bool:

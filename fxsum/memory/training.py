@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import chain
 from operator import attrgetter
 
 from fxsum.dag.events import Events
 from fxsum.dag.records import StepPeak, Training
 from fxsum.memory.events import step_events
-from fxsum.plans import Settings
+from fxsum.plans.mesh import Mesh
+from fxsum.plans.plan import Settings
 from fxsum.tracing.trace import Step, Trace
 from fxsum.what_if.weights import share_of
 
@@ -17,9 +17,12 @@ def step_memory(
     trace: Trace, step: Step, resident: tuple[int, int], settings: Settings
 ) -> tuple[Training, tuple[StepPeak, ...], Events]:
     """Work out one device's bytes in a training step, their profile over time, and its events."""
-    splits = settings["devices"] if settings["sharding"] == "zero2" else 1
-    gradients = list(chain.from_iterable(step.gradients.values()))
-    kept = [share_of(gradient.nbytes, gradient.shape, splits) for gradient in gradients]
+    mesh, gradients, kept = Mesh.of(settings), [], []
+    for weight, own in step.gradients.items():
+        holders = mesh.holders(weight is not None and weight.is_expert)[0]
+        splits = holders.devices if mesh.sharding == "zero2" else 1
+        gradients += own
+        kept += [share_of(gradient.nbytes, gradient.shape, splits) for gradient in own]
     shed = {
         gradient.block: gradient.nbytes - share
         for gradient, share in zip(gradients, kept, strict=True)

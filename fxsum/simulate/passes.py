@@ -10,9 +10,10 @@ import numpy
 
 from fxsum.dag.kernels import Collective, Kernel, elementwise
 from fxsum.dag.measurements import Measurements
+from fxsum.hardware.gpus import Gpu
 from fxsum.simulate.fusion import work_of
 from fxsum.simulate.kernels.columns import Array
-from fxsum.simulate.kernels.constants import Constants
+from fxsum.simulate.kernels.constants import Constants, fitted
 from fxsum.simulate.kernels.table import Table
 
 Counted: TypeAlias = Sequence[tuple[Kernel, int]]
@@ -101,6 +102,18 @@ def _exposed(computing: Array, sending: Array, edge: Array, constants: Constants
     hidden = numpy.minimum(sending - edge, computing)
     seconds: Array = sending - hidden * (1 - constants.contention)
     return seconds
+
+
+def exposed_seconds(computing: float, beside: Sequence[tuple[Kernel, float]], gpu: Gpu) -> float:
+    """Return what some collectives, each with its seconds, add to one pass that they run beside."""
+    if not beside:
+        return 0.0
+    sending, (longest, edge) = sum(own for _, own in beside), max(beside, key=lambda it: it[1])
+    if len(beside) < 3:  # whole gradients, which go a bucket at a time
+        edge *= min(_BUCKET_BYTES / longest.read_bytes, 1)
+    # The tensors are copied between their own storage and one flat buffer.
+    copying = 2 * sum(kernel.read_bytes for kernel, _ in beside) / (gpu.bandwidth_gb_s * 1e9)
+    return copying + sending - min(sending - edge, computing) * (1 - fitted().contention)
 
 
 class PassTimes(NamedTuple):

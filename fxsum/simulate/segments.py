@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -50,19 +50,31 @@ def segments_of(measurements: Measurements, blocks: Container[str]) -> list[Segm
     return [*segments, Segment("", range(position, root.stop))]
 
 
-def stretches_of(events: Events, segments: Sequence[Segment]) -> Iterator[Stretch]:
-    """Yield the changes from the first span on, in order. Each stretch ends with its frees."""
-    starts, position = [segment.nodes.start for segment in segments], events.spans[0][0]
-
-    def place(span: tuple[int, int, Phase, int]) -> tuple[Phase, int | None]:
-        return span[2], None if span[3] == NO_NODE else max(bisect_right(starts, span[3]) - 1, 0)
-
-    for (phase, segment), spans in groupby(events.spans, place):
-        stop = max(position, *map(itemgetter(1), spans))
+def changes_by_span(events: Events) -> Iterator[tuple[Phase, int, Sequence[Change]]]:
+    """Yield each span's phase, node and changes, with the frees that follow it."""
+    position = events.spans[0][0]
+    for _, stop, phase, node in events.spans:
+        stop = max(stop, position)
         while stop < len(events.changes) and events.changes[stop][1] < 0:
             stop += 1
-        yield Stretch(phase, segment, events.changes[position:stop])
+        yield phase, node, events.changes[position:stop]
         position = stop
+
+
+def finder_of(segments: Sequence[Segment]) -> Callable[[int], int]:
+    """Return a function from a node to its segment's place. An input counts to the first."""
+    starts = [segment.nodes.start for segment in segments]
+    return lambda node: max(bisect_right(starts, node) - 1, 0)
+
+
+def stretches_of(events: Events, segments: Sequence[Segment]) -> Iterator[Stretch]:
+    """Yield the changes from the first span on, in order."""
+    segment_of = finder_of(segments)
+    runs = groupby(
+        changes_by_span(events), lambda it: (it[0], None if it[1] == NO_NODE else segment_of(it[1]))
+    )
+    for (phase, segment), spans in runs:
+        yield Stretch(phase, segment, [change for *_, changes in spans for change in changes])
 
 
 def block_of(module: str, blocks: Container[str]) -> str:

@@ -11,7 +11,8 @@ from fxsum.errors import FxsumError, named
 from fxsum.hardware.gpus import as_gpu
 from fxsum.model.copying import Copier
 from fxsum.model.inputs import Arguments, arguments_of
-from fxsum.options import AnalysisOptions, checked
+from fxsum.plans.checking import checked
+from fxsum.plans.options import AnalysisOptions
 from fxsum.report import measurements_of
 from fxsum.spec import Spec
 from fxsum.studies.remedies import fit_of

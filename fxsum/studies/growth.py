@@ -17,7 +17,8 @@ from fxsum.hardware.gpus import Gpu
 from fxsum.model.copying import Copier
 from fxsum.model.inputs import Arguments, arguments_of
 from fxsum.model.subject import runnable
-from fxsum.options import AnalysisOptions, checked
+from fxsum.plans.checking import checked
+from fxsum.plans.options import AnalysisOptions
 from fxsum.report import measurements_of
 from fxsum.simulate.segments import Lengthened
 from fxsum.spec import Spec

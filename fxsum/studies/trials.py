@@ -9,7 +9,7 @@ from fxsum.dag.measurements import Measurements
 from fxsum.model.inputs import Arguments
 from fxsum.model.shortening import Shortened, shortened
 from fxsum.pipeline import Analyst
-from fxsum.plans import Plan
+from fxsum.plans.plan import Plan
 from fxsum.report import Report, measurements_of
 from fxsum.simulate.memory import memory_needed, with_allowance
 from fxsum.simulate.segments import Lengthened

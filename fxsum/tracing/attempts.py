@@ -20,7 +20,7 @@ from fxsum._utils.random_state import host_random_state
 from fxsum._utils.undo import run_with
 from fxsum.errors import FxsumError, named
 from fxsum.model.inputs import Arguments
-from fxsum.plans import Plan
+from fxsum.plans.plan import Plan
 from fxsum.spec import Spec, as_dtype
 from fxsum.tracing.conditions import Conditions
 from fxsum.tracing.generating.decoding import decode

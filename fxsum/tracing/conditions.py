@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fxsum.fake.history import Call
-from fxsum.plans import Plan
+from fxsum.plans.plan import Plan
 from fxsum.what_if.parallel.plans import Pair
 
 

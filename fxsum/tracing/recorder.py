@@ -105,6 +105,7 @@ class Recorder(_torch.FunctionMode):
             lambda tensor, purpose: itself._real(tensor, purpose),
             lambda tensor: itself._known(tensor),
             conditions.is_unfused,
+            conditions.plan.mesh,
         )
         self.inside: Function | None = None  # the torch call that is under way
         self._most_index_bytes = _INDICES_BYTES

@@ -191,7 +191,7 @@ NO_PRODUCTS = {
     "listed elementwise": Case(F.glu, [(M, 2 * N)], other=M * N),
     "foreach": Case(lambda *xs: torch._foreach_exp(xs), [(M, K), (N,)], other=M * K + N),
     "dropout": Case(lambda x: F.dropout(x, training=True), [IMAGE], other=PIXELS),
-    "collective": Case(lambda x: torch.ops.fxsum.all_reduce(x, [M], 4 * M, 2, 2, 0, 0), [(M,)]),
+    "collective": Case(lambda x: torch.ops.fxsum.all_reduce(x, [M], 4, 2, 2, "data", 0, 0), [(M,)]),
     "dropout in inference": Case(nn.Dropout(), [IMAGE]),
     "sum": Case(lambda x: x.sum(1), [IMAGE], other=PIXELS),
     "variance": Case(lambda x: x.var(1), [IMAGE], other=PIXELS),

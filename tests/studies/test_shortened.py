@@ -9,7 +9,7 @@ from torch import nn
 import fxsum
 from fxsum.model.inputs import Arguments
 from fxsum.model.shortening import shortened
-from fxsum.options import checked
+from fxsum.plans.checking import checked
 from fxsum.studies.trials import Job, Trials, figures_of
 from tests.reference import small_llama, snapshot
 

@@ -16,7 +16,7 @@ from fxsum.assembly.nodes import assemble
 from fxsum.costs.annotation import annotate
 from fxsum.costs.registry import Prices
 from fxsum.model.inputs import Arguments
-from fxsum.options import checked
+from fxsum.plans.checking import checked
 from fxsum.shape_prop.propagation import Propagator
 from tests.reference import Fn
 

@@ -13,8 +13,10 @@ from fxsum._utils.units import format_shape
 from fxsum.dag.kernels import causal_share
 from fxsum.fake.layout import Layout
 from fxsum.fake.operators import define
+from fxsum.plans.mesh import Group
 from fxsum.shape_prop.shapes import Mismatch, New, broadcast, like, shape_rule
 from fxsum.tracing.overrides.fused import refuse_second_derivative, show_to_policies
+from fxsum.tracing.overrides.ring import RingAttention
 
 # `share` is that of the scores which a window or a block mask leaves to compute.
 _OPERANDS = (
@@ -136,6 +138,7 @@ def _as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
 
 def attention(
     allowed: tuple[bool, bool, bool],
+    ring: Group | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -145,7 +148,10 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Stand in for `scaled_dot_product_attention`, given the fused kernels that are `allowed`."""
+    """Stand in for `scaled_dot_product_attention`, given the fused kernels that are `allowed`.
+
+    Under context parallelism, `ring` has the devices with the rest of the keys.
+    """
     heads = [part.shape[-3] if part.dim() > 2 else 1 for part in (query, key)]
     if not enable_gqa and 1 not in heads and heads[0] != heads[1]:
         raise Mismatch(f"got {heads[0]} query heads and {heads[1]} key heads without enable_gqa")
@@ -159,6 +165,8 @@ def attention(
     if kernel is not None:
         bias = None if attn_mask is None else _as_bias(attn_mask, query, key)
         show_to_policies(torch.ops.fxsum.attention.default, kernel)
+        if ring is not None:
+            return RingAttention.apply(query, key, value, bias, bool(is_causal), ring)
         return _Attention.apply(query, key, value, bias, bool(is_causal), share)[0]
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = _additive(attn_mask, query.dtype)

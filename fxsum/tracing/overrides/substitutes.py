@@ -14,6 +14,7 @@ from fxsum._utils.trees import replaced
 from fxsum._utils.undo import run_with
 from fxsum.fake.devices import MOVES
 from fxsum.fake.tensor import Fake
+from fxsum.plans.mesh import Group, Mesh
 from fxsum.shape_prop.functions import Function, allowed_attention_kernels
 from fxsum.shape_prop.values.replay import TooLarge
 from fxsum.tracing.overrides import attention, fused, sparse_gradients
@@ -174,7 +175,11 @@ _FUSED = {"scaled_dot_product_attention", "dropout", "rms_norm", *_RECURRENT}
 class Substitutes:
     """Calls torch's functions, or what stands in for them."""
 
-    def __init__(self, real: Real, known: Known, is_unfused: bool) -> None:
+    def __init__(self, real: Real, known: Known, is_unfused: bool, mesh: Mesh) -> None:
+        is_split = mesh.context > 1
+        self._ring = (
+            Group(mesh.context, mesh.tensor * mesh.context, "context") if is_split else None
+        )
         self.is_unfused = is_unfused  # for derivatives that the fused operators do not have
         self._known = known
         self._real, self._ambient_kernels = real, allowed_attention_kernels()
@@ -200,7 +205,7 @@ class Substitutes:
         allowed = allowed_attention_kernels()
         if not may_fuse or allowed == self._ambient_kernels:
             allowed = may_fuse, may_fuse, may_fuse
-        return attention.attention(allowed, *args, **kwargs)
+        return attention.attention(allowed, self._ring, *args, **kwargs)
 
 
 def run_control_flow(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from fxsum._utils.trees import tensors_by_path
 from fxsum.errors import FxsumError, named
 from fxsum.fake.tensor import Fake
 from fxsum.fake.wrappers import inner_tensors, is_wrapper
-from fxsum.options import OptimizerFactory
+from fxsum.plans.options import OptimizerFactory
 
 _SMALLEST_IN_8_BITS, _BLOCK_IN_8_BITS = 4096, 256  # bitsandbytes' and torchao's defaults
 _FLOAT32_BYTES = 4

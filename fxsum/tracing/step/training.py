@@ -16,8 +16,8 @@ from fxsum.errors import FxsumError, named
 from fxsum.fake.storage import Resident, Storage
 from fxsum.fake.tensor import Fake
 from fxsum.model.copying import Copier
-from fxsum.options import OptimizerFactory
-from fxsum.plans import Plan
+from fxsum.plans.options import OptimizerFactory
+from fxsum.plans.plan import Plan
 from fxsum.tracing.recorder import Recorder
 from fxsum.tracing.step import losses, optimizers
 from fxsum.tracing.step.updates import Updates
@@ -30,9 +30,13 @@ def _storages(tensor: Fake) -> list[Storage]:
     return [part.fx_storage for part in tensor.fx_storage.parts or (tensor,)]
 
 
-def _is_stepped_on_host(weight: Fake) -> bool:
+def _is_stepped_elsewhere(weight: Fake) -> bool:
+    """Whether FSDP keeps it on the host, or it is an expert of another device."""
     resident = weight.fx_storage.resident
-    return resident is not None and resident.is_on_host and resident.dtype is not None
+    if resident is None:
+        return False
+    is_on_host = resident.is_on_host and resident.dtype is not None
+    return is_on_host or (resident.is_expert and not resident.nbytes)
 
 
 def _summed(terms: Sequence[Tensor]) -> list[Tensor]:
@@ -141,7 +145,9 @@ class TrainingStep:
         listed = {weight.fx_storage.resident for weight in self._parameters}
         others = (fake for _, fake in self._recorder.converter.residents())
         weights = [*self._parameters, *(w for w in others if w.fx_storage.resident not in listed)]
-        if self._plan.mesh.tensor > 1:  # the whole weights that it replaced are still there
+        if (
+            self._plan.mesh.tensor * self._plan.mesh.expert > 1
+        ):  # the whole weights that it replaced are still there
             weights = list(self._parameters)
         found = {
             id(weight): weight for weight in weights if weight.requires_grad and weight.is_leaf
@@ -186,7 +192,7 @@ class TrainingStep:
                 option="optimizer",
             )
         with self._recorder.progress.rehearsing():
-            own = (weight for weight in self._trainable() if not _is_stepped_on_host(weight))
+            own = (weight for weight in self._trainable() if not _is_stepped_elsewhere(weight))
             stepped = {id(weight): self._as_stepped(weight) for weight in own}
         shapes = {table.shape for table in tables}
         factory, traced, name, fused = optimizers.planned(optimizer, [*stepped.values()], shapes)
@@ -202,7 +208,8 @@ class TrainingStep:
         """Return a weight as this device's optimizer sees it: whole, or its shard in its dtype."""
         resident, converter = weight.fx_storage.resident, self._recorder.converter
         mesh = self._plan.mesh
-        shards = mesh.data if mesh.is_zero and not mesh.shards_weights else 1
+        is_split = mesh.is_zero and not mesh.shards_weights
+        shards = mesh.holders(resident.is_expert)[0].devices if resident and is_split else 1
         if resident is None or (shards == 1 and resident.dtype is None and resident.shape is None):
             return weight
         shape, dtype = (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -12,10 +11,13 @@ from torch import Tensor
 
 from fxsum.fake.layout import Layout
 from fxsum.fake.operators import define, implement
+from fxsum.plans.mesh import Group
 from fxsum.shape_prop.shapes import New, shape_rule
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter")
-_ARGUMENTS = "Tensor? x, int[]? size, int nbytes, int devices, int reach, bool overlaps, bool once"
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_ARGUMENTS = (
+    "Tensor? x, int[]? size, int nbytes, int devices, int reach, str axis, bool overlaps, bool once"
+)
 
 
 def _values(x: Tensor, size: Sequence[int] | None, *_: Any) -> list[Tensor]:
@@ -35,26 +37,16 @@ def _shape(op: Any, x: Layout, size: Sequence[int] | None, *_: Any) -> Any:
     return [] if size is None else [New(size, x.dtype)]
 
 
-@dataclass(frozen=True)
-class Group:
-    """Some devices that communicate. `reach` counts those that they are spread among."""
+def exchange(group: Group, kind: str, x: Tensor, size: Sequence[int]) -> Tensor:
+    """Return a tensor of `size` that the computation has to wait for."""
+    nbytes = max(x.numel(), prod(size)) * x.element_size()
+    result: Tensor = getattr(torch.ops.fxsum, kind)(x, list(size), nbytes, *group, False, False)[0]
+    return result
 
-    devices: int
-    reach: int
 
-    def exchange(self, kind: str, x: Tensor, size: Sequence[int]) -> Tensor:
-        """Return a tensor of `size` that the computation has to wait for."""
-        nbytes = max(x.numel(), prod(size)) * x.element_size()
-        operator = getattr(torch.ops.fxsum, kind)
-        result: Tensor = operator(x, list(size), nbytes, self.devices, self.reach, False, False)[0]
-        return result
-
-    def send(self, kind: str, nbytes: int, is_once: bool = False) -> None:
-        """Note a collective on weights or gradients, which runs beside the computation.
-
-        One that `is_once` runs only with the last micro-batch of a step.
-        """
-        if nbytes:
-            getattr(torch.ops.fxsum, kind)(
-                None, None, nbytes, self.devices, self.reach, True, is_once
-            )
+def send(
+    group: Group, kind: str, nbytes: int, overlaps: bool = True, is_once: bool = False
+) -> None:
+    """Note a collective that makes no tensor. One that `is_once` is a last micro-batch's."""
+    if nbytes and group.devices > 1:
+        getattr(torch.ops.fxsum, kind)(None, None, nbytes, *group, overlaps, is_once)

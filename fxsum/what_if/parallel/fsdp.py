@@ -16,9 +16,12 @@ from fxsum._utils.trees import replaced, tensors_by_path
 from fxsum.fake.conversion import Converter
 from fxsum.fake.storage import Resident, Storage
 from fxsum.fake.tensor import Fake, alias_of
+from fxsum.plans.mesh import Group
 from fxsum.what_if.buffers import Buffers
-from fxsum.what_if.parallel.collectives import Group
+from fxsum.what_if.parallel.collectives import send
 from fxsum.what_if.weights import new_weight, replace_weights, resident_of, share_of
+
+_ALONE = Group(1, 1)
 
 
 class Policy(NamedTuple):
@@ -31,7 +34,7 @@ class Policy(NamedTuple):
     casts_inputs: bool = True
     # The devices that share a weight after forward. By default all do, unless it is the root's.
     reshards_to: int | None = None
-    replicas: int = 1
+    replicas: Group = _ALONE  # the devices that have the same shards
     offloads: bool = False  # shards, their gradients and the optimizer are on the host
     key: int | None = None  # the same for modules that are gathered together
     forward_prefetch: tuple[int, ...] = ()  # other modules' keys
@@ -41,10 +44,10 @@ class Policy(NamedTuple):
 
 def policy_of(unit: _torch.FsdpUnit) -> Policy:
     """Return the policy of a module that the user has given to `fully_shard`."""
-    mixed = unit.policy
+    mixed, replicas = unit.policy, Group(unit.replicas, unit.replicas * unit.reach)
     return Policy(
         Group(unit.shards, unit.reach), mixed.param_dtype, mixed.reduce_dtype, mixed.output_dtype,
-        mixed.cast_forward_inputs, unit.reshards_to, unit.replicas, unit.offloads, unit.key,
+        mixed.cast_forward_inputs, unit.reshards_to, replicas, unit.offloads, unit.key,
         unit.forward_prefetch, unit.backward_prefetch,
     )  # fmt: skip
 
@@ -174,7 +177,7 @@ class Fsdp:
             unit.arriving = self._buffers.new(unit.gathered_bytes, "weights")
             group = unit.policy.group
             group = group if unit.part is None else Group(unit.reshards_to, unit.reshards_to)
-            group.send("all_gather", unit.gathered_bytes)
+            send(group, "all_gather", unit.gathered_bytes)
 
     def _prefetch(self, keys: Iterable[int]) -> None:
         for unit in filter(None, map(self._by_key.get, keys)):
@@ -273,10 +276,8 @@ class Fsdp:
         self._drop_gradients_of(learnt)
         arrived = self._buffers.new(kept, "gradients")
         unit.gradients = None if policy.offloads else unit.gradients or arrived
-        policy.group.send("reduce_scatter", whole, self._reduces_once)
-        if policy.replicas > 1:
-            replicas = Group(policy.replicas, policy.replicas * policy.group.reach)
-            replicas.send("all_reduce", sent, self._reduces_once)
+        send(policy.group, "reduce_scatter", whole, is_once=self._reduces_once)
+        send(policy.replicas, "all_reduce", sent, is_once=self._reduces_once)
 
     def _drop_gradients_of(self, weights: list[Fake]) -> None:
         for weight in weights:

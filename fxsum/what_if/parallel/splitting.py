@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from math import ceil, prod
 from typing import Any
@@ -16,6 +16,7 @@ from fxsum import _torch
 from fxsum.errors import FxsumError, either, named
 from fxsum.fake.conversion import Converter
 from fxsum.fake.tensor import Fake
+from fxsum.plans.plan import Plan
 from fxsum.what_if.layers import (
     Layer,
     expert_weights,
@@ -50,21 +51,24 @@ class Splitter:
     """Splits one copy of a model over some devices.
 
     `pairs` come from the graph of an earlier run. If they are None, `unplanned` names the layers to
-    look for pairs among. With no graph to look in, any style gives the same bytes.
+    look for pairs among. With no graph to look in, any style gives the same bytes. The experts in
+    `spread` are left whole, for expert parallelism.
     """
 
     def __init__(
         self,
         root: nn.Module,
         converter: Converter,
-        devices: int,
-        plan: Mapping[str, Any] | None,
+        whole_plan: Plan,
         pairs: Sequence[Pair] | None,
+        spread: Collection[nn.Module],
     ) -> None:
+        devices, plan = whole_plan.mesh.tensor, whole_plan.tensor_parallel_plan
         self.splits: list[Split] = []
         self.unplanned: dict[nn.Module, str] = {}  # what the model calls, and its layer's name
         self._converter, self._devices = converter, devices
-        self._layers = {layer.name: layer for layer in own_layers(root)}
+        whole = {module for experts in spread for module in experts.modules()}
+        self._layers = {it.name: it for it in own_layers(root) if it.module not in whole}
         self._parts: dict[int, Fake] = {}
         self._styles: dict[str, Style] = {}
         self._query_heads: dict[nn.Module, int] = {}  # of each attention module, before the split
@@ -77,6 +81,8 @@ class Splitter:
                 self.unplanned = {self._layers[name].outer: name for name in rest}
             else:
                 self._pair(pairs, rest, has_own_plan=bool(declared), heads=output_heads(root))
+        if whole_plan.framework.splits_vocabulary:
+            self._split_vocabulary(output_heads(root))
         for name, style in self._styles.items():
             self._split_layer(self._layers[name], style)
         if not (self._parts or self.unplanned):
@@ -183,9 +189,16 @@ class Splitter:
             style = alike.get(without_numbers(name)) if "expert" in name else None
             if style or not has_own_plan or not pairs or self._layers[name].module in heads:
                 self._styles.setdefault(name, style or COLUMNS_ALONE)
-        for name, layer in () if has_own_plan else self._layers.items():
-            is_table = isinstance(layer.module, nn.Embedding)
-            if is_table and any(layer.module.weight.shape == head.weight.shape for head in heads):
+        if not has_own_plan:
+            self._split_vocabulary(heads)
+
+    def _split_vocabulary(self, heads: set[nn.Module]) -> None:
+        """Split the output heads, and the tables that have their shape, by their tokens."""
+        shapes = {features[::-1] for head in heads if (features := features_of(head))}
+        for name, (_, module, _) in self._layers.items():
+            if module in heads and features_of(module):
+                self._styles.setdefault(name, COLUMNS_ALONE)
+            elif isinstance(module, nn.Embedding) and tuple(module.weight.shape) in shapes:
                 self._styles[name] = ROWS
 
     def _narrow_between(self, pair: Pair) -> bool:

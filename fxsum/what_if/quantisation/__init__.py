@@ -21,7 +21,7 @@ from fxsum.fake.storage import Storage, Timeline
 from fxsum.fake.tensor import Fake
 from fxsum.model.blocks import repeated_blocks
 from fxsum.model.subject import Subject
-from fxsum.plans import Plan
+from fxsum.plans.plan import Plan
 from fxsum.what_if.layers import (
     Layer,
     expert_weights,

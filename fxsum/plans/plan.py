@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fxsum.plans.frameworks import FRAMEWORKS, Framework
+from fxsum.plans.mesh import Mesh
 from fxsum.spec import dtype_name
 
 if TYPE_CHECKING:
@@ -13,56 +15,6 @@ if TYPE_CHECKING:
 
 # A plan as a report keeps it: each option as a word, a number, a bool or None.
 Settings: TypeAlias = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Framework:
-    """The conventions of a training loop."""
-
-    name: str
-    fuses_adam: bool = False  # "adam" and "adamw" are the fused kernels
-    passes_labels: bool = False  # and keeps nothing of the output but its loss
-    has_float32_shards: bool = False  # under FSDP with autocast, whatever the model is in
-    syncs_each_micro_batch: bool = True  # under FSDP
-    has_float32_table_moments: bool = False  # for embeddings, in 8-bit Adam
-
-
-FRAMEWORKS = {
-    row.name: row
-    for row in (
-        Framework("torch"),
-        Framework(
-            "transformers",
-            fuses_adam=True,
-            passes_labels=True,
-            has_float32_shards=True,
-            syncs_each_micro_batch=False,
-            has_float32_table_moments=True,
-        ),
-    )
-}
-
-
-@dataclass(frozen=True)
-class Mesh:
-    """The devices along each axis of a layout."""
-
-    data: int = 1
-    tensor: int = 1
-    sharding: str | None = None  # what the data axis splits
-
-    @property
-    def size(self) -> int:
-        return self.data * self.tensor
-
-    @property
-    def shards_weights(self) -> bool:
-        return self.data > 1 and self.sharding in ("fsdp", "zero3")
-
-    @property
-    def is_zero(self) -> bool:
-        """Whether the optimizer is DeepSpeed's, which steps float32 copies of its shards."""
-        return self.data > 1 and str(self.sharding).startswith("zero")
 
 
 @dataclass(frozen=True)
@@ -81,6 +33,9 @@ class Plan:
     generate: int | None
     context: int | None
     tensor_parallel_plan: Mapping[str, Any] | None
+    sequence_parallel: bool
+    schedule: str
+    virtual_stages: int
     gpu: Any
     mesh: Mesh
     framework: Framework
@@ -88,8 +43,8 @@ class Plan:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Plan:
         """Make a plan of a checked value for every option."""
-        own: dict[str, Any] = {field.name: options.get(field.name) for field in fields(cls)}
-        own["mesh"] = Mesh(options["devices"], options["tensor_parallel"], options["sharding"])
+        own: dict[str, Any] = {each.name: options.get(each.name) for each in fields(cls)}
+        own["mesh"] = Mesh.of(options)
         own["framework"] = FRAMEWORKS[options["framework"]]
         if own["framework"].fuses_adam and own["optimizer"] in ("adam", "adamw"):
             own["optimizer"] = f"{own['optimizer']}-fused"
@@ -105,12 +60,31 @@ class Plan:
         return None if self.mesh.shards_weights else self.autocast
 
     @property
+    def is_staged(self) -> bool:
+        """Whether one replica is traced, and each device's share follows by arithmetic."""
+        return self.mesh.pipeline > 1 or self.framework.has_float32_gradients
+
+    def for_one_replica(self) -> Plan:
+        """Return the plan of one micro-batch through all stages, with no data parallelism."""
+        is_mixed = self.mesh.shards_weights and self.autocast is not None
+        return replace(
+            self,
+            mesh=replace(self.mesh, pipeline=1, sharding=None),
+            accumulation=1,
+            dtype=self.autocast if is_mixed else self.dtype,
+            autocast=self.autocast_dtype,
+        )
+
+    @property
     def settings(self) -> Settings:
         """The options as a report keeps them. An estimate sets the GPU's name."""
         options = vars(self) | {
             "devices": self.mesh.data,
             "sharding": self.mesh.sharding,
             "tensor_parallel": self.mesh.tensor,
+            "context_parallel": self.mesh.context,
+            "expert_parallel": self.mesh.expert,
+            "pipeline_parallel": self.mesh.pipeline,
             "framework": self.framework.name,
             "gpu": None,
         }
@@ -123,3 +97,9 @@ def _saved(value: Any) -> Any:
     if callable(value) or isinstance(value, Mapping):
         return value.__name__ if isinstance(value, type) else "custom"
     return dtype_name(value)
+
+
+def is_fused(settings: Settings) -> bool:
+    """Whether the work between products runs fused, by a compiler or in a framework's kernels."""
+    framework = FRAMEWORKS.get(settings["framework"])
+    return bool(settings.get("compiled") or (framework and framework.fuses_kernels))

@@ -11,8 +11,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypedDict
 
 from fxsum._utils.numbers import whole_number
-from fxsum.errors import FxsumError, bad_option, did_you_mean, either, named, train_mode
-from fxsum.plans import FRAMEWORKS, Plan
+from fxsum.errors import FxsumError, bad_option, did_you_mean, either
+from fxsum.plans.frameworks import FRAMEWORKS
 from fxsum.spec import as_dtype, dtype_name
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ _TRAINERS_OPTIMIZERS = {
 }
 QUANTISATIONS = ("int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4")
 GROUPS = ("analysis", "with --train", "several devices")
-SHARDINGS = ("ddp", "zero1", "zero2", "zero3", "fsdp")
+SHARDINGS = ("ddp", "zero1", "zero2", "zero3", "fsdp", "hsdp")
+SCHEDULES = ("1f1b", "gpipe", "interleaved")
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,11 @@ def _plan(option: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _count(help: str, **more: Any) -> Option:
+    """Declare a number of devices or stages."""
+    return Option(whole_number, help, "N", default=1, saved_as=int, is_layout=True, **more)
+
+
 class AnalysisOptions(TypedDict, total=False):
     """The keywords of `analyze`, `summary` and `scaling`."""
 
@@ -168,7 +174,7 @@ class AnalysisOptions(TypedDict, total=False):
         Option(_optimizer, ", ".join(OPTIMIZERS), "NAME", needs_training=True),
     ]
     framework: Annotated[
-        Literal["torch", "transformers"] | None,
+        Literal["torch", "transformers", "torchtitan", "megatron"] | None,
         Option(
             partial(_one_of, FRAMEWORKS),
             f"whose conventions the step follows: {', '.join(FRAMEWORKS)}",
@@ -218,19 +224,9 @@ class AnalysisOptions(TypedDict, total=False):
         int | None,
         Option(whole_number, "a generation of N new tokens", "N", saved_as=int, needs_input=True),
     ]
-    devices: Annotated[
-        int | None,
-        Option(
-            whole_number,
-            "show one device's share of N replicas or shards",
-            "N",
-            is_layout=True,
-            default=1,
-            saved_as=int,
-        ),
-    ]
+    devices: Annotated[int | None, _count("show one device's share of N replicas or shards")]
     sharding: Annotated[
-        Literal["ddp", "zero1", "zero2", "zero3", "fsdp"] | None,
+        Literal["ddp", "zero1", "zero2", "zero3", "fsdp", "hsdp"] | None,
         Option(
             partial(_one_of, SHARDINGS),
             f"{', '.join(SHARDINGS)}; for --devices",
@@ -238,17 +234,7 @@ class AnalysisOptions(TypedDict, total=False):
             is_layout=True,
         ),
     ]
-    tensor_parallel: Annotated[
-        int | None,
-        Option(
-            whole_number,
-            "split each layer over N devices",
-            "N",
-            is_layout=True,
-            default=1,
-            saved_as=int,
-        ),
-    ]
+    tensor_parallel: Annotated[int | None, _count("split each layer over N devices")]
     tensor_parallel_plan: Annotated[
         Mapping[str, Any] | str | None,
         Option(
@@ -258,6 +244,30 @@ class AnalysisOptions(TypedDict, total=False):
             is_layout=True,
         ),
     ]
+    sequence_parallel: Annotated[
+        bool | None,
+        Option(
+            _flag,
+            "split the sequence between tensor-parallel regions",
+            default=False,
+            saved_as=bool,
+            is_layout=True,
+        ),
+    ]
+    context_parallel: Annotated[int | None, _count("split the whole sequence over N devices")]
+    expert_parallel: Annotated[int | None, _count("spread whole experts over N of the devices")]
+    pipeline_parallel: Annotated[int | None, _count("cut the model into N stages")]
+    schedule: Annotated[
+        Literal["1f1b", "gpipe", "interleaved"] | None,
+        Option(
+            partial(_one_of, SCHEDULES),
+            f"of a pipeline: {', '.join(SCHEDULES)}",
+            "NAME",
+            default="1f1b",
+            is_layout=True,
+        ),
+    ]
+    virtual_stages: Annotated[int | None, _count("the chunks for each device, if interleaved")]
     gpu: Annotated[
         "str | os.PathLike[str] | Gpu | None",
         Option(
@@ -292,34 +302,3 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
                 f"forward, pass kwargs={{{name!r}: ...}}. The options are {', '.join(names)}.",
                 option=name,
             )
-
-
-def checked(given: Mapping[str, Any]) -> Plan:
-    """Return the plan that some options describe, or raise an error that names the one at fault."""
-    refuse_unknown(given, OPTIONS)
-    chosen = {
-        name: OPTIONS[name].check(name, value)
-        for name, value in given.items()
-        if value is not None or name == "mode"
-    }
-    is_training = chosen.get("mode") == "train"
-    for name, value in chosen.items():
-        needs_training = OPTIONS[name].needs_training or (
-            name == "sharding" and value in ("zero1", "zero2")
-        )
-        if needs_training and value not in (False, "torch") and not is_training:
-            message = named(name) + " describes a training step. Pass " + train_mode() + " with it."
-            raise FxsumError(message, option=name, got=value)
-    if "sharding" in chosen and "devices" not in chosen:
-        message = named("sharding") + " needs the number of devices. Pass one such as "
-        raise FxsumError(message + named("devices", 8) + ".", option="sharding")
-    if "tensor_parallel_plan" in chosen and "tensor_parallel" not in chosen:
-        message = named("tensor_parallel_plan") + " needs the number of devices, such as "
-        raise FxsumError(message + named("tensor_parallel", 2) + ".", option="tensor_parallel_plan")
-    for name, what in ("context", "a decoding step"), ("generate", "a generation"):
-        if name in chosen and is_training:
-            message = named(name) + f" describes {what}. Pass it without " + train_mode()
-            raise FxsumError(message + ".", option=name)
-    if chosen.get("devices", 1) > 1:
-        chosen.setdefault("sharding", "ddp")
-    return Plan.of({name: option.default for name, option in OPTIONS.items()} | chosen)
