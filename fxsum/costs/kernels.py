@@ -38,6 +38,7 @@ _SCATTERING = ("index_", "_index_put", "scatter", "put")
 _SYNCING = frozenset("nonzero masked_select _unique _unique2 unique_dim unique_consecutive".split())
 # With channels first, CUDA gives each output pixel one thread, which walks all images and channels.
 _RESAMPLING_BY_PIXEL = ("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d")
+_CUDNN: Any = torch.backends.cudnn  # whose stubs lack the switches
 _UNPACKED_FIRST, _MOST_ROWS_PACKED = ("nf4", "fp4"), 4  # as bitsandbytes does
 
 
@@ -181,7 +182,7 @@ def _convolution(kernel: Kernel, call: Call) -> Iterator[Kernel]:
             weight.shape[0] // groups,
             weight.shape[1],
             window,
-            _tf32_if_allowed(kernel.dtype, torch.backends.cudnn.conv),
+            _tf32_if_allowed(kernel.dtype, _CUDNN.conv),
             prod(call.argument("stride")),
         ),
         layout="flat" if is_channels_last else "channels first",
@@ -218,7 +219,7 @@ def _recurrent(kernel: Kernel, call: Call) -> Kernel:
             batch,
             weight.shape[0],
             state.shape[-1],
-            _tf32_if_allowed(kernel.dtype, torch.backends.cudnn.rnn),
+            _tf32_if_allowed(kernel.dtype, _CUDNN.rnn),
         )
     )
 

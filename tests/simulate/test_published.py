@@ -11,7 +11,7 @@ from fxsum.simulate.kernels import seconds_of
 # huggingface/pytorch-image-models at aa4b585, results/: 1,024 images under float16 autocast.
 @pytest.mark.parametrize(
     "name, milliseconds",
-    [("efficientnet_b0", 116.41), ("resnet50", 237.959), ("vit_base_patch16_224", 342.132)],
+    [("efficientnet_b0", 116.41), ("resnet101", 368.164), ("vit_base_patch16_224", 342.132)],
 )
 def test_inference_on_an_rtx_4090(name, milliseconds):
     pytest.importorskip("timm")

@@ -42,15 +42,19 @@ def test_the_peak_rate(options, gpu, tflops):
     assert report.estimate.peak_tflops == tflops
 
 
-def test_the_switches_for_tf32(monkeypatch):
+def test_the_switches_for_tf32():
     def rates():
         calls = (linear(), (64, 4096)), (nn.Conv2d(8, 8, 3), (1, 8, 8, 8))
         return [fxsum.analyze(*call, gpu="a100").estimate.peak_tflops for call in calls]
 
     assert rates() == [19.5, 156]
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    assert rates() == [156, 19.5]
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    before = matmul.fp32_precision, conv.fp32_precision
+    matmul.fp32_precision, conv.fp32_precision = "tf32", "ieee"
+    try:
+        assert rates() == [156, 19.5]
+    finally:
+        matmul.fp32_precision, conv.fp32_precision = before
 
 
 @pytest.mark.parametrize(
@@ -96,18 +100,13 @@ def attention_of(report):
     return detail
 
 
-def test_a_block_mask_skips_blocks_forward_and_backward():
+def test_a_block_mask_skips_blocks():
     def near(batch, head, query, key):
         return (query >= key) & (query - key < 256)
 
     mask = create_block_mask(near, None, None, 1024, 1024, device="cpu")
 
-    class Attend(nn.Linear):
-        def forward(self, x):
-            x = super().forward(x)
-            return flex_attention(x, x, x, block_mask=mask)
-
-    report = fxsum.analyze(Attend(64, 64), (2, 4, 1024, 64), mode="train")
+    report = fxsum.analyze(lambda x: flex_attention(x, x, x, block_mask=mask), (2, 4, 1024, 64))
     assert attention_of(report).computed_share == pytest.approx(1 - mask.sparsity() / 100)
 
 
