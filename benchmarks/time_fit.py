@@ -33,7 +33,7 @@ class Stage(NamedTuple):
 
 STAGES = [
     Stage(
-        {"product": 1.5, "attention": 1, "fp8 attention": 0.3},
+        {"product": 1.5, "attention": 1},
         {
             "tile_edge": (8, 0.1, 128),
             "ramp_edge": (64, 1, 1024),
@@ -47,7 +47,6 @@ STAGES = [
             "attention_tile_cycles": (2000, 10, 20000),
             "idle_attention_wave": (0.3, 0.01, 2),
             "score_cycles": (0.03, 0.001, 0.5),
-            "fp8_attention_gain": (0.3, 0.01, 1),
             "attention_start_cycles": (20000, 2000, 50000),
         },
         {
@@ -58,8 +57,12 @@ STAGES = [
         {},
     ),
     Stage(
-        {"quantised product": 1},
-        {"quantised_efficiency": SHARE, "rounding_cycles": (0.2, 0.01, 5)},
+        {"quantised product": 1, "fp8 attention": 0.5},
+        {
+            "quantised_efficiency": SHARE,
+            "rounding_cycles": (0.2, 0.01, 5),
+            "fp8_attention_gain": (0.3, 0.01, 1),
+        },
         {},
         {},
     ),

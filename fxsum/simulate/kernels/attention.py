@@ -26,6 +26,7 @@ class Attentions:
         self._bytes = column(kernel.read_bytes + kernel.written_bytes for kernel in kernels)
         self._precisions = Labels(map(precision_of, kernels))
         self._dtypes = Labels((kernel.dtype, "") for kernel in kernels)
+        self._is_quantised = flags(bool(each.compute_format) for each in details)
         self._has_mask = flags(each.has_mask for each in details)
         self._is_backward = flags(kernel.name.endswith("backward") for kernel in kernels)
 
@@ -50,4 +51,7 @@ class Attentions:
 
         memory = self._bytes / rates.bytes
         total = compute + memory + constants.attention_start_cycles * rates.cycle_seconds
+        # Over an 8-bit cache, a kernel of its own rounds the queries.
+        rounding = self._heads * self._queries * self._widths / 2 * constants.rounding_cycles
+        total += self._is_quantised * (rates.launch_seconds + rounding / rates.cycles)
         return Times(total, compute, memory)
