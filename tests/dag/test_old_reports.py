@@ -7,6 +7,7 @@ import pytest
 
 import fxsum
 from fxsum.cli import main
+from fxsum.dag.kernels import Attention, Collective, Convolution, Product, Recurrence, Rows
 from fxsum.views.files import FORMATS
 
 OLD = sorted(Path(__file__).with_name("saved").glob("version1*.json"))
@@ -32,3 +33,28 @@ def test_every_view(path, tmp_path):
     else:
         with pytest.raises(fxsum.FxsumError, match=r"fxsum 0\.1 saved"):
             report.on("h100")
+
+
+def test_the_kernels_of_version_2_get_their_details(tmp_path):
+    data = json.loads(OLD[0].with_name("version2.json").read_text())
+    window = {"window": 9, "layout": "flat", "weight_format": ""}
+    common = {"dtype": "float16", "macs": 512, "flops": 0, "read_bytes": 64, "written_bytes": 8}
+    old = {
+        ("convolution", "convolution", 2, 49, 16, 72): Convolution(2, 49, 16, 8, 9, "tf32"),
+        ("attention", "attention", 4, 4, 4, 8): Attention(4, 1, 1, 4, 4, 8, 8, True, False, 0.5),
+        ("all_reduce", "collective", 2, 8, 1, 1): Collective("all_reduce", 64, 2, 8, True, True),
+        ("_allgather_base", "collective", 2, 2, 0): Collective("all_gather", 64, 2, 2),
+        ("recurrent", "recurrent", 1, 2, 32, 8): Recurrence(9, 2, 32, 8, "tf32"),
+        ("_grouped_mm", "linear", 2, 4, 8, 8): Product(2, 4, 8, 8, is_grouped=True),
+        ("_softmax", "normalization", 4, 8): Rows(4, 8),
+    }
+    node = next(node for node in data["nodes"] if node["kernels"])
+    node["kernels"] = [len(data["kernels"]) + at for at in range(len(old))]
+    for name, family, *shape in old:
+        data["kernels"].append({"name": name, "family": family, "shape": shape} | common | window)
+    (tmp_path / "report.json").write_text(json.dumps(data))
+    report = fxsum.load(tmp_path / "report.json")
+    kernels = report.graph.nodes[data["nodes"].index(node)]["kernels"]
+    assert [kernel.detail for kernel in kernels] == list(old.values())
+    estimate = report.on("h100").estimate
+    assert estimate.seconds > 0 and estimate.mfu is None  # its recomputation was not kept
