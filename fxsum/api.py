@@ -47,7 +47,10 @@ def analyze(
         framework: "torch" or "transformers", whose conventions a training step follows.
         loss: a function from the model's output to the loss, or an output's name.
         accumulation: the micro-batches for each optimizer step.
-        checkpointing: True to recompute each repeated block in the backward pass.
+        checkpointing: True to recompute each repeated block in the backward pass, or "selective"
+            to keep the results of its attention and of half its products.
+        fused_loss: True to run the output layer and cross entropy in chunks.
+        compiled: True for the memory and the time under `torch.compile`.
         lora: the rank of adapters on every linear layer, with all else frozen.
         quantize: "int8", "fp8", "int4", "nf4", "mxfp4" or "nvfp4", for the weights.
         generate: a number of new tokens, which makes the call the prefill of a generation.

@@ -46,6 +46,7 @@ class Option:
     help: str
     metavar: str = ""  # its flag takes a value of this name; "N" is a whole number
     constant: object = True  # or else its flag sets this
+    word: str = ""  # and this word after the flag sets itself instead
     default: object = None
     saved_as: type = str
     needs_training: bool = False
@@ -123,6 +124,15 @@ def _flag(option: str, value: object) -> bool:
     return value
 
 
+def _checkpointing(option: str, value: object) -> bool | str:
+    if isinstance(value, str) and value.lower() == "selective":
+        return "selective"
+    if not isinstance(value, bool):
+        expected = either('True, False or "selective"', "selective, or no value")
+        raise bad_option(option, value, "is unknown", expected)
+    return value
+
+
 def _plan(option: str, value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         pairs = (entry.partition("=") for entry in value.split(",") if entry.strip())
@@ -193,14 +203,29 @@ class AnalysisOptions(TypedDict, total=False):
         ),
     ]
     checkpointing: Annotated[
-        bool | None,
+        bool | Literal["selective"] | None,
         Option(
-            _flag,
-            "recompute each block in the backward pass",
+            _checkpointing,
+            "recompute each block in the backward pass; selective keeps its costly results",
+            word="selective",
             default=False,
             saved_as=bool,
             needs_training=True,
         ),
+    ]
+    fused_loss: Annotated[
+        bool | None,
+        Option(
+            _flag,
+            "run the output layer and cross entropy in chunks",
+            default=False,
+            saved_as=bool,
+            needs_training=True,
+        ),
+    ]
+    compiled: Annotated[
+        bool | None,
+        Option(_flag, "as under torch.compile", default=False, saved_as=bool, needs_input=True),
     ]
     lora: Annotated[
         int | None,

@@ -26,6 +26,7 @@ from fxsum.model.subject import runnable
 from fxsum.options import OPTIONS, checked
 from fxsum.plans import Plan
 from fxsum.report import Report, measurements_of
+from fxsum.rewrites.fused_loss import with_fused_loss
 from fxsum.tracing.attempts import hint_for, traced
 from fxsum.tracing.conditions import Conditions
 from fxsum.tracing.export import graph_module
@@ -73,6 +74,8 @@ class Analyst:
         if trace.failure is not None and arguments is not None:
             raise _error_of(trace, trace.failure, entry, arguments, conditions)
         self._corrected[kind_of_call] = corrected
+        if plan.fused_loss:
+            trace = with_fused_loss(trace)
         return trace
 
     def _measured(self, model: object, arguments: Arguments | None, plan: Plan) -> Measurements:

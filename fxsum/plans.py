@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from fxsum.spec import dtype_name
 
@@ -75,7 +75,9 @@ class Plan:
     optimizer: str | Callable[..., Any] | None
     loss: str | Callable[[Any], Any] | None
     accumulation: int
-    checkpointing: bool
+    checkpointing: bool | Literal["selective"]
+    fused_loss: bool
+    compiled: bool
     lora: int | None
     quantize: str | None
     generate: int | None

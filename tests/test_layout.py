@@ -21,7 +21,7 @@ LAYERS = [
     "model shape_prop",
     "what_if",
     "tracing",
-    "costs memory",
+    "costs memory rewrites",
     "assembly",
     "views",
     "report pipeline api",

@@ -25,6 +25,7 @@ class Flag(NamedTuple):
     repeats: bool = False
     spelt: str = ""  # if not as its option is
     group: str = ""
+    word: str = ""  # which may follow a flag that takes no value, and is then its value
 
     def spellings(self, option: str) -> list[str]:
         return self.spelt.split() or [flag_of(option)]
@@ -89,6 +90,7 @@ _OPTIONS = {
         _least(0) if option.metavar == "N" else str,
         option.constant,
         group=option.group,
+        word=option.word,
     )
     for name, option in sorted(OPTIONS.items(), key=lambda item: GROUPS.index(item[1].group))
 }

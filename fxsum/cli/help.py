@@ -40,7 +40,8 @@ def _flag_lines(name: str, explains_all: bool) -> Iterator[str]:
     explained = keys if explains_all else job.explained
     for key in explained:
         flag = FLAGS[key]
-        yield _entry(f"{', '.join(flag.spellings(key))} {flag.metavar}".rstrip(), flag.help)
+        value = f"[{flag.word}]" if flag.word else flag.metavar
+        yield _entry(f"{', '.join(flag.spellings(key))} {value}".rstrip(), flag.help)
     if listed := [key for key in keys if key not in explained]:
         yield f"\nMore flags, which `{_command(name)} --help all` explains:"
     for group, members in groupby(listed, lambda key: FLAGS[key].group):

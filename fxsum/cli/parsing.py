@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from fxsum import __version__
-from fxsum.cli.flags import FLAGS, choice_from, chosen
+from fxsum.cli.flags import FLAGS, Flag, choice_from, chosen
 from fxsum.cli.help import help_of
 from fxsum.cli.jobs import JOBS
 from fxsum.errors import FxsumError, did_you_mean, flag_of
@@ -36,6 +38,19 @@ def _reader(read: Callable[[str], Any]) -> Callable[[str], Any]:
     return convert
 
 
+def _word_or_constant(flag: Flag, text: str) -> object:
+    return choice_from([flag.word], text) if text else flag.constant
+
+
+def _with_empty_values(words: Sequence[str]) -> list[str]:
+    """Mark each flag whose optional word is left out, or argparse would take the model's name."""
+    optional = {flag_of(key): flag.word for key, flag in FLAGS.items() if flag.word}
+    return [
+        f"{word}=" if word in optional and following.lower() != optional[word] else word
+        for word, following in pairwise([*words, ""])
+    ]
+
+
 def _parser() -> _Parser:
     # With abbreviations, a new flag could break somebody's script.
     parser = _Parser(prog="fxsum", add_help=False, allow_abbrev=False)
@@ -44,6 +59,8 @@ def _parser() -> _Parser:
         how: dict[str, Any] = {"action": "store_const", "const": flag.constant}
         if flag.metavar:
             how = {"type": _reader(flag.read), "action": "append" if flag.repeats else "store"}
+        elif flag.word:
+            how = {"type": _reader(partial(_word_or_constant, flag))}
         parser.add_argument(*flag.spellings(key), dest=key, **how)
     return parser
 
@@ -61,7 +78,7 @@ def parsed(argv: Sequence[str]) -> argparse.Namespace | str:
         raise FxsumError("main takes a list of arguments, as in main(['torchvision:resnet50']).")
     words = [os.fspath(word) for word in argv]
     end = words.index("--") if "--" in words else len(words)  # intermixed parsing loses the mark
-    given, unknown = _parser().parse_known_intermixed_args(words[:end])
+    given, unknown = _parser().parse_known_intermixed_args(_with_empty_values(words[:end]))
     given.job, given.names = _job_of([*(given.names or ()), *words[end + 1 :]])
     if given.help:
         return help_of(given.job, explains_all=given.names == ["all"])

@@ -337,4 +337,6 @@ def _from_data(data: Json) -> Measurements:
 
 def _setting(name: str, value: Any) -> Any:
     option = OPTIONS[name]
-    return None if value is None and option.default is None else _exactly(option.saved_as)(value)
+    if (value is None and option.default is None) or (option.word and value == option.word):
+        return value
+    return _exactly(option.saved_as)(value)

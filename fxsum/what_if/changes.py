@@ -16,7 +16,7 @@ from fxsum.model.blocks import repeated_blocks
 from fxsum.model.subject import Subject
 from fxsum.plans import Plan
 from fxsum.what_if.buffers import Buffers
-from fxsum.what_if.checkpointing import checkpoint_blocks
+from fxsum.what_if.checkpointing import checkpoint_blocks, checkpoint_selectively
 from fxsum.what_if.lora import add_adapters, has_adapters, prepare_for_qlora
 from fxsum.what_if.offloading import follow_offloading
 from fxsum.what_if.parallel.collectives import Group
@@ -80,7 +80,9 @@ class Changes:
             elif quantised.is_bitsandbytes:
                 prepare_for_qlora(root, converter)
         add_collectives(splits, Group(split_over, split_over))
-        if plan.checkpointing:
+        if plan.checkpointing == "selective":
+            checkpoint_selectively(root)
+        elif plan.checkpointing:
             checkpoint_blocks(root)
         modules_now = subject.modules.values()
         self.is_offloaded = follow_offloading(modules_now, self.buffers, plan.is_training)

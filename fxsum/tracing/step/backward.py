@@ -103,7 +103,8 @@ class BackwardLog:
         )
         self._has_packed |= _torch.saved_tensor_hooks() is not None
         if _torch.count_dispatch_modes() > 1 and self._progress.phase != "backward":
-            self._selected |= {id(mode): mode.storage for mode in _torch.selective_checkpoints()}
+            stores = (mode.storage for mode in _torch.selective_checkpoints())
+            self._selected |= {id(store): store for store in stores}
 
     @contextmanager
     def hooks(self, is_inside_a_call: Callable[[], bool]) -> Iterator[None]:

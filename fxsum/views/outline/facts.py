@@ -66,7 +66,12 @@ def option_phrases(measurements: Measurements) -> list[str]:
     if settings["lora"]:
         phrases.append(f"LoRA of rank {settings['lora']}")
     if settings["checkpointing"]:
-        phrases.append("checkpointing")
+        is_selective = settings["checkpointing"] == "selective"
+        phrases.append("selective checkpointing" if is_selective else "checkpointing")
+    if settings["fused_loss"]:
+        phrases.append("fused loss")
+    if settings["compiled"]:
+        phrases.append("compiled")
     if settings["accumulation"] > 1:
         phrases.append(f"accumulation over {settings['accumulation']:,} micro-batches")
     if settings["tensor_parallel"] > 1:
