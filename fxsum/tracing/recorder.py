@@ -102,7 +102,9 @@ class Recorder(_torch.FunctionMode):
             conditions.plan.autocast_dtype, partial(self.readings.note, "autocast")
         )
         self.substitutes = substitutes.Substitutes(
-            lambda tensor, purpose: itself._real(tensor, purpose), conditions.is_unfused
+            lambda tensor, purpose: itself._real(tensor, purpose),
+            lambda tensor: itself._known(tensor),
+            conditions.is_unfused,
         )
         self.inside: Function | None = None  # the torch call that is under way
         self._most_index_bytes = _INDICES_BYTES
@@ -378,6 +380,11 @@ class Recorder(_torch.FunctionMode):
         rows = table.fx_layout.shape[0]
         if largest is not None and largest >= rows:
             self.readings.note("out-of-range", f"row {largest:,} of a table of {rows:,}")
+
+    def _known(self, tensor: Tensor) -> Tensor | None:
+        """Return values that only the estimate of time needs, or None if they had to be drawn."""
+        self.kernels.is_repeatable = False
+        return self.kernels.values.if_known(self.converter.adopt(tensor))
 
     def _real(self, tensor: Tensor, purpose: str) -> Tensor:
         self.kernels.is_repeatable = False

@@ -20,12 +20,10 @@ from fxsum.tracing.overrides import attention, fused, sparse_gradients
 
 # A fake tensor's real values. The text says what for, in the note that drawn ones get.
 Real = Callable[[Tensor, str], Tensor]
+Known = Callable[[Tensor], Tensor | None]  # the same, or None in place of drawn ones
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_PLAIN: dict[str, Callable[..., Any]] = {
-    "flex_attention": attention.flex_attention,
-    **dict.fromkeys(MOVES, lambda tensor, *args, **kwargs: tensor),
-}
+_PLAIN: dict[str, Callable[..., Any]] = dict.fromkeys(MOVES, lambda tensor, *args, **kwargs: tensor)
 
 
 def _pack(real: Real, func: Any, data: Tensor, lengths: Tensor, batch_first: bool) -> Any:
@@ -176,14 +174,17 @@ _FUSED = {"scaled_dot_product_attention", "dropout", "rms_norm", *_RECURRENT}
 class Substitutes:
     """Calls torch's functions, or what stands in for them."""
 
-    def __init__(self, real: Real, is_unfused: bool) -> None:
+    def __init__(self, real: Real, known: Known, is_unfused: bool) -> None:
         self.is_unfused = is_unfused  # for derivatives that the fused operators do not have
+        self._known = known
         self._real, self._ambient_kernels = real, allowed_attention_kernels()
 
     def call(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, plain = function.name, function.callable
         if name in _NEEDING_VALUES:
             return _NEEDING_VALUES[name](self._real, plain, *args, **kwargs)
+        if name == "flex_attention":
+            return attention.flex_attention(self._known, *args, **kwargs)
         if name not in _FUSED:
             return _PLAIN.get(name, plain)(*args, **kwargs)
         if name == "dropout":
