@@ -47,6 +47,7 @@ class Option:
     help: str
     metavar: str = ""  # its flag takes a value of this name; "N" is a whole number
     constant: object = True  # or else its flag sets this
+    word: str = ""  # and this word after the flag sets itself instead
     default: object = None
     saved_as: type = str
     needs_training: bool = False
@@ -121,6 +122,15 @@ def _loss(option: str, value: Any) -> Any:
 def _flag(option: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise bad_option(option, value, "is not a flag", "True or False")
+    return value
+
+
+def _checkpointing(option: str, value: object) -> bool | str:
+    if isinstance(value, str) and value.lower() == "selective":
+        return "selective"
+    if not isinstance(value, bool):
+        expected = either('True, False or "selective"', "selective, or no value")
+        raise bad_option(option, value, "is unknown", expected)
     return value
 
 
@@ -199,14 +209,29 @@ class AnalysisOptions(TypedDict, total=False):
         ),
     ]
     checkpointing: Annotated[
-        bool | None,
+        bool | Literal["selective"] | None,
         Option(
-            _flag,
-            "recompute each block in the backward pass",
+            _checkpointing,
+            "recompute each block in the backward pass; selective keeps its costly results",
+            word="selective",
             default=False,
             saved_as=bool,
             needs_training=True,
         ),
+    ]
+    fused_loss: Annotated[
+        bool | None,
+        Option(
+            _flag,
+            "run the output layer and cross entropy in chunks",
+            default=False,
+            saved_as=bool,
+            needs_training=True,
+        ),
+    ]
+    compiled: Annotated[
+        bool | None,
+        Option(_flag, "as under torch.compile", default=False, saved_as=bool, needs_input=True),
     ]
     lora: Annotated[
         int | None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from fxsum.plans.frameworks import FRAMEWORKS, Framework
 from fxsum.plans.mesh import Mesh
@@ -27,7 +27,9 @@ class Plan:
     optimizer: str | Callable[..., Any] | None
     loss: str | Callable[[Any], Any] | None
     accumulation: int
-    checkpointing: bool
+    checkpointing: bool | Literal["selective"]
+    fused_loss: bool
+    compiled: bool
     lora: int | None
     quantize: str | None
     generate: int | None

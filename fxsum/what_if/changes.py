@@ -20,7 +20,7 @@ from fxsum.model.subject import Subject
 from fxsum.plans.mesh import SENT, Group
 from fxsum.plans.plan import Plan
 from fxsum.what_if.buffers import Buffers
-from fxsum.what_if.checkpointing import checkpoint_blocks
+from fxsum.what_if.checkpointing import checkpoint_blocks, checkpoint_selectively
 from fxsum.what_if.lora import add_adapters, has_adapters, prepare_for_qlora
 from fxsum.what_if.offloading import follow_offloading
 from fxsum.what_if.parallel.collectives import send
@@ -72,7 +72,9 @@ class Changes:
                 prepare_for_qlora(root, converter)
         exchanges = Exchanges(splits, Group(mesh.tensor, mesh.tensor, "tensor"))
         sequence = SequenceSplitter(root, exchanges, experts) if plan.sequence_parallel else None
-        if plan.checkpointing:
+        if plan.checkpointing == "selective":
+            checkpoint_selectively(root)
+        elif plan.checkpointing:
             checkpoint_blocks(root)
         if sequence:
             sequence.split_at_the_ends()
