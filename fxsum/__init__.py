@@ -16,6 +16,7 @@ if _TYPE_CHECKING:
     from fxsum.studies.fitting import fit
     from fxsum.studies.growth import Scaling, scaling
     from fxsum.studies.model_table import ModelTable, compare
+    from fxsum.studies.planning import Layouts, plan
     from fxsum.studies.ways import Fit
 
 __version__ = "0.2.0"
@@ -27,6 +28,7 @@ __all__ = [
     "Fit",
     "FxsumError",
     "Gpu",
+    "Layouts",
     "ModelTable",
     "Report",
     "Scaling",
@@ -39,6 +41,7 @@ __all__ = [
     "empty_weights",
     "fit",
     "load",
+    "plan",
     "register_cost",
     "scaling",
     "summary",
@@ -53,6 +56,7 @@ _HOMES = {
     "FxsumError": "errors",
     "Fit": "studies.ways",
     "Gpu": "hardware.gpus",
+    "Layouts": "studies.planning",
     "ModelTable": "studies.model_table",
     "Report": "report",
     "Scaling": "studies.growth",
@@ -65,6 +69,7 @@ _HOMES = {
     "empty_weights": "fake.weightless",
     "fit": "studies.fitting",
     "load": "report",
+    "plan": "studies.planning",
     "register_cost": "costs",
     "scaling": "studies.growth",
     "summary": "api",

@@ -45,7 +45,7 @@ def analyze(
         dtype: as if the model and its floating inputs had been cast to it.
         autocast: as if under `torch.autocast("cuda", dtype)`.
         optimizer: a name such as "adamw", or a function from parameters to an optimizer.
-        framework: "torch" or "transformers", whose conventions a training step follows.
+        framework: "torch", "transformers", "torchtitan" or "megatron", for a step's conventions.
         loss: a function from the model's output to the loss, or an output's name.
         accumulation: the micro-batches for each optimizer step.
         checkpointing: True to recompute each repeated block in the backward pass, or "selective"
@@ -55,9 +55,13 @@ def analyze(
         lora: the rank of adapters on every linear layer, with all else frozen.
         quantize: "int8", "fp8", "int4", "nf4", "mxfp4" or "nvfp4", for the weights.
         generate: a number of new tokens, which makes the call the prefill of a generation.
-        devices, sharding: a count, and "ddp", "zero1", "zero2", "zero3" or "fsdp".
+        devices, sharding: a count, and "ddp", "zero1", "zero2", "zero3", "fsdp" or "hsdp".
         tensor_parallel: the devices that each layer is split over, by the model's own plan or by
             `tensor_parallel_plan`, a dict from modules' names to styles such as "colwise".
+        sequence_parallel: True to split the sequence between tensor-parallel regions.
+        context_parallel, expert_parallel: the devices that share a sequence, and the experts.
+        pipeline_parallel: a count of stages, whose micro-batches are `accumulation`.
+        schedule, virtual_stages: "1f1b", "gpipe" or "interleaved"; the chunks for each device.
         gpu: a name such as "h100", or a `Gpu`, for an estimate of the time and the fit.
         context: the tokens already in the cache, which makes the call a decoding step.
 

@@ -20,7 +20,6 @@ from fxsum.costs.registry import Prices
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError
 from fxsum.hardware.gpus import as_gpu
-from fxsum.memory.cache import written_out_attention
 from fxsum.model.inputs import Arguments
 from fxsum.model.labels import with_labels
 from fxsum.model.subject import runnable
@@ -28,7 +27,7 @@ from fxsum.plans.checking import checked
 from fxsum.plans.options import OPTIONS
 from fxsum.plans.plan import Plan, is_fused
 from fxsum.report import Report, measurements_of
-from fxsum.rewrites.fused_loss import with_fused_loss
+from fxsum.rewrites.all import rewritten
 from fxsum.simulate.cluster.layouts import Layout, Replica
 from fxsum.simulate.cluster.parts import Part, blocks_of, parts_of
 from fxsum.simulate.cluster.timing import Timer
@@ -39,7 +38,6 @@ from fxsum.tracing.export import graph_module
 from fxsum.tracing.failures import trace_error
 from fxsum.tracing.generating.calls import calls_of
 from fxsum.tracing.trace import Failure, Trace
-from fxsum.what_if.parallel.context import refusal
 
 
 class Analyst:
@@ -81,11 +79,7 @@ class Analyst:
         if trace.failure is not None and arguments is not None:
             raise _error_of(trace, trace.failure, entry, arguments, conditions)
         self._corrected[kind_of_call] = corrected
-        if plan.mesh.context > 1:
-            _check_rings(trace)
-        if plan.fused_loss:
-            trace = with_fused_loss(trace)
-        return trace
+        return rewritten(trace, plan)
 
     def _measured(self, model: object, arguments: Arguments | None, plan: Plan) -> Measurements:
         trace = self.trace(model, arguments, plan)
@@ -132,18 +126,6 @@ def replica_of(model: object, replica: Measurements, parts: Sequence[Part], plan
     dtype = plan.dtype or next((it.dtype for it in weights if it.is_floating_point()), None)
     timer = Timer(replica, as_gpu(plan.gpu or "h100"), is_fused(plan.settings))
     return Replica(replica, parts, timer, dtype_name(dtype) if dtype else "float32")
-
-
-def _check_rings(trace: Trace) -> None:
-    """Refuse a trace under context parallelism in which attention saw only one device's keys."""
-    whole = (it for it in trace.operations if it.family == "attention")
-    alone = [it for it in whole if all(kernel.family != "collective" for kernel in it.kernels)]
-    alone += [it for scores, it in written_out_attention(trace) if scores.macs]
-    for operation in alone[:1]:
-        raise refusal(
-            f"needs attention that runs as one kernel, and {operation.module or trace.name} writes "
-            "it out. Use scaled_dot_product_attention there."
-        )
 
 
 def _error_of(

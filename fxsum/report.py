@@ -215,8 +215,8 @@ class Report:
     def plot(self, chart: str, /, **options: Unpack[PlotOptions]) -> Figure:
         """A matplotlib figure, as wide as a paper's column.
 
-        `chart` is "memory", "roofline", or a cost such as "macs" or "seconds" for a bar for each
-        layer. The bars take `depth`, `expand`, `fold` and `focus`, as in `tree`.
+        `chart` is "memory", "roofline", "pipeline", or a cost such as "macs" or "seconds" for a bar
+        for each layer. The bars take `depth`, `expand`, `fold` and `focus`, as in `tree`.
         """
         from fxsum.views.charts.plots import figure_of
 

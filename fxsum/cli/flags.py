@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from fxsum._utils.units import parse_count
 from fxsum.cli.budgets import BUDGETS
 from fxsum.cli.values import chart_from, input_from, ratio_from, setting_from, whole_number_from
 from fxsum.dag.measurements import SUMMED
@@ -49,6 +50,13 @@ def _label_from(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise FxsumError(f"{text!r} is not NAME=TEXT. Write it like 'Bottleneck=Residual block'.")
     return name, label
+
+
+def _price_from(text: str) -> float:
+    try:
+        return float(text.strip().strip("$€£"))
+    except ValueError:
+        raise FxsumError(f"{text!r} is not a price. Write it like 2.50.") from None
 
 
 def _least(number: int) -> Callable[[str], int]:
@@ -101,6 +109,13 @@ _SEARCHES = _group(
     ),
     fit=Flag("with --gpu, list the least drastic flags that make it fit"),
 )
+_CLUSTER = _group(
+    "the run",
+    gpus=Flag("the number of GPUs", "N", _least(1)),
+    global_batch=Flag("the sequences in one step", "N", _least(1)),
+    tokens=Flag("the tokens to train on, such as 15T", "N", parse_count),
+    price=Flag("of a GPU for an hour, for the cost", "PRICE", _price_from),
+)
 _PRINTING = _group(
     "output",
     outputs=Flag(
@@ -114,7 +129,7 @@ _PRINTING = _group(
 _MORE_OUTPUT = _group(
     "output",
     plot=Flag(
-        "save a chart of memory, the roofline or a column, as in memory=step.pdf; repeatable",
+        "save a chart of memory, roofline, pipeline or a column, as in memory=step.pdf; repeatable",
         "CHART=PATH", chart_from, repeats=True,
     ),
     table=Flag("print the operations in the order they ran"),
@@ -157,6 +172,16 @@ _OTHERS = _group(
 )
 
 # In the order of the help.
-FLAGS = _MODEL | _OPTIONS | _SEARCHES | _PRINTING | _MORE_OUTPUT | _VIEWS | _BUDGETS | _OTHERS
+FLAGS = (
+    _MODEL
+    | _OPTIONS
+    | _SEARCHES
+    | _CLUSTER
+    | _PRINTING
+    | _MORE_OUTPUT
+    | _VIEWS
+    | _BUDGETS
+    | _OTHERS
+)
 MODEL_FLAGS, OPTION_FLAGS, PRINT_FLAGS = tuple(_MODEL), tuple(_OPTIONS), tuple(_PRINTING)
 VIEW_OPTIONS, BUDGET_FLAGS = tuple(_VIEWS), tuple(_BUDGETS)

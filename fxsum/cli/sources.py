@@ -26,10 +26,11 @@ from fxsum.report import Report, load, measurements_of
 from fxsum.spec import Spec
 from fxsum.studies.room import Room
 from fxsum.studies.search import largest_within
-from fxsum.studies.ways import Fit, spelt
+from fxsum.studies.ways import Fit
+from fxsum.views.text.ways import spelt
 
 if TYPE_CHECKING:
-    from fxsum.studies.trials import Changes, Job, Trials
+    from fxsum.studies.trials import Changes, Job
 
 _OUR_FORMAT = re.compile(rb'"format"\s*:\s*"fxsum-')
 _TYPO_LIKENESS = 0.9
@@ -95,28 +96,31 @@ class Sources:
         saved = filter(is_saved, self._given.names) if self._given.job == "diff" else ()
         return next((measurements_of(self.report(name)) for name in saved), None)
 
-    def _trials(self, name: str) -> Trials:
-        from fxsum.studies.trials import Trials
+    @contextmanager
+    def searching(self, name: str) -> Iterator[Callable[[Changes], Job]]:
+        """Give a function from changed flags to what is to be traced, for a search to call."""
+        if is_saved(name):
+            raise FxsumError("A search traces the model again, so it cannot take a saved report.")
+        with _keeping_folder(), self._quiet():
+            yield partial(self._job, name)
 
-        return Trials(partial(self._job, name))
-
-    @_keeping_folder()
     def fit(self, name: str) -> Fit:
         from fxsum.studies.remedies import fit_of
+        from fxsum.studies.trials import Trials
 
         report = self.report(name)
         cautions = dict(self.cautions)
-        with self._quiet():
-            found = fit_of(
-                self._trials(name), report, bool(self._gpu and self._gpu.bfloat16_tflops)
-            )
+        with self.searching(name) as job_of:
+            found = fit_of(Trials(job_of), report, bool(self._gpu and self._gpu.bfloat16_tflops))
         self.cautions = cautions
         return found
 
     @_keeping_folder()
     def largest_batch(self, name: str, room: Room) -> tuple[int, Report]:
         """Return the batch and its report; or 0, and the report of the smallest batch."""
-        trials, reports = self._trials(name), dict[int, Report]()
+        from fxsum.studies.trials import Trials
+
+        trials, reports = Trials(partial(self._job, name)), dict[int, Report]()
         cautions: dict[int, dict[str, None]] = {}
 
         def peak(batch: int) -> int | None:

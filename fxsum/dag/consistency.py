@@ -94,6 +94,7 @@ def _check_memory(measurements: Measurements) -> None:
     require(step.peak is None or step.peak.total == step.peak_bytes, fault)
     require(step.peak_bytes >= step.param_bytes + step.optimizer_bytes, fault)
     if stages := measurements.stages:
+        require(all(len(it.seconds) == 3 for stage in stages for it in stage.chunks), fault)
         chunks = [chunk.nodes for stage in stages for chunk in stage.chunks]
         fault = "its stages are not those of its settings"
         require(len(stages) == settings["pipeline_parallel"], fault)

@@ -237,6 +237,7 @@ class Chunk(NamedTuple):
 
     nodes: tuple[int, ...]  # its operations, as pairs of a start and a stop
     sent_bytes: int  # to the next chunk, for one micro-batch
+    seconds: tuple[float, ...] = (0.0, 0.0, 0.0)  # on a GPU: forward, backward, and that send
 
 
 class Stage(NamedTuple):
@@ -251,6 +252,7 @@ class Stage(NamedTuple):
     forward: tuple[Kernel, ...]
     backward: tuple[Kernel, ...]
     after: tuple[Kernel, ...]
+    tail_seconds: float = 0.0  # on a GPU, from its last turn to the end of its update
 
 
 @dataclass(frozen=True, slots=True)

@@ -311,7 +311,7 @@ def text_lines(comparison: Comparison, view: View, encoding: str | None = None) 
     room = min(max(SCREEN_LINES - len(lines) - 4, _LEAST_ROWS), _MOST_ROWS)
     rows = _rows(comparison, view, room)
     lines += _module_lines(page, rows, _figures_shown(comparison, rows), view) if rows else []
-    count = page.wrapped(_count(comparison, rows).split(), 0, most=3)
+    count = page.wrapped(_count(comparison, rows).split(), 0, most=5)
     return lines + [[(line, "dim" if rows else "")] for line in count]
 
 

@@ -25,14 +25,14 @@ if TYPE_CHECKING:
     from fxsum.api import Model
 
 
-def _with_batch(arguments: Arguments, batch: int, size: int) -> Arguments:
-    """Keep the first `size` samples of each input that has `batch` of them."""
+def with_batch(arguments: Arguments, batch: int, size: int) -> Arguments:
+    """Give each input that has `batch` samples `size` of them: its first ones, or repeats."""
 
     def cut(given: Tensor | Spec) -> Tensor | Spec:
         if tuple(given.shape[:1]) != (batch,):
             return given
         if isinstance(given, Tensor):
-            return given[:size]
+            return given[:size] if size <= batch else given[:1].repeat_interleave(size, 0)
         return Spec((size, *given.shape[1:]), given.dtype, fill=given.fill, below=given.below)
 
     return Arguments(*Copier(cut).copy((arguments.args, arguments.kwargs)))
@@ -61,7 +61,7 @@ def fit(
         changed = {**options, **changes}
         size, own = changed.pop("batch", None), arguments
         if arguments and batch and isinstance(size, int):
-            own = _with_batch(arguments, batch, size)
+            own = with_batch(arguments, batch, size)
         return Job(model, own, checked(changed))
 
     trials = Trials(job_of)

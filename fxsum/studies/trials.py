@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from fxsum.dag.measurements import Measurements
+from fxsum.errors import TraceError
 from fxsum.model.inputs import Arguments
 from fxsum.model.shortening import Shortened, shortened
-from fxsum.pipeline import Analyst
+from fxsum.pipeline import Analyst, replica_of
 from fxsum.plans.plan import Plan
 from fxsum.report import Report, measurements_of
+from fxsum.simulate.cluster.layouts import Replica
+from fxsum.simulate.cluster.parts import blocks_of, lengthened, parts_of
 from fxsum.simulate.memory import memory_needed, with_allowance
 from fxsum.simulate.segments import Lengthened
 
@@ -58,20 +62,33 @@ class Trials:
         """Trace the whole model."""
         return self._analyst.report(*self._job_of(changes))
 
-    def short_report(self, changes: Changes) -> tuple[Report, Shortened] | None:
-        """Trace the shortened model, or return None if there is none that can stand in."""
-        model, arguments, plan = self._job_of(changes)
-        if not self._is_shortening or plan.generate:
+    def _short(self, job: Job) -> Shortened | None:
+        """Return the shortened model, or None if there is none that can stand in."""
+        if not self._is_shortening or job.plan.generate:
             return None
-        if id(model) not in self._shortened:
-            self._shortened = {id(model): (model, shortened(model))}
-        short = self._shortened[id(model)][1]
-        return short and (self._analyst.report(short.model, arguments, plan), short)
+        if id(job.model) not in self._shortened:
+            self._shortened = {id(job.model): (job.model, shortened(job.model))}
+        return self._shortened[id(job.model)][1]
 
     def lengthened(self, changes: Changes) -> Lengthened | None:
         """Return the whole model's figures as the shortened one gives them, if there is one."""
-        found = self.short_report(changes)
-        return found and Lengthened(measurements_of(found[0]), found[1].repeats)
+        job = self._job_of(changes)
+        if job.plan.is_staged or (short := self._short(job)) is None:
+            return None
+        report = self._analyst.report(short.model, job.arguments, job.plan)
+        return Lengthened(measurements_of(report), short.repeats)
+
+    def replica(self, changes: Changes) -> Replica:
+        """Return one replica's micro-batch, from the shortened model if that runs as expected."""
+        model, arguments, plan = job = self._job_of(changes)
+        if short := self._short(job):
+            with suppress(TraceError):
+                measured = self._analyst.replica(short.model, arguments, plan)
+                if parts := lengthened(parts_of(measured, short.repeats), short.stand_ins):
+                    return replica_of(model, measured, parts, plan)
+        measured = self._analyst.replica(model, arguments, plan)
+        self.stop_shortening()
+        return replica_of(model, measured, parts_of(measured, blocks_of(measured)), plan)
 
     def forecast(self, changes: Changes) -> Forecast | None:
         """Return what the shortened model foretells of memory, if there is one."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fxsum._utils.units import format_bytes, format_seconds
-from fxsum.errors import flag_of, printable
+from fxsum.errors import printable
 from fxsum.report import Report, measurements_of, memory_of
-from fxsum.views.text.grid import Column, Page, plain
+from fxsum.views.text.ways import spelt, text_table
 
 
 class Way(NamedTuple):
@@ -44,16 +44,6 @@ class Fit:
     __repr__ = __str__
 
 
-def spelt(changes: dict[str, Any], as_flags: bool) -> str:
-    """Write options as they are typed, in Python or for the command."""
-    if not as_flags:
-        return ", ".join(f"{name}={value!r}" for name, value in changes.items())
-    return " ".join(
-        flag_of(name) if value is True else f"{flag_of(name)} {value}"
-        for name, value in changes.items()
-    )
-
-
 def rows_of(fit: Fit, as_flags: bool) -> list[list[str]]:
     """Return the table of ways, with its headings first."""
     rows = [["Peak", "Needs", "Est. time", "With"]]
@@ -75,9 +65,7 @@ def verdict_of(fit: Fit) -> str:
 
 
 def described(fit: Fit, as_flags: bool) -> str:
-    page, cells = Page(None), zip(*rows_of(fit, as_flags), strict=True)
-    columns = [Column(list(texts), right=at < 3) for at, texts in enumerate(cells)]
-    table = plain(page.grid(columns, page.widths(columns))) if fit.ways else ""
+    table = text_table(rows_of(fit, as_flags)) if fit.ways else ""
     return f"{verdict_of(fit)}\n{table}".rstrip()
 
 

@@ -56,4 +56,11 @@ JOBS = {
         ("torchvision:resnet50 timm:convnext_tiny --gpu a100 -o table.tex",),
         models=None,
     ),
+    "plan": Job(
+        "MODEL",
+        "the fastest layouts for training on a cluster",
+        (*_MEASURING, "gpus", "global_batch", "tokens", "price", *PRINT_FLAGS),
+        ("gpu", "gpus", "seq", "global_batch", "tokens", "price", "framework", "outputs"),
+        ("transformers:llama --gpu h100 --gpus 64 --seq 4k --global-batch 512 --tokens 2T",),
+    ),
 }

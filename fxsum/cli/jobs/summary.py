@@ -118,5 +118,5 @@ def _table_lines(measurements: Measurements, view: View) -> list[Line]:
     """The table, under the inputs that were chosen for it."""
     setting = ", ".join(facts.setting_phrases(measurements))
     words = [f"{printable(measurements.name)}  ", *setting.split()]
-    heading: list[Line] = [[(line, "")] for line in Page(view.width).wrapped(words, 0, most=3)]
+    heading: list[Line] = [[(line, "")] for line in Page(view.width).wrapped(words, 0, most=5)]
     return [*heading, [], *tables.table_lines(measurements, view)]

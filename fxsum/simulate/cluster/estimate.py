@@ -13,7 +13,7 @@ from fxsum.simulate.cluster.timing import StepTime, Timer, traced_causes
 from fxsum.simulate.estimate import estimated
 
 
-def step_time(measurements: Measurements, gpu: Gpu, fused: bool) -> StepTime:
+def _step_time(measurements: Measurements, gpu: Gpu, fused: bool) -> StepTime:
     """Play the step of a report that has stages."""
     return Timer(measurements, gpu, fused).step(measurements.stages, measurements.settings)
 
@@ -30,8 +30,8 @@ def estimated_on_devices(measurements: Measurements, gpu: Gpu) -> Measurements:
             return alone
         causes = traced_causes(measurements, gpu, estimate.seconds, fused)
         return replace(alone, estimate=replace(estimate, causes=causes, bubble=0.0))
-    step = step_time(measurements, gpu, fused)
-    compiled = step if fused else step_time(measurements, gpu, fused=True)
+    step = _step_time(measurements, gpu, fused)
+    compiled = step if fused else _step_time(measurements, gpu, fused=True)
     # The nodes have one micro-batch's way through all stages, and a device runs one stage.
     scale = step.seconds / estimate.seconds
     slower = scale * len(measurements.stages)
@@ -45,4 +45,5 @@ def estimated_on_devices(measurements: Measurements, gpu: Gpu) -> Measurements:
         causes=step.causes,
     )
     changes = [{"seconds": node["seconds"] * scale} for node in alone.nodes]
-    return replace(alone, estimate=estimate, graph=with_attributes(alone.graph, changes))
+    graph = with_attributes(alone.graph, changes)
+    return replace(alone, estimate=estimate, graph=graph, stages=step.stages)

@@ -64,6 +64,7 @@ class Layout:
         alone = Sharding(whole, replace(plan.for_one_replica(), framework=FRAMEWORKS["torch"]), "")
         self._traced = total_of(map(alone.load_of_weight, range(len(whole.weights))))
         self._peaks: dict[int, int] = {}
+        self._loads: dict[int, Load] = {}
 
     def _parts(self, stage: int) -> list[Part]:
         return list(chain(*self._chunks[stage :: self._schedule.stages]))
@@ -75,8 +76,11 @@ class Layout:
         return borrowed.difference(*(part.weights for part in parts)) if borrowed else borrowed
 
     def load(self, stage: int) -> Load:
-        own = map(self._sharding.load_of, self._parts(stage))
-        return total_of([*own, *map(self._sharding.load_of_weight, self._borrowed(stage))])
+        if stage not in self._loads:
+            borrowed = map(self._sharding.load_of_weight, self._borrowed(stage))
+            own = map(self._sharding.load_of, self._parts(stage))
+            self._loads[stage] = total_of([*own, *borrowed])
+        return self._loads[stage]
 
     def _update_share(self, load: Load) -> float:
         return load.stepped / (self._traced.stepped or 1)
@@ -121,6 +125,10 @@ class Layout:
             traffic = self._sharding.traffic_of(parts)
             found.append(Stage(chunks, *sizes, self._update_share(load), *traffic))
         return found
+
+    def seconds(self) -> float:
+        stages = self.stages([0] * self._schedule.stages)
+        return self._replica.timer.step(stages, self._plan.settings).seconds
 
     def _weights_of(self, stage: int) -> list[Weight]:
         """Return the model's weights with the bytes that a stage's device stores of each."""

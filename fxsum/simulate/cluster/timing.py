@@ -62,7 +62,7 @@ def traced_causes(measurements: Measurements, gpu: Gpu, seconds: float, is_fused
 class StepTime(NamedTuple):
     seconds: float
     causes: Causes
-    durations: Durations
+    stages: tuple[Stage, ...]  # with their seconds
 
 
 class Timer:
@@ -164,4 +164,10 @@ class Timer:
         )
         bubble = max(unsent - _total(busiest), 0.0) if stages[1:] else 0.0
         waits = {"bubble": bubble, "pipeline_traffic": max(seconds - unsent, 0.0)}
-        return StepTime(seconds, Causes(**busiest, **waits), durations)
+        triples = list(zip(forward, backward, (*durations.send, 0.0), strict=True))
+        timed = [chunk._replace(seconds=own) for chunk, own in zip(chunks, triples, strict=True)]
+        stages = tuple(
+            stage._replace(chunks=tuple(timed[number :: len(stages)]), tail_seconds=tails[number])
+            for number, stage in enumerate(stages)
+        )
+        return StepTime(seconds, Causes(**busiest, **waits), stages)

@@ -16,7 +16,7 @@ from fxsum.views.options import PlotOptions, check_column, checked
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-CHARTS = ("memory", "roofline", *SUMMED)
+CHARTS = ("memory", "roofline", "pipeline", *SUMMED)
 _FORMATS = ("pdf", "svg", "png")
 
 
@@ -39,13 +39,15 @@ def figure_of(measurements: Measurements, chart: str, options: Mapping[str, obje
     view = checked(measurements, options, options_of(chart), f"plot({chart!r})")
     from matplotlib import rc_context
 
-    from fxsum.views.charts import layers, memory, roofline, style
+    from fxsum.views.charts import layers, memory, pipeline, roofline, style
 
     with rc_context(style.SETTINGS):
         if chart == "memory":
             return memory.draw(measurements)
         if chart == "roofline":
             return roofline.draw(measurements)
+        if chart == "pipeline":
+            return pipeline.draw(measurements)
         check_column(measurements, "plot", chart, SUMMED)
         return layers.draw(measurements, chart, view)
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import NamedTuple
 
 from fxsum._utils.units import format_rate, format_seconds
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import STEP_KINDS, Estimate, Generation, Note, Training
 from fxsum.errors import printable
+from fxsum.plans.mesh import Mesh
 from fxsum.views.outline.cells import format_figure, format_share
+from fxsum.views.outline.devices import cause_phrases, layout_phrases, moved_bytes, stage_phrases
 
 _INPUTS_LISTED = 6
 PHASES = {
@@ -74,12 +75,7 @@ def option_phrases(measurements: Measurements) -> list[str]:
         phrases.append("compiled")
     if settings["accumulation"] > 1:
         phrases.append(f"accumulation over {settings['accumulation']:,} micro-batches")
-    if settings["tensor_parallel"] > 1:
-        phrases.append(f"one device of {settings['tensor_parallel']} in tensor parallel")
-    if measurements.split:
-        phrases.append(f"which splits {printable(measurements.split)}")
-    if settings["devices"] > 1:
-        phrases.append(f"one of {settings['devices']:,} with {settings['sharding']}")
+    phrases += layout_phrases(measurements)
     if settings["gpu"]:
         phrases.append(f"on {printable(settings['gpu'])}")
     if settings["context"]:
@@ -152,11 +148,12 @@ def _step_facts(measurements: Measurements, step: Training, figures: _Figures) -
             (kind.replace("_", " "), getattr(peak, kind)) for kind in STEP_KINDS
         )
         parts = [f"{parts[0]} in {PHASES[peak.phase]}{place}: {first}", *rest]
-    if settings["devices"] > 1:
-        devices = settings["devices"] * settings["tensor_parallel"]
+    mesh = Mesh.of(settings)
+    if mesh.replicas * mesh.pipeline > 1:
         sharding = f" with {settings['sharding']}" if settings["sharding"] else ""
-        parts[0] = f"estimate for one of {devices} devices{sharding}: {parts[0]}"
+        parts[0] = f"estimate for one of {mesh.size:,} devices{sharding}: {parts[0]}"
     yield Fact("Training step", parts)
+    yield Fact("Stages", stage_phrases(measurements, figures.size))
 
 
 def _generation_facts(
@@ -186,9 +183,11 @@ def _times(label: str, measurements: Measurements, seconds: float, first: float 
     elif batch:
         count = (measurements.tokens or batch) * settings["accumulation"]
         unit = "tokens/s" if measurements.tokens else "samples/s"
-        split = settings["tensor_parallel"]
+        mesh = Mesh.of(settings)
+        split = mesh.tensor * mesh.pipeline * (1 if measurements.tokens else mesh.context)
         whose = f" for each {split} devices" if split > 1 else " a device"
-        phrases.append(f"{format_rate(count / seconds)} {unit}" + whose * (settings["devices"] > 1))
+        rate = f"{format_rate(count / seconds)} {unit}"
+        phrases.append(rate + whose if mesh.replicas > 1 else rate)
     return Fact(label, phrases)
 
 
@@ -217,6 +216,7 @@ def _estimate_facts(
         yield eager
         first = estimate.compiled_first_token_seconds
         yield _times("Compiled", measurements, estimate.compiled_seconds, first)
+        yield Fact("Time goes to", cause_phrases(estimate))
 
 
 def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
@@ -260,7 +260,7 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
 
     if training is not None:
         facts += _step_facts(measurements, training, figures)
-    if moved := sum(map(itemgetter("moved_bytes"), measurements.nodes)):
+    if moved := moved_bytes(measurements):
         facts.append(
             Fact(
                 "Collectives",

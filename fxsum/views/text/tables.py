@@ -202,7 +202,7 @@ def _labelled(label: str, indent: int, lines: Sequence[str], style: str = "") ->
 def _heading(page: Page, measurements: Measurements) -> list[Line]:
     name = page.clipped(page.safe(printable(measurements.name)), page.width // 2) + GAP
     pieces = [name, *_with_commas(facts.setting_phrases(measurements))]
-    first, *rest = page.wrapped(pieces, 0, most=3)
+    first, *rest = page.wrapped(pieces, 0, most=5)
     lines: list[Line] = [[(first[: len(name)], "bold"), (first[len(name) :], "")]]
     return [*lines, *([(line, "")] for line in rest), *_warning(page, measurements)]
 
