@@ -73,7 +73,8 @@ def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
     unknown: dict[str, Any] = {"split": "", "experts": [], "arguments": [], "events": None}
     changed = {"version": 3, "settings": settings, "kernels": kernels, "modules": modules}
     changed["training"] = data["training"] and {"recomputed_macs": None} | data["training"]
-    changed["estimate"] = data["estimate"] and {"mfu": None} | data["estimate"]
+    unestimated = {"mfu": None, "reserved_bytes": None, "expandable_segments": False}
+    changed["estimate"] = data["estimate"] and unestimated | data["estimate"]
     return data | unknown | changed
 
 

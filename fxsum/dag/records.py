@@ -244,7 +244,7 @@ class Estimate:
     """An estimate for one GPU. The times are of the whole call, step or generation."""
 
     gpu: str
-    memory_bytes: int  # the peak, with an allowance for the CUDA context and the allocator
+    memory_bytes: int  # the least GPU memory in which it runs, CUDA's context included
     usable_bytes: int
     fits: bool
     seconds: float | None = None  # in eager PyTorch; None if there was no input
@@ -255,3 +255,5 @@ class Estimate:
     peak_tflops: float | None = None  # the GPU's highest rate for the dtypes that are used
     bandwidth_gb_s: float | None = None
     mfu: float | None = None  # the model's own FLOPs over `seconds` and `peak_tflops`
+    reserved_bytes: int | None = None  # by torch's caching allocator, with room to spare
+    expandable_segments: bool = False  # that setting of the allocator's was on

@@ -8,13 +8,13 @@ from dataclasses import replace
 from fxsum.dag.graph import with_attributes
 from fxsum.dag.kernels import HOST_SYNC
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Estimate, Node
+from fxsum.dag.records import Node
 from fxsum.errors import FxsumError, named
 from fxsum.hardware.gpus import Gpu
 from fxsum.simulate.fusion import calls_of
 from fxsum.simulate.kernels.constants import fitted
 from fxsum.simulate.kernels.rates import Rates, peak_tflops, precision_of
-from fxsum.simulate.memory import memory_needed
+from fxsum.simulate.memory import fit_on
 from fxsum.simulate.passes import EARLIER, LAST, UPDATE, Pass, PassTable, overlaps, passes_of
 
 
@@ -106,8 +106,7 @@ def _check_has_kernels(measurements: Measurements) -> None:
 def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
     """Return the measurements with an estimate for a GPU, and seconds on a copy of their nodes."""
     _check_has_kernels(measurements)
-    settings, memory = {**measurements.settings, "gpu": gpu.name}, memory_needed(measurements)
-    estimate = Estimate(gpu.name, memory, gpu.memory_bytes, memory <= gpu.memory_bytes)
+    settings, estimate = {**measurements.settings, "gpu": gpu.name}, fit_on(measurements, gpu)
     if not measurements.traced:
         return replace(measurements, settings=settings, estimate=estimate)
     rates = Rates(gpu, fitted(), is_sustained=measurements.step is not None)

@@ -11,7 +11,7 @@ from fxsum.model.shortening import Shortened, shortened
 from fxsum.pipeline import Analyst
 from fxsum.plans import Plan
 from fxsum.report import Report, measurements_of
-from fxsum.simulate.memory import memory_needed, with_allowance
+from fxsum.simulate.memory import memory_needed
 from fxsum.simulate.segments import Lengthened
 
 Changes = dict[str, Any]  # to options and to sizes, such as "batch"
@@ -78,7 +78,7 @@ class Trials:
         if (whole := self.lengthened(changes)) is None:
             return None
         peak = whole.peak_bytes
-        needed = with_allowance(peak, whole.param_bytes)
+        needed = peak + memory_needed(whole.short) - Lengthened(whole.short, {}).peak_bytes
         return Forecast(peak, needed, whole.fixed_bytes, _is_in_range(whole.short))
 
     def stop_shortening(self) -> None:
