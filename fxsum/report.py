@@ -226,6 +226,8 @@ class Report:
         """Write a json, csv, md, tex, txt, html, dot, svg, png or pdf file, by the path's suffix.
 
         The options are those of the view that the format holds. `load` reads the json back.
+        A ".pickle" is a snapshot for torch's memory viewer, and a ".trace.json" the estimated
+        timeline for Perfetto.
         """
         from fxsum.views import files
 

@@ -105,7 +105,8 @@ _PRINTING = _group(
     "output",
     outputs=Flag(
         "also save it, by the suffix: json, csv, md, tex or txt; for one model also html, dot, "
-        "svg, png or pdf; repeatable",
+        "svg, png, pdf, pickle (for torch's memory viewer) or trace.json (for Perfetto); "
+        "repeatable",
         "PATH", repeats=True, spelt="-o --output",
     ),
     json=Flag("print only json"),

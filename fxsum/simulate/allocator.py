@@ -6,15 +6,15 @@ from bisect import bisect_left, insort
 from math import inf
 
 _MIB = 2**20
-LEAST_BLOCK = 512
-MOST_SMALL = _MIB  # the largest request that goes to the small pool
+_LEAST_BLOCK = 512
+_MOST_SMALL = _MIB  # the largest request that goes to the small pool
 _SMALL_SEGMENT, _LARGE_SEGMENT = 2 * _MIB, 20 * _MIB
 _LEAST_ALONE = 10 * _MIB  # a request from here on gets a segment of its own size
 _ADDRESS_BITS = 96
 _ADDRESS_MASK = 2**_ADDRESS_BITS - 1
 
 
-def rounded_up(nbytes: int, unit: int = LEAST_BLOCK) -> int:
+def _rounded_up(nbytes: int, unit: int) -> int:
     return -(-nbytes // unit) * unit
 
 
@@ -25,7 +25,7 @@ class Allocator:
     of memory, it raises the limit instead.
     """
 
-    _most_unsplit = MOST_SMALL  # a large block keeps a rest up to this size
+    _most_unsplit = _MOST_SMALL  # a large block keeps a rest up to this size
 
     def __init__(self, limit: float = inf) -> None:
         self.limit, self.reserved_bytes = limit, 0
@@ -33,15 +33,14 @@ class Allocator:
         self.segments: dict[int, int] = {}  # sizes by address, as the next two
         self.blocks: dict[int, int] = {}  # those in use
         self.free_blocks: dict[int, int] = {}
-        self.growths = 0  # how often it has asked CUDA for memory
         self._free_before: dict[int, int] = {}  # each free block's address, by its end
         # The free blocks of the small and of the large pool, sorted by size and then by address.
         self._pools: tuple[list[int], list[int]] = ([], [])
 
     def allocate(self, nbytes: int) -> int:
         """Return the address of a new block of at least one byte."""
-        size = -(-nbytes // LEAST_BLOCK) * LEAST_BLOCK
-        pool = self._pools[size > MOST_SMALL]
+        size = -(-nbytes // _LEAST_BLOCK) * _LEAST_BLOCK
+        pool = self._pools[size > _MOST_SMALL]
         at = bisect_left(pool, size << _ADDRESS_BITS)
         if at < len(pool):
             address = pool.pop(at) & _ADDRESS_MASK
@@ -50,7 +49,7 @@ class Allocator:
         else:
             address, room = self._grow(size)
         rest = room - size
-        if rest > (self._most_unsplit if size > MOST_SMALL else 0):
+        if rest > (self._most_unsplit if size > _MOST_SMALL else 0):
             self.free_blocks[address + size] = rest
             self._free_before[address + room] = address + size
             insort(pool, rest << _ADDRESS_BITS | address + size)
@@ -61,7 +60,7 @@ class Allocator:
     def free(self, address: int) -> None:
         """Give a block back to its pool, merged with its free neighbours in the segment."""
         size, free = self.blocks.pop(address), self.free_blocks
-        pool, end = self._pools[size > MOST_SMALL], address + size
+        pool, end = self._pools[size > _MOST_SMALL], address + size
         if end in free and end not in self.segments:
             size = free.pop(end)
             del pool[bisect_left(pool, size << _ADDRESS_BITS | end)]
@@ -72,19 +71,22 @@ class Allocator:
         free[address], self._free_before[end] = end - address, address
         insort(pool, end - address << _ADDRESS_BITS | address)
 
+    def is_small(self, segment: int) -> bool:
+        """Whether the segment at an address belongs to the small pool."""
+        return self.segments[segment] == _SMALL_SEGMENT
+
     def _grow(self, size: int) -> tuple[int, int]:
         """Get memory from CUDA for a block. Returns the address and the size of the room for it."""
-        if size <= MOST_SMALL:
+        if size <= _MOST_SMALL:
             room = _SMALL_SEGMENT
         else:
-            room = _LARGE_SEGMENT if size < _LEAST_ALONE else rounded_up(size, _SMALL_SEGMENT)
+            room = _LARGE_SEGMENT if size < _LEAST_ALONE else _rounded_up(size, _SMALL_SEGMENT)
         if self.reserved_bytes + room > self.limit:
             self._release_unused()
             self.limit = max(self.limit, self.reserved_bytes + room)
         address, self.next_address = self.next_address, self.next_address + room
         self.segments[address] = room
         self.reserved_bytes += room
-        self.growths += 1
         return address, room
 
     def _release_unused(self) -> None:
@@ -110,19 +112,21 @@ class ExpandableAllocator(Allocator):
         super().__init__()
         self._tops = list(self._STARTS)  # where each pool's free end begins
 
+    def is_small(self, segment: int) -> bool:
+        return segment == self._STARTS[0]
+
     def _grow(self, size: int) -> tuple[int, int]:
-        is_large = size > MOST_SMALL
+        is_large = size > _MOST_SMALL
         start, address = self._STARTS[is_large], self._tops[is_large]
         self._tops[is_large] += size
-        mapped = rounded_up(address + size - start, self._PAGES[is_large])
+        mapped = _rounded_up(address + size - start, self._PAGES[is_large])
         if (more := mapped - self.segments.get(start, 0)) > 0:
             self.segments[start] = mapped
             self.reserved_bytes += more
-            self.growths += 1
         return address, size
 
     def free(self, address: int) -> None:
-        is_large = self.blocks[address] > MOST_SMALL
+        is_large = self.blocks[address] > _MOST_SMALL
         super().free(address)
         if (start := self._free_before.pop(self._tops[is_large], None)) is not None:
             self._pools[is_large].remove(self.free_blocks.pop(start) << _ADDRESS_BITS | start)
@@ -132,8 +136,8 @@ class ExpandableAllocator(Allocator):
     def pinned_bytes(self) -> int:
         """The bytes of the pages that are in use. Short of memory, it unmaps all others."""
         ends = zip(self._STARTS, self._tops, self._PAGES, strict=True)
-        total = sum(rounded_up(top - start, page) for start, top, page in ends)
+        total = sum(_rounded_up(top - start, page) for start, top, page in ends)
         for address, size in self.free_blocks.items():
             page = self._PAGES[address >= self._STARTS[1]]
-            total -= max((address + size) // page * page - rounded_up(address, page), 0)
+            total -= max((address + size) // page * page - _rounded_up(address, page), 0)
         return total

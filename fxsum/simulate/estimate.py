@@ -41,7 +41,9 @@ class _Clock:
                 waiting, rest, lag = waiting + max(lag, 0), rest - lag, 0
         return waiting + max(rest, 0)
 
-    def by_node(self, nodes: Sequence[Node], at: int) -> list[tuple[float, str]]:
+    def by_node(
+        self, nodes: Sequence[Node], at: int, waits: bool = True
+    ) -> list[tuple[float, str]]:
         """Return each node's seconds and bound in a pass. Waits go to the nodes that cause them."""
         kernels = self.passes[at].kernels
         sending = sum(self.total[kernel] * count for kernel, count in kernels if overlaps(kernel))
@@ -63,7 +65,7 @@ class _Clock:
                 bound = "launches" if 2 * max(compute, memory) < total else bound
                 known[key] = total, "links" if node["family"] == "collective" else bound
             rows.append(known[key] if node["kernels"] or node["backward_kernels"] else (0.0, ""))
-        if not (waiting := self._waiting(nodes, at)):
+        if not (waiting := waits and self._waiting(nodes, at)):
             return rows
         lags = [
             max(self.call * calls_of(node) - seconds, 0)
@@ -79,6 +81,23 @@ class _Clock:
         """Return the time of all runs of the passes from one on."""
         pairs = zip(self.passes[first:], self.times.total[first:].tolist(), strict=True)
         return float(sum(each.repeats * seconds for each, seconds in pairs))
+
+
+def _as_compiled(
+    nodes: Sequence[Node], eager: _Clock, each_weight: float, seconds: float, repeats: int
+) -> list[dict[str, object]]:
+    """Share a compiled call's seconds out. Products, collectives and updates keep their own."""
+    rows = eager.by_node(nodes, LAST, waits=False)
+    kept, fused = [each_weight * node["trainable_params"] for node in nodes], [0.0] * len(nodes)
+    for at, (node, (own, _)) in enumerate(zip(nodes, rows, strict=True)):
+        (kept if node["macs"] or node["family"] == "collective" else fused)[at] += own * repeats
+    share = max(seconds - sum(kept), 0) / (sum(fused) or 1)
+    parts = [whole + share * part for whole, part in zip(kept, fused, strict=True)]
+    scale = seconds / (sum(parts) or 1)
+    return [
+        {"seconds": part * scale, "bound": bound}
+        for part, (_, bound) in zip(parts, rows, strict=True)
+    ]
 
 
 def _model_flops(measurements: Measurements) -> int | None:
@@ -132,6 +151,10 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
         estimate = replace(
             estimate, first_token_seconds=first, compiled_first_token_seconds=compiled_first
         )
+    if settings["compiled"]:
+        seconds, first_token = min(compiled_seconds, seconds), estimate.compiled_first_token_seconds
+        estimate = replace(estimate, first_token_seconds=first_token)
+        changes = _as_compiled(nodes, eager, updating / trained, first_token or seconds, repeats)
     peaks = {
         kernel: peak_tflops(gpu, precision_of(kernel)) for kernel in eager.total if kernel.macs
     }

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import count
 from math import ceil
 
-from fxsum.dag.events import NO_NODE, Change, Events
+from fxsum.dag.events import NO_NODE, Change, Events, Span
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Estimate, Generation
 from fxsum.hardware.gpus import Gpu
@@ -18,7 +18,7 @@ from fxsum.simulate.replay import Replay
 # CUDA's context, its loaded kernels and the workspaces of cuBLAS and cuDNN. This is assumed.
 CONTEXT_BYTES = 768 * 2**20
 _DECODING_STEPS = 8  # that stand for all of a generation's
-_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def has_expandable_segments() -> bool:
@@ -45,8 +45,8 @@ def _with_decoding(events: Events, measurements: Measurements, generation: Gener
     level = events.resident_bytes + sum(min(nbytes, 0) for nbytes in held.values())
     first = [node["outputs"][0].nbytes for node in measurements.outputs if node["is_cache"]]
     growth = generation.cache_bytes / (sum(first) or 1) - 1
-    numbers, steps = count(max(held, default=0) + 1), len(measurements.steps) and _DECODING_STEPS
-    steps = min(steps, measurements.settings["generate"] - 1)
+    numbers = count(max(held, default=0) + 1)
+    steps = min(_DECODING_STEPS, measurements.settings["generate"] - 1)
     cache = [(next(numbers), nbytes) for nbytes in first]
     changes += cache
     for step in range(1, steps + 1):
@@ -57,8 +57,8 @@ def _with_decoding(events: Events, measurements: Measurements, generation: Gener
         rest = generation.peak_bytes - level - sum(nbytes for _, nbytes in cache)
         changes.append((next(numbers), max(rest, 0)))
     start = len(events.changes)
-    spans = [*events.spans, (start, start + len(changes), "forward", NO_NODE)]
-    return replace(events, changes=[*events.changes, *changes], spans=spans)  # type: ignore[arg-type]
+    spans: list[Span] = [*events.spans, (start, start + len(changes), "forward", NO_NODE)]
+    return replace(events, changes=[*events.changes, *changes], spans=spans)
 
 
 def whole_events(measurements: Measurements) -> Events:

@@ -9,13 +9,11 @@ from typing import NamedTuple, TypeAlias
 from fxsum.dag.events import Change, Events
 from fxsum.simulate.allocator import Allocator, ExpandableAllocator
 
-_MOST_STEPS = 4  # of a run that does not settle
-_LIMITED_STEPS = 2
 _MOST_LIMITS = 4  # that are tried
 _STATE_STEP = 64  # an optimizer's tensors are whole 64ths of their weights, so that they stay round
 
 
-# The position of a change among the events, a slot, and the bytes to put in it; 0 frees it.
+# The position of a change among the events, its allocation, and that one's bytes; 0 frees it.
 Request: TypeAlias = tuple[int, int, int]
 
 
@@ -94,33 +92,39 @@ class Replay:
             else:
                 free(addresses[slot])
 
-    def settle(self, allocator: Allocator, most_steps: int = _MOST_STEPS) -> None:
-        """Run steps until one needs nothing new from CUDA. The first update makes the state."""
+    def _start(self, allocator: Allocator) -> None:
+        """Load the weights and run the first step, whose update makes the optimizer's state."""
         self.lasting = {allocator.allocate(size): (size, "weights") for size in self._weights}
         self._serve(allocator, self.requests[: self._update])
         self.lasting |= {allocator.allocate(it): (it, "optimizer_state") for it in self._state}
         self._serve(allocator, self.requests[self._update :] + self._left)
-        for _ in range(most_steps - 1):
-            growths = allocator.growths
-            self._serve(allocator, self.requests + self._left)
-            if allocator.growths == growths:
-                break
 
-    def _least_bytes(self, reserved: int, limit: int) -> int:
-        """Raise a limit until a run passes under it. More room can mean more fragments."""
+    def settle(self, allocator: Allocator) -> None:
+        """Run steps until one needs nothing more from CUDA, as no later one will then."""
+        self._start(allocator)
+        reserved = -1
+        while reserved < allocator.reserved_bytes:
+            reserved = allocator.reserved_bytes
+            self._serve(allocator, self.requests + self._left)
+
+    def _least_bytes(self) -> int:
+        """Raise a limit until two steps pass under it. More room can mean more fragments."""
+        limit = 0
         for _ in range(_MOST_LIMITS):
             allocator = Allocator(limit)
-            self.settle(allocator, _LIMITED_STEPS)
+            self._start(allocator)
+            self._serve(allocator, self.requests)
             if allocator.limit == limit:
                 break
             limit = int(allocator.limit)
-        return min(limit, reserved)
+        return limit
 
     def footprint(self, is_expandable: bool = False) -> Footprint:
+        """Return what a run takes from CUDA, with torch's `expandable_segments` on or off."""
         allocator = ExpandableAllocator() if is_expandable else Allocator()
         self.settle(allocator)
+        if isinstance(allocator, ExpandableAllocator):
+            self._serve(allocator, self.requests[: self._peak])
+            return Footprint(allocator.reserved_bytes, allocator.pinned_bytes)
         reserved = allocator.reserved_bytes
-        if not isinstance(allocator, ExpandableAllocator):
-            return Footprint(reserved, self._least_bytes(reserved, 0))
-        self._serve(allocator, self.requests[: self._peak])
-        return Footprint(reserved, min(allocator.pinned_bytes, reserved))
+        return Footprint(reserved, min(self._least_bytes(), reserved))

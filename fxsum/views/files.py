@@ -50,6 +50,18 @@ def _as_picture(format: str, measurements: Measurements, view: View) -> str | by
     return str(diagram.source) if format == "dot" else pictures([diagram], format)[0]
 
 
+def _as_snapshot(measurements: Measurements, view: View) -> bytes:
+    from fxsum.views.tools.snapshot import snapshot_of
+
+    return snapshot_of(measurements)
+
+
+def _as_timeline(measurements: Measurements, view: View) -> str:
+    from fxsum.views.tools.timeline import timeline_of
+
+    return timeline_of(measurements)
+
+
 _SHEET_OPTIONS = [name for name in TreeOptions.__annotations__ if name != "width"]
 FORMATS = {
     "json": Format((), lambda measurements, _: to_json(measurements)),
@@ -62,11 +74,15 @@ FORMATS = {
         suffix: Format(DiagramOptions.__annotations__, partial(_as_picture, suffix))
         for suffix in ("dot", "svg", "png", "pdf")
     },
+    "pickle": Format((), _as_snapshot),
+    "trace.json": Format((), _as_timeline),
 }
 
 
 def suffix_of(path: str | os.PathLike[str]) -> str:
     """Return a path's suffix as a key of `FORMATS`, or raise if it names no format."""
+    if as_path(path).name.lower().endswith(".trace.json"):
+        return "trace.json"
     suffix = as_path(path).suffix[1:].lower()
     if suffix not in FORMATS:
         raise FxsumError(

@@ -20,7 +20,7 @@ def test_every_view(path, tmp_path):
     assert {name: getattr(report, name) for name in saved["totals"]} == saved["totals"]
     for name, figure in (saved["training"] or {}).items():
         assert getattr(report.training, name) == figure
-    for suffix in FORMATS:
+    for suffix in FORMATS.keys() - {"pickle", "trace.json"}:  # which need events and kernels
         report.save(tmp_path / f"report.{suffix}")
     assert fxsum.load(tmp_path / "report.json") == report
     assert f"{report.params:,}" in report._repr_html_()

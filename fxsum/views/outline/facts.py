@@ -12,8 +12,10 @@ from fxsum._utils.units import format_rate, format_seconds
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import STEP_KINDS, Estimate, Generation, Note, Training
 from fxsum.errors import printable
+from fxsum.simulate.memory import CONTEXT_BYTES
 from fxsum.views.outline.cells import format_figure, format_share
 
+_NEAR_THE_LIMIT = 0.05  # of the GPU's memory
 _INPUTS_LISTED = 6
 PHASES = {
     "forward": "the forward pass",
@@ -192,6 +194,21 @@ def _times(label: str, measurements: Measurements, seconds: float, first: float 
     return Fact(label, phrases)
 
 
+def _margin(measurements: Measurements, estimate: Estimate, figures: _Figures) -> Iterator[str]:
+    """Say what the memory that is needed rests on, and near the limit how near it is."""
+    if estimate.expandable_segments:
+        yield "with expandable segments"
+    elif measurements.events is None and measurements.traced and estimate.reserved_bytes:
+        yield "without fragmentation, which this older report cannot tell"
+    spare = estimate.usable_bytes - estimate.memory_bytes
+    if abs(spare) <= _NEAR_THE_LIMIT * estimate.usable_bytes:
+        side = "to spare" if estimate.fits else "too much"
+        yield f"a close call with {figures.size(abs(spare))} {side}"
+    tensors = (measurements.memory_bytes or estimate.memory_bytes) + CONTEXT_BYTES
+    if tensors <= estimate.usable_bytes and not (estimate.fits or estimate.expandable_segments):
+        yield "for fragments that expandable_segments may avoid"
+
+
 def _estimate_facts(
     measurements: Measurements, estimate: Estimate, figures: _Figures
 ) -> Iterator[Fact]:
@@ -207,16 +224,18 @@ def _estimate_facts(
         "Estimate",
         [
             f"{what}{verdict} on {printable(estimate.gpu)}: needs {needed} of {usable}",
-            "with an allowance for CUDA",
+            *_margin(measurements, estimate, figures),
         ],
     )
     if estimate.seconds and estimate.compiled_seconds:
-        eager = _times("Eager", measurements, estimate.seconds, estimate.first_token_seconds)
+        label = "Compiled" if measurements.settings["compiled"] else "Eager"
+        own = _times(label, measurements, estimate.seconds, estimate.first_token_seconds)
         if estimate.mfu is not None:
-            eager.phrases.append(f"{format_share(estimate.mfu)} MFU")
-        yield eager
-        first = estimate.compiled_first_token_seconds
-        yield _times("Compiled", measurements, estimate.compiled_seconds, first)
+            own.phrases.append(f"{format_share(estimate.mfu)} MFU")
+        yield own
+        if label == "Eager":
+            first = estimate.compiled_first_token_seconds
+            yield _times("Compiled", measurements, estimate.compiled_seconds, first)
 
 
 def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:

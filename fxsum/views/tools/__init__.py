@@ -1,0 +1,1 @@
+"""Files for other tools: torch's memory viewer and Perfetto."""
