@@ -15,7 +15,7 @@ from fxsum.plans.plan import Plan
 from fxsum.report import Report, measurements_of
 from fxsum.simulate.cluster.layouts import Replica
 from fxsum.simulate.cluster.parts import blocks_of, lengthened, parts_of
-from fxsum.simulate.memory import memory_needed, with_allowance
+from fxsum.simulate.memory import memory_needed
 from fxsum.simulate.segments import Lengthened
 
 Changes = dict[str, Any]  # to options and to sizes, such as "batch"
@@ -95,7 +95,7 @@ class Trials:
         if (whole := self.lengthened(changes)) is None:
             return None
         peak = whole.peak_bytes
-        needed = with_allowance(peak, whole.param_bytes)
+        needed = peak + memory_needed(whole.short) - Lengthened(whole.short, {}).peak_bytes
         return Forecast(peak, needed, whole.fixed_bytes, _is_in_range(whole.short))
 
     def stop_shortening(self) -> None:

@@ -52,7 +52,9 @@ def draw(measurements: Measurements) -> Figure:
     axes.set_yticks(range(0, len(stages), -(-len(stages) // 16)))
     axes.invert_yaxis()
     step = f"{format_seconds(estimate.seconds)} on {literal(estimate.gpu)}"
-    axes.set_title(f"{step}, {format_share(estimate.bubble or 0)} bubble", fontsize=7, color=MUTED)
+    shades = "; shades are chunks" if schedule.chunks > 1 else ""
+    bubble = format_share(estimate.bubble or 0)
+    axes.set_title(f"{step}, {bubble} bubble{shades}", fontsize=7, color=MUTED)
     names = {
         "forward": _FILLS[True][0],
         "backward": _FILLS[False][0],
