@@ -195,8 +195,8 @@ def runs(folder):
                 print(f"  needs {results[-1][0]:.0%}: {name}")
         errors = [error for _, error in results if error is not None]
         print(
-            f"{source}: {sum(share > 1 for share, _ in results)} of {len(results)} said not to fit, "
-            f"{skipped} left out"
+            f"{source}: {sum(share > 1 for share, _ in results)} of {len(results)} said not to "
+            f"fit, {skipped} left out"
             + (f"; speed of {len(errors)}: {spread(errors)}" if errors else "")
         )
 

@@ -27,6 +27,7 @@ class Framework:
     overlaps_gradients: bool = True  # it sends them while the backward pass goes on
     splits_vocabulary: bool = False  # of the tables and the loss, under tensor parallelism
     regathers_sequence: bool = False  # it saves a device's part, and gathers again for backward
+    keeps_receive_buffers: bool = True  # one for each micro-batch of a pipeline, as torch does
     has_even_stages: bool = False  # of a pipeline, where the blocks divide evenly
 
 
@@ -67,6 +68,7 @@ FRAMEWORKS = {
             overlaps_gradients=False,
             splits_vocabulary=True,
             regathers_sequence=True,
+            keeps_receive_buffers=False,
             has_even_stages=True,
         ),
     )

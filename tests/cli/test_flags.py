@@ -11,9 +11,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 import fxsum
-from fxsum.cli.flags import FLAGS
+from fxsum.cli.flags import FLAGS, VIEW_OPTIONS
 from fxsum.cli.jobs import JOBS
 from fxsum.cli.values import Input, Shaped, input_from, setting_from
+from fxsum.views.options import SaveOptions
 
 NET = "models.py:Net -i 1x3x8x8"
 NET_PARAMS = 27 * 16 + 16 + 16 * 10 + 10
@@ -63,6 +64,10 @@ def test_any_value_is_read_or_refused(text):
 def test_settings(text, value):
     key, found = setting_from(f"text_config.k={text}")
     assert (key, found, type(found)) == ("text_config.k", value, type(value))
+
+
+def test_every_option_of_a_view_has_a_flag():
+    assert set(VIEW_OPTIONS) == set(SaveOptions.__annotations__)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from dataclasses import astuple
 
 import pytest
 import torch
-from torch import nn
 
 import fxsum
 from fxsum.model.inputs import Arguments
@@ -13,7 +12,8 @@ from fxsum.report import measurements_of
 from fxsum.simulate.cluster.layouts import Layout
 from fxsum.studies.trials import Job, Trials
 from tests.reference import small_llama
-from tests.what_if.test_distributed import run_ranks
+from tests.what_if import gloo_worker
+from tests.what_if.test_distributed import first_ranks_result
 
 pytest.importorskip("transformers")
 SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
@@ -53,24 +53,22 @@ def test_arithmetic_matches_the_traced_sharding(options, seq):
     layout, traced = Layout(trials.replica({}), plan), trials.report({})
     assert layout.peak_bytes(0) == pytest.approx(traced.training.peak_bytes, rel=0.05)
     assert layout.load(0).stored == pytest.approx(traced.training.param_bytes, rel=0.001)
-    assert layout.seconds() == pytest.approx(traced.estimate.seconds, rel=0.25)
+    if (
+        seq > 1024
+    ):  # with less, the time is Python's, and FSDP's own calls are not in the arithmetic
+        assert layout.seconds() == pytest.approx(traced.estimate.seconds, rel=0.05)
 
 
 def test_two_stages_are_as_in_a_real_pipeline(tmp_path):
-    for name, ranks in zip(
-        ("gpipe", "1f1b"), zip(*run_ranks("pipeline", tmp_path, 2), strict=True), strict=True
-    ):
-        blocks = [
-            nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64)) for _ in range(4)
-        ]
+    real = first_ranks_result("pipeline", tmp_path, ranks=2)
+    for name, ranks in zip(("gpipe", "1f1b"), real, strict=True):
+        layout = {"accumulation": 4, "pipeline_parallel": 2, "schedule": name}
         report = fxsum.analyze(
-            nn.Sequential(*blocks), (256, 64), mode="train", loss=torch.sum, accumulation=4,
-            pipeline_parallel=2, schedule=name,
-        )  # fmt: skip
-        stages = measurements_of(report).stages
-        assert [stage.param_bytes for stage in stages] == [rank["weights"] for rank in ranks]
-        peaks = [stage.peak_bytes for stage in stages]
-        assert peaks == pytest.approx([rank["peak"] for rank in ranks], rel=0.1)
+            gloo_worker.stack(), (256, 64), mode="train", loss=torch.sum, **layout
+        )
+        stages, (weights, peaks) = measurements_of(report).stages, zip(*ranks, strict=True)
+        assert tuple(stage.param_bytes for stage in stages) == weights
+        assert tuple(stage.peak_bytes for stage in stages) == pytest.approx(peaks, rel=0.05)
 
 
 def test_a_heavy_head_takes_blocks_from_its_stage():

@@ -35,15 +35,14 @@ def test_an_option_fixes_its_axis_and_too_few_gpus_get_more(model):
     fixed = {
         "tensor_parallel": 1,
         "pipeline_parallel": 1,
-        "sharding": "zero1",
+        "sharding": "fsdp",
         "checkpointing": True,
     }
     found = fxsum.plan(model, kwargs=call(), gpu=GPU, gpus=1, global_batch=64, **fixed)
     assert not found.ways and f"are {found.fewest_gpus}:" in str(found)
-    enough, fewer = (
-        fxsum.analyze(model, kwargs=call(), mode="train", optimizer="adamw", gpu=GPU, devices=n, accumulation=2, **fixed)
-        for n in (found.fewest_gpus, found.fewest_gpus // 2)
-    )  # fmt: skip
+    step = {"mode": "train", "optimizer": "adamw", "gpu": GPU, "accumulation": 2, **fixed}
+    counts = found.fewest_gpus, found.fewest_gpus // 2
+    enough, fewer = (fxsum.analyze(model, kwargs=call(), devices=n, **step) for n in counts)
     assert enough.estimate.fits and not fewer.estimate.fits
 
 

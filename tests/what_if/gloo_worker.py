@@ -61,12 +61,38 @@ def alone():
     return distributed.get_rank() or fxsum.analyze(step, torch.ones(3, 4), mode="train").macs
 
 
+def stack():
+    blocks = (nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 64)) for _ in range(4))
+    return nn.Sequential(*blocks)
+
+
+def pipeline():
+    """For GPipe and 1F1B, each rank's bytes of weights and its peak in four micro-batches."""
+    from torch.distributed import pipelining
+
+    from tests.reference import LiveStorage
+
+    rank, found = distributed.get_rank(), []
+    for kind in pipelining.ScheduleGPipe, pipelining.Schedule1F1B:
+        own, x = stack()[2 * rank : 2 * rank + 2], torch.ones(4 * 256, 64)
+        stage = pipelining.PipelineStage(own, rank, 2, torch.device("cpu"))
+        schedule = kind(stage, 4, loss_fn=lambda output, target: output.sum())
+        arguments = ([], {"target": x[:, 0]}) if rank else ([x], {})
+        schedule.step(*arguments[0], **arguments[1])  # which learns the shapes
+        own.zero_grad()
+        with LiveStorage(*own.parameters()) as live:
+            schedule.step(*arguments[0], **arguments[1])
+        found.append([None, None])
+        distributed.all_gather_object(found[-1], (local_bytes(own.parameters()), live.peak))
+    return found
+
+
 if __name__ == "__main__":
     job, folder, ranks, rank = sys.argv[1:]
     distributed.init_process_group(
         "gloo", f"file://{folder}/store", rank=int(rank), world_size=int(ranks)
     )
-    print(json.dumps({"ddp": ddp, "fsdp": fsdp, "alone": alone}[job]()), flush=True)
+    print(json.dumps(globals()[job]()), flush=True)
     distributed.barrier()
     # Freeing the group can deadlock: it holds the GIL and joins a thread that wants the GIL.
     os._exit(0)

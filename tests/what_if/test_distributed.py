@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,13 +13,15 @@ import fxsum
 from fxsum import _torch
 from tests.what_if import gloo_worker
 
+ROOT = Path(__file__).parents[2]
+
 
 def first_ranks_result(job, folder, ranks):
-    command = [sys.executable, gloo_worker.__file__, job, str(folder), str(ranks)]
+    command = [sys.executable, "-m", gloo_worker.__name__, job, str(folder), str(ranks)]
     with ExitStack() as stack:
         workers = []
         for rank in range(ranks):
-            worker = subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE)
+            worker = subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE, cwd=ROOT)
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
         printed = workers[0].communicate(timeout=120)[0]

@@ -209,9 +209,10 @@ def test_the_network_between_machines_takes_time():
 
 def test_the_fewest_devices():
     with fxsum.empty_weights():
-        model = stack(width=8192, depth=32)
+        model = stack(width=8192, depth=24)
     options, report = fxsum.fit(model, (1, 8192), **STEP, gpu="a100").ways[-1]
-    half = fxsum.analyze(model, (1, 8192), **STEP, **options | {"devices": 2}, gpu="a100")
+    fewer = options | {"devices": options["devices"] // 2}
+    half = fxsum.analyze(model, (1, 8192), **STEP, **fewer, gpu="a100")
     assert options == {"devices": 4, "sharding": "fsdp"}
     assert report.estimate.fits and not half.estimate.fits
 

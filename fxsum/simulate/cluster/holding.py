@@ -159,17 +159,19 @@ def stage_events(
     batches = max(action.batch for action in actions) + 1
     device = _Device([part for chunk in own for part in chunks[chunk]], sharding, plan, batches)
     memory, in_flight = device.memory, dict[tuple[int, int], _Names]()
+    sent = [chunk[-1].sent_bytes for chunk in chunks[:-1]]
+    inputs, gradients = [0, *sent], [*sent, 0]  # that each chunk receives
+    if plan.framework.keeps_receive_buffers:
+        memory.new(plan.accumulation * sum(inputs[it] + gradients[it] for it in own), "temporaries")
+        inputs = gradients = [0] * len(chunks)
     for action in actions:
         is_forward, chunk, batch = action
         if is_forward:
-            names = in_flight[chunk, batch] = {}
-            if chunk:
-                names["input"] = memory.new(chunks[chunk - 1][-1].sent_bytes, "activations")
+            names = in_flight[chunk, batch] = {"input": memory.new(inputs[chunk], "activations")}
             device.forward(chunks[chunk], names)
         else:
             names = in_flight.pop((chunk, batch))
-            if chunk < len(chunks) - 1:
-                names["gradient"] = memory.new(chunks[chunk][-1].sent_bytes, "temporaries")
+            names["gradient"] = memory.new(gradients[chunk], "temporaries")
             device.backward(chunks[chunk], action, names)
     device.update(held[2])
     return Events(memory.changes, memory.spans, memory.kinds, *held[:2])

@@ -86,17 +86,18 @@ class SequenceSplitter:
             around_call(first, partial(self._entering, chain))
             around_call(last, partial(self._leaving, chain))
 
-    def _add_regions(self, chain: str, holder: nn.Module) -> None:
+    def _add_regions(self, chain: str, holder: nn.Module, has_experts: bool = False) -> None:
         for child in holder.children():
             inner = list(child.modules())
             if child in self._spread or not any(it.dim() > 1 for it in child.parameters()):
                 continue
-            if isinstance(child, nn.ModuleList | nn.ModuleDict) or any(
-                module in self._spread for module in inner
-            ):
-                self._add_regions(chain, child)
+            routes = any(module in self._spread for module in inner)
+            if routes or isinstance(child, nn.ModuleList | nn.ModuleDict):
+                self._add_regions(chain, child, routes)
                 continue
             styles = [style for it in inner if (style := self._exchanges.styles.get(it))]
+            if has_experts and not styles:  # a router takes the device's own tokens
+                continue
             shares = any(style.before == "shared" for style in styles)
             sums = any(style.after == "sum" for style in styles)
             way_in = "gather and share" if shares else "gather"
