@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fxsum.dag.kernels import collective_kind
-from fxsum.options import OPTIONS
+from fxsum.plans.options import OPTIONS
 
 _CONTAINERS = {"Sequential": "chain", "ModuleList": "list", "ModuleDict": "list"}
 
@@ -71,10 +71,12 @@ def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
     kernels = [kernel | _detail_of_2(kernel) for kernel in data["kernels"]]
     modules = [each | {"container": _CONTAINERS.get(each["type"], "")} for each in data["modules"]]
     unknown: dict[str, Any] = {"split": "", "experts": [], "arguments": [], "events": None}
+    unknown["stages"] = []
     changed = {"version": 3, "settings": settings, "kernels": kernels, "modules": modules}
     changed["training"] = data["training"] and {"recomputed_macs": None} | data["training"]
-    unestimated = {"mfu": None, "reserved_bytes": None, "expandable_segments": False}
-    changed["estimate"] = data["estimate"] and unestimated | data["estimate"]
+    later: dict[str, Any] = dict.fromkeys(("mfu", "bubble", "causes", "reserved_bytes"))
+    later["expandable_segments"] = False
+    changed["estimate"] = data["estimate"] and later | data["estimate"]
     return data | unknown | changed
 
 
