@@ -28,6 +28,7 @@ from fxsum.plans.checking import checked
 from fxsum.plans.options import OPTIONS
 from fxsum.plans.plan import Plan, is_fused
 from fxsum.report import Report, measurements_of
+from fxsum.rewrites.compiled import as_compiled
 from fxsum.rewrites.fused_loss import with_fused_loss
 from fxsum.simulate.cluster.layouts import Layout, Replica
 from fxsum.simulate.cluster.parts import Part, blocks_of, parts_of
@@ -83,6 +84,8 @@ class Analyst:
         self._corrected[kind_of_call] = corrected
         if plan.mesh.context > 1:
             _check_rings(trace)
+        if plan.compiled:
+            trace = as_compiled(trace, prices)
         if plan.fused_loss:
             trace = with_fused_loss(trace)
         return trace

@@ -35,7 +35,7 @@ _FILES_THAT_KNOW_THE_DEVICE = (
 class _Thread(threading.local):
     """What fxsum is doing in the current thread."""
 
-    is_quiet = pretends_gpu = False
+    is_quiet = pretends_gpu = pretends_compiling = False
     launch: Callable[..., Any] | None = None
     on_autocast_left: Callable[[], None] | None = None
     was_meant_on: Callable[[Any, FrameType], bool]
@@ -88,6 +88,25 @@ def compiler_off(undo: Undo) -> None:
 
     if _torch.compiler_is_loaded():
         set_attribute(undo, *_torch.eager_stance())
+
+
+@shared
+def _compiling_answered(undo: Undo) -> None:
+    import torch
+
+    is_compiling = torch.compiler.is_compiling
+
+    def answer() -> bool:
+        is_told = _thread.pretends_compiling and not is_torchs(sys._getframe(1))
+        return is_told or is_compiling()
+
+    set_attribute(undo, torch.compiler, "is_compiling", answer)
+
+
+def compiling_pretended(undo: Undo) -> None:
+    """Tell the model's code in this thread that it is being compiled, as it may branch on that."""
+    set_attribute(undo, _thread, "pretends_compiling", True)
+    _compiling_answered(undo)
 
 
 @shared

@@ -26,7 +26,10 @@ def ends_of(trace: Trace) -> dict[int, int]:
 
 @dataclass
 class Edits:
-    """Changes to some blocks. A start or an end lies just before that position's event."""
+    """Changes to some blocks. A start or an end lies just before that position's event.
+
+    A new block has a number past the timeline's end, and all three.
+    """
 
     sizes: dict[int, int] = field(default_factory=dict)  # 0 leaves a block out
     starts: dict[int, int] = field(default_factory=dict)  # earlier than the block's own
@@ -39,14 +42,14 @@ def _edited(events: Sequence[Change], edits: Edits) -> tuple[Timeline, list[int]
     for block, position in edits.starts.items():
         made_at[position].append(block)
     for block, position in edits.ends.items():
-        freed_at[max(position, block + 1)].append(block)
+        freed_at[max(position, edits.starts.get(block, block) + 1)].append(block)
     timeline: Timeline = []
     places: list[int] = []
     numbers: dict[int, int] = {}
     held: dict[int, int] = {}
 
     def make(block: int) -> None:
-        nbytes = edits.sizes.get(block, events[block][1])
+        nbytes = edits.sizes[block] if block in edits.sizes else events[block][1]
         if block not in numbers and (nbytes or block not in edits.sizes):
             numbers[block], held[block] = len(timeline), nbytes
             timeline.append((len(timeline), nbytes))

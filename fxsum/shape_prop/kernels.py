@@ -64,6 +64,8 @@ class Kernels:
         self.latest: tuple[Effect, list[int]] | None = None
         self.shared = SharedArrays(values, converter.layouts, on_drawn)
         self.on_write = on_write
+        # If set, it is told of each effect, with its operands and where on the timeline it began.
+        self.on_effect: Callable[[Effect, list[Fake], int], None] | None = None
         self._memo: dict[tuple[Any, ...], Effect] = {}
 
     def begin(self) -> None:
@@ -145,7 +147,11 @@ class Kernels:
                 "aten::_foreach"
             ):  # whose kernels count their own writes
                 torch.autograd.graph.increment_version(written)
-        return apply(effect, operands, self.timeline, self.node, step)[0]
+        start = len(self.timeline)
+        result = apply(effect, operands, self.timeline, self.node, step)[0]
+        if self.on_effect:
+            self.on_effect(effect, operands, start)
+        return result
 
     def described(self, arguments: Any) -> Any:
         """Return the arguments with each tensor replaced by its layout."""

@@ -101,7 +101,7 @@ class Propagator(ShapeProp):
         # Autograd, autocast and a dispatch mode of the model's have to see each operator.
         if (has_autograd and True in needs_grad) or _torch.any_autocast_enabled():
             return None, None
-        if _torch.count_dispatch_modes() > 1:
+        if _torch.count_dispatch_modes() > 1 or self.kernels.on_effect:
             return None, None
         key: tuple[Any, ...] = function, arguments, needs_grad, torch.get_default_dtype()
         if function.label == "attention":

@@ -27,6 +27,7 @@ from fxsum.shape_prop.record import operand_of, record_of
 from fxsum.shape_prop.values.escaped import escaped_value
 from fxsum.tracing.arguments import Inputs
 from fxsum.tracing.conditions import Conditions
+from fxsum.tracing.dataflow import Dataflow
 from fxsum.tracing.generating.windows import limit_of
 from fxsum.tracing.leftovers import Leftovers
 from fxsum.tracing.lifetimes import is_any_alive, kinds_of_dropped_weights
@@ -52,6 +53,9 @@ class Run:
         self._changes = Changes(self.subject, converter, timeline, plan, conditions.pairs)
         self.inventory = Inventory(self.subject, converter)
         self.updates = Updates(self.progress, timeline)
+        self._dataflow = Dataflow(self.progress, self.recorder.kernels)
+        if plan.compiled:
+            self.recorder.kernels.on_effect = self._dataflow.note
         self._training: TrainingStep | None = None
         self.inputs = Inputs(self.subject, self.recorder, conditions.has_other_values)
         self.failure: Failure | None = None
@@ -178,6 +182,8 @@ class Run:
             changes += [process.stand_ins, partial(process.launches_taken_by, self.recorder.launch)]
         if self.conditions.pretends_gpu:
             changes.append(process.gpu_pretended)
+        if self.conditions.plan.compiled:
+            changes.append(process.compiling_pretended)
         return changes
 
     def call(self, work: Callable[[], Any]) -> Any:
@@ -343,6 +349,7 @@ class Run:
             buffer_kinds=kinds,
             settings=self._changes.settings,
             step=self._step,
+            dataflow=self._dataflow.accesses,
             split=self._changes.split,
             unplanned=self._changes.unplanned,
             failure=self.failure,

@@ -16,6 +16,7 @@ from fxsum.dag.records import NO_ARGUMENTS, ModuleCall, ModuleInfo, Weight
 from fxsum.fake.history import Call
 from fxsum.fake.storage import Resident
 from fxsum.shape_prop.record import Operand, Record
+from fxsum.tracing.dataflow import Access
 
 Finding = Literal[
     "drawn",  # a drawn value steered the run; the detail says what was asked for
@@ -116,6 +117,7 @@ class Trace:
     settings: Mapping[str, object]  # options that follow from how the user has spread the model
     step: Step | None = None
     failure: Failure | None = None
+    dataflow: Sequence[Access] = ()  # kept only for `compiled`
     split: str = ""  # what tensor parallelism has split
     unplanned: Mapping[str, str] = field(default_factory=dict)  # see `Splitter`
 
