@@ -104,4 +104,4 @@ def _saved(value: Any) -> Any:
 def is_fused(settings: Settings) -> bool:
     """Whether the work between products runs fused, by a compiler or in a framework's kernels."""
     framework = FRAMEWORKS.get(settings["framework"])
-    return bool(settings.get("compiled") or (framework and framework.fuses_kernels))
+    return bool(settings["compiled"] or (framework and framework.fuses_kernels))
