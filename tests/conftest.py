@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("tests.checks")
+pytest.register_assert_rewrite("tests.holding")
 settings.register_profile(
     "seeded",
     derandomize=True,

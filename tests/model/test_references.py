@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fxsum
-from tests.checks import leaves_no_trace
+from tests.holding import leaves_no_trace
 from tests.reference import Fn, Products, snapshot
 
 

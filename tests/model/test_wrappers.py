@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxsum
-from tests.checks import check
+from tests.holding import check
 from tests.reference import Fn, real_run, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 import fxsum
 from fxsum.shape_prop import kernels
 from tests.cases import CASES
-from tests.checks import node_sums
+from tests.holding import node_sums
 from tests.reference import snapshot
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

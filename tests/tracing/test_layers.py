@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils import parametrizations, prune, rnn
 
 import fxsum
-from tests.checks import check
+from tests.holding import check
 from tests.reference import Fn, real_backward_macs
 
 pytestmark = pytest.mark.filterwarnings("ignore")

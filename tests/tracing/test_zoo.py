@@ -14,7 +14,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 import fxsum
 from fxsum.shape_prop import kernels
 from tests import zoo
-from tests.checks import leaves_no_trace, node_sums
+from tests.holding import leaves_no_trace, node_sums
 
 for library in ("torchvision", "timm", "transformers", "diffusers"):
     pytest.importorskip(library)
