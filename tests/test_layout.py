@@ -21,11 +21,11 @@ LAYERS = [
     "model shape_prop",
     "what_if",
     "tracing",
-    "costs memory",
+    "costs memory checks",
     "assembly",
     "views",
     "report pipeline api",
-    "studies loaders",
+    "studies loaders measure",
     "cli compat __main__ __init__",
 ]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}

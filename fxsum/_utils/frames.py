@@ -88,6 +88,11 @@ class _Line:
         self.helped: dict[str, Place] = {}  # its place, by each helper that has led to it
 
 
+def _is_unwatched(forward: FrameType) -> bool:
+    """Whether a `forward` is that of a layer which the model does not hold, so `outer` is not it."""
+    return forward.f_back is not None and forward.f_back.f_code.co_name == "_call_impl"
+
+
 class Places:
     """Finds the model's own line on the stack. It looks at each instruction once in a trace."""
 
@@ -101,7 +106,7 @@ class Places:
         """
         while frame is not None:
             line = self._lines.get((id(frame.f_code), frame.f_lasti)) or self._new(frame)
-            if line.place or line.is_edge:
+            if (line.place or line.is_edge) and not (line.is_torchs and _is_unwatched(frame)):
                 return (outer or line.place) if line.is_torchs else line.place
             frame = frame.f_back
         return None
@@ -111,7 +116,7 @@ class Places:
         while frame is not None:
             line = self._lines.get((id(frame.f_code), frame.f_lasti)) or self._new(frame)
             place = line.place
-            if place is not None:
+            if place is not None and not (line.is_torchs and _is_unwatched(frame)):
                 if line.is_torchs:
                     return outer or place
                 if place.function == "forward":

@@ -41,9 +41,12 @@ class _Thread(threading.local):
     was_meant_on: Callable[[Any, FrameType], bool]
     optimizer_hooks: tuple[Callable[..., Any], ...] = ()
     on_module_call: Callable[[Any], None] | None = None
+    on_warning: Callable[[str, FrameType], None] | None = None
 
     def match(self, message: str) -> bool:
         """As the pattern of a warnings filter: match all that a quiet thread says."""
+        if self.on_warning is not None:
+            self.on_warning(message, sys._getframe(1))
         return self.is_quiet
 
 
@@ -79,6 +82,22 @@ def warnings_ignored(undo: Undo) -> None:
     """Drop this thread's warnings, and no other's."""
     set_attribute(undo, _thread, "is_quiet", True)
     _warnings_filtered(undo)
+
+
+@shared
+def _warnings_repeated(undo: Undo) -> None:
+    """Make torch and Python give the warnings that they have given before, too."""
+    import torch
+
+    undo.append(partial(torch.set_warn_always, torch.is_warn_always_enabled()))
+    torch.set_warn_always(True)
+    warnings._filters_mutated()  # type: ignore[attr-defined]
+
+
+def warnings_watched(hook: Callable[[str, FrameType], None], undo: Undo) -> None:
+    """Call `hook` with each warning that `warnings_ignored` drops, and the frame that gave it."""
+    set_attribute(undo, _thread, "on_warning", hook)
+    _warnings_repeated(undo)
 
 
 @shared

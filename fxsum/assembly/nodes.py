@@ -44,6 +44,7 @@ class _Defaults:
         self.backward_macs = self.backward_flops = self.saved_bytes = self.live_bytes = 0
         self.kernels = self.backward_kernels = ()
         self.moved_bytes, self.seconds, self.bound = 0, 0.0, ""
+        self.measured_seconds = 0.0
 
 
 _BLANK = cast(Node, vars(_Defaults()))
@@ -214,12 +215,13 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         modules=dict(trace.modules),
         calls=tuple(calls),
         weights=weights,
-        notes=tuple(notes_of(trace)),
+        notes=tuple(notes_of(trace, settings)),
         inactive_params=inactive_params(experts, weights),
         experts=experts,
         events=events if trace.calls else None,
         tokens=_tokens(trace, bool(settings["context"])),
         split=trace.split,
+        read_by_python=tuple(sorted(filter(trace.operation, trace.read_by_python))),
         peak=forward_peak(trace, forward_highs, is_cache, resident) if trace.calls else None,
         step=training and replace(training, recomputed_macs=_recomputed_macs(trace)),
         profile=profile,

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from fxsum.checks.mistakes import mistakes_in
 from fxsum.dag.records import Note
+from fxsum.plans import Settings
 from fxsum.tracing.trace import Finding, Trace
 
 # Layers that code often skips when they would do nothing.
@@ -78,20 +80,38 @@ _NOTES: dict[Finding, tuple[str, bool, str]] = {
     "unregistered": (
         "unregistered",
         False,
-        "uses parameters that model.parameters() does not list. They are counted.",
+        "uses parameters that model.parameters() does not list. They are counted, but "
+        "no optimizer sees them. Hold them in an nn.ModuleList or an nn.ParameterList.",
     ),
+    "built-anew": (
+        "unregistered",
+        False,
+        "forward builds a new {}, whose weights no optimizer sees. Build it in __init__.",
+    ),
+    "label": (
+        "out-of-range",
+        False,
+        "the loss gets {}, so a real run would fail here. Number the classes from 0, and give "
+        "the last layer an output for each.",
+    ),
+    "warning": ("warning", False, "torch warns: {}"),
 }
 
 
 def _observed(trace: Trace) -> Iterator[Note]:
     """Yield a note for each finding and module."""
-    details: dict[Finding, dict[str, list[str]]] = {finding: {} for finding in _NOTES}
-    for finding, module, detail in trace.observations:
-        details.get(finding, {}).setdefault(module, []).append(detail)
+    details: dict[Finding, dict[tuple[str, str], list[str]]] = {finding: {} for finding in _NOTES}
+    warned = set()
+    for finding, module, detail, source in trace.observations:
+        if finding == "warning":  # many layers may run one line
+            if (detail, source) in warned:
+                continue
+            warned.add((detail, source))
+        details.get(finding, {}).setdefault((module, source), []).append(detail)
     for finding, (code, inexact, message) in _NOTES.items():
-        for module, found in details[finding].items():
-            detail = found[-1] if finding == "out-of-range" else " and ".join(found)
-            yield Note(code, module, message.format(detail), inexact)
+        for (module, source), found in details[finding].items():
+            detail = found[-1] if code == "out-of-range" else " and ".join(found)
+            yield Note(code, module, message.format(detail), inexact, source)
 
 
 def _uncounted(trace: Trace) -> Iterator[Note]:
@@ -155,7 +175,7 @@ def _untrained(trace: Trace) -> Iterator[Note]:
         yield Note("no-gradient", "", f"the loss gives no gradient to {listed}.")
 
 
-def notes_of(trace: Trace) -> Iterator[Note]:
+def notes_of(trace: Trace, settings: Settings) -> Iterator[Note]:
     """Yield the notes of an annotated trace, the inexact ones first."""
     if trace.failure is not None:
         message = "forward failed; this is what ran before that."
@@ -163,5 +183,6 @@ def notes_of(trace: Trace) -> Iterator[Note]:
     yield from _uncounted(trace)
     yield from _observed(trace)
     if trace.calls and trace.failure is None:
+        yield from mistakes_in(trace, settings)
         yield from _untrained(trace)
         yield from _idle(trace)

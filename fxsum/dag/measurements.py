@@ -17,6 +17,7 @@ from fxsum.dag.records import (
     Estimate,
     Experts,
     Generation,
+    Measured,
     ModuleCall,
     ModuleInfo,
     Node,
@@ -66,6 +67,8 @@ class Measurements:
     steps: tuple[DecodingStep, ...] = ()
     update: tuple[tuple[Kernel, int], ...] = ()  # the optimizer's kernels, each with its count
     estimate: Estimate | None = None
+    read_by_python: tuple[int, ...] = ()  # the operations whose values `forward` asked for
+    measured: Measured | None = None
 
     @cached_property
     def _attributes(self) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from fxsum._utils.units import format_shape
@@ -116,6 +116,7 @@ class Node(TypedDict):
     backward_kernels: tuple[Kernel, ...]
     moved_bytes: int  # that this device sends in collectives, forward and backward
     seconds: float  # estimated for a GPU, forward and backward; 0 with none
+    measured_seconds: float  # its part of a real run; 0 unless `profile` made the report
     bound: str  # by "compute", "memory", "launches" or "links"; "" with no GPU
 
 
@@ -150,6 +151,14 @@ class Totals:
     backward_flops: int = 0
     saved_bytes: int = 0
     seconds: float = 0.0
+    measured_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleTotals(Totals):
+    """A module's sums, and the input pixels along each axis that one of its outputs sees."""
+
+    receptive_field: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,9 +169,58 @@ class Note:
     place: str
     message: str
     inexact: bool = False
+    source: str = ""  # the file and line of the model's own code, for a mistake
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.message}" if self.place else self.message
+        return _placed(self.source, self.place, self.message)
+
+
+# The codes of the notes that say the model is wrong, and not only how it was counted.
+MISTAKES = (
+    "broadcast", "double-softmax", "dropout-in-eval", "mixes-batch", "discarded", "warning",
+    "unregistered", "out-of-range",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    """Waste, and an estimate of what the change would save. With no GPU the seconds are 0."""
+
+    code: str
+    place: str
+    source: str
+    message: str
+    saved_bytes: int  # of the peak
+    saved_seconds: float
+
+    def __str__(self) -> str:
+        return _placed(self.source, self.place, self.message)
+
+
+def _placed(source: str, module: str, message: str) -> str:
+    where = " in ".join(filter(None, (source, module)))
+    return f"{where}: {message}" if where else message
+
+
+@dataclass(frozen=True, slots=True)
+class PeakTensor:
+    """A tensor that is alive at a peak. Memory of no known shape is given as a row of uint8."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    module: str
+    source: str  # the line that made it; for a weight or an input, the first that used it
+    kind: str  # such as "weights", "activations" or "gradients"
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """What a real run took."""
+
+    device: str
+    seconds: float
+    peak_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +233,7 @@ class Peak:
     inputs: int
     activations: int
     cache: int
+    tensors: tuple[PeakTensor, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def total(self) -> int:
@@ -195,6 +254,7 @@ class StepPeak:
     optimizer_state: int
     activations: int  # what the forward pass made or was given, and what is recomputed
     temporaries: int  # all else of the backward pass and of the optimizer
+    tensors: tuple[PeakTensor, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def total(self) -> int:

@@ -21,6 +21,7 @@ from fxsum.dag.records import (
     Estimate,
     Experts,
     Generation,
+    Measured,
     ModuleCall,
     ModuleInfo,
     Nested,
@@ -70,6 +71,8 @@ def to_data(measurements: Measurements) -> Json:
             data[name] = refer(node[name])
         for name in "kernels", "backward_kernels":
             data[name] = list(map(number, node[name]))
+        if not node["measured_seconds"]:
+            del data["measured_seconds"]
         if stated := data.pop("arguments"):
             data["arguments"] = arguments.setdefault(json.dumps(stated), len(arguments))
         return data
@@ -78,7 +81,7 @@ def to_data(measurements: Measurements) -> Json:
         {"share": share, "eager": counted(eager), "fused": counted(fused), "calls": calls}
         for share, (eager, fused, calls) in measurements.steps
     ]
-    update = counted(measurements.update)
+    update, step = counted(measurements.update), measurements.training
     nodes = list(map(node_data, measurements.nodes))
     calls = [
         call._asdict() | {name: refer(getattr(call, name)) for name in ("args", "kwargs", "result")}
@@ -95,13 +98,15 @@ def to_data(measurements: Measurements) -> Json:
         "experts": [layer._asdict() for layer in measurements.experts],
         "tokens": measurements.tokens,
         "split": measurements.split,
-        "peak": measurements.peak and asdict(measurements.peak),
-        "training": measurements.training and asdict(measurements.training),
+        "peak": _peak_data(measurements.peak),
+        "training": step and asdict(step) | {"peak": _peak_data(step.peak)},
         "generation": measurements.generation and asdict(measurements.generation),
         "estimate": measurements.estimate and asdict(measurements.estimate),
+        "measured": measurements.measured and asdict(measurements.measured),
+        "read_by_python": list(measurements.read_by_python),
         "steps": steps,
         "update": update,
-        "profile": [asdict(high) for high in measurements.profile],
+        "profile": list(map(_peak_data, measurements.profile)),
         "notes": [asdict(note) for note in measurements.notes],
         "modules": list(map(_module_data, measurements.modules.values())),
         "weights": [weight._asdict() for weight in measurements.weights],
@@ -113,6 +118,11 @@ def to_data(measurements: Measurements) -> Json:
         "edges": edges,
         "events": measurements.events and events_data(measurements.events),
     }
+
+
+def _peak_data(peak: Peak | StepPeak | None) -> Json | None:
+    """Leave out a peak's tensors, which follow from the events."""
+    return peak and {name: value for name, value in asdict(peak).items() if name != "tensors"}
 
 
 def _module_data(module: ModuleInfo) -> Json:
@@ -235,6 +245,7 @@ def _reader(hint: Any, special: dict[Any, _Reader]) -> _Reader:
         present = _reader(arguments[0], special)
         return lambda value: None if value is None else present(value)
     fields = {name: _reader(field, special) for name, field in get_type_hints(hint).items()}
+    fields.pop("tensors", None)
     return lambda value: hint(**{name: read(_a_dict(value)[name]) for name, read in fields.items()})
 
 
@@ -287,7 +298,9 @@ def _from_data(data: Json) -> Measurements:
         require(value is None or _an_int(value) < len(arguments), "some arguments are missing")
         return NO_ARGUMENTS if value is None else arguments[value]
 
-    data["nodes"] = [{"arguments": None} | node for node in data["nodes"]]
+    data["nodes"] = [{"arguments": None, "measured_seconds": 0.0} | node for node in data["nodes"]]
+    data["notes"] = [{"source": ""} | note for note in data["notes"]]
+    data = {"measured": None, "read_by_python": []} | data
     data["modules"] = [{"container": ""} | module for module in data["modules"]]
     hints = get_type_hints(ModuleCall)
     special: dict[Any, _Reader] = {
@@ -325,6 +338,8 @@ def _from_data(data: Json) -> Measurements:
         step=entry("training", Training | None),
         generation=entry("generation", Generation | None),
         estimate=entry("estimate", Estimate | None),
+        measured=entry("measured", Measured | None),
+        read_by_python=entry("read_by_python", tuple[int, ...]),
         steps=entry("steps", tuple[DecodingStep, ...]),
         update=counted(data["update"]),
         profile=entry("profile", tuple[StepPeak, ...]),

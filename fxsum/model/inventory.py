@@ -35,7 +35,8 @@ class Inventory:
         self.parameters: list[Fake] = []
         self.layouts: dict[Resident, Layout] = {}  # of the parameters
         self.shapeless: list[str] = []  # the modules that have lazy weights
-        self.unregistered: list[str] = []  # those that use parameters which no module lists
+        # Those that use parameters which no module lists, and the line of the first use.
+        self.unregistered: dict[str, str] = {}
         for table in (_torch.PARAMETERS, _torch.BUFFERS):
             for owner, module in subject.modules.items():
                 for key, tensor in module.__dict__[table].items():
@@ -57,9 +58,9 @@ class Inventory:
                 usable = usable or dtype
         return usable or torch.get_default_dtype()
 
-    def add_unregistered(self, user: str, parameter: Fake) -> None:
+    def add_unregistered(self, user: str, source: str, parameter: Fake) -> None:
         self._add(user, "<unregistered>", parameter, is_buffer=False)
-        self.unregistered.append(user)
+        self.unregistered.setdefault(user, source)
 
     def _add_packed(self, owner: str, layout: Layout, resident: Resident) -> None:
         name = f"{owner}.{'weight' if len(layout.shape) > 1 else 'bias'}".lstrip(".")

@@ -76,6 +76,7 @@ class Propagator(ShapeProp):
         super().__init__(module)
         self.node_count = 0
         self.weight_nodes: dict[Resident | None, fx.Node] = {}
+        self.trails: dict[fx.Node, Step] = {}
         # A remembered effect makes no true view and counts no write, which autograd would miss.
         self.needs_true_views = False
         self.missed_views = False  # autograd was turned on after one had been looked up
@@ -297,6 +298,7 @@ class Propagator(ShapeProp):
 
     def _add_attribute(self, fake: Fake) -> fx.Node:
         fake.fx_node = self.add_weight(fake.fx_layout, fake.fx_storage.resident)
+        self.trails[fake.fx_node] = fake.fx_storage.contents[0]
         return fake.fx_node
 
     def add_weight(self, layout: Layout, resident: Resident | None) -> fx.Node:

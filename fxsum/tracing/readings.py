@@ -10,7 +10,7 @@ from typing import Any
 
 from fxsum._utils import limits
 from fxsum._utils.bytecode import is_formatting
-from fxsum._utils.frames import calling_frame
+from fxsum._utils.frames import Place, calling_frame, spelt
 from fxsum._utils.limits import LimitReached
 from fxsum.shape_prop.values.probes import Probe
 from fxsum.shape_prop.values.reading import AS_ARRAY
@@ -85,7 +85,7 @@ class Readings:
                 "pass real weights and inputs, or bound the loop"
             )
 
-    def note(self, finding: Finding, detail: str = "") -> None:
+    def note(self, finding: Finding, detail: str = "", place: Place | None = None) -> None:
         """Note something in the module that is running."""
         if not self._progress.is_silent:
-            self._observations.append(Observation(finding, self._scopes.module, detail))
+            self._observations.append(Observation(finding, self._scopes.module, detail, spelt(place)))

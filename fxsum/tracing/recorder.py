@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy
@@ -32,6 +33,7 @@ from fxsum.shape_prop.functions import Function, Handling, function_of
 from fxsum.shape_prop.kernels import Kernels
 from fxsum.shape_prop.propagation import Propagator, Runner, TorchCall
 from fxsum.shape_prop.record import Record, operand_of
+from fxsum.shape_prop.values import ranges
 from fxsum.shape_prop.values.reading import AS_ARRAY, read
 from fxsum.shape_prop.values.replay import Values
 from fxsum.tracing.conditions import Conditions
@@ -48,6 +50,7 @@ from fxsum.tracing.readings import Readings
 from fxsum.tracing.scopes import Scopes
 from fxsum.tracing.step.backward import BackwardLog
 from fxsum.tracing.step.losses import named_outputs, refuse_real_leaves
+from fxsum.tracing.trace import Finding
 
 OnBackward = Callable[[Iterable[Tensor], Callable[[], Any]], None]
 _PASS, _RECORD = Handling.PASS, Handling.RECORD
@@ -168,6 +171,8 @@ class Recorder(_torch.FunctionMode):
             return self._redirect(function, args, kwargs)
         if handling is Handling.SET_DATA:
             return take_over(self.converter.adopt(args[0]), self.converter.adopt(args[1]))
+        if function.name in ("backward", "grad") and self.progress.phase == "forward":
+            self.readings.note("differentiates")
         if function.name == "backward":
             refuse_real_leaves(args[0], self.converter)
             if self._on_backward and self.progress.phase == "forward":
@@ -311,7 +316,7 @@ class Recorder(_torch.FunctionMode):
         if shared.is_active:
             shared.give_out(tensors)
         if record is not None:
-            self._place(record, tensors)
+            self._place(record, tensors, kwargs)
             return result
         if phase == "optimizer" and not is_rehearsal:
             self.update_operators += operators
@@ -361,12 +366,14 @@ class Recorder(_torch.FunctionMode):
             self.readings.note("wrapper", next(kinds))
         return result
 
-    def _place(self, record: Record, tensors: list[Fake]) -> None:
+    def _place(self, record: Record, tensors: list[Fake], kwargs: dict[str, Any]) -> None:
         """Note where in the model a new operation is, and check it against the limits."""
         record.call = self.scopes.current
         record.place = self._places.calling(sys._getframe(3), self.scopes.place)
-        if record.function == "embedding" and len(tensors) == 2:
-            self._check_indices(*sorted(tensors, key=Tensor.is_floating_point))
+        if record.function in ranges.CHECKED:
+            most_bytes, values = self._most_index_bytes, self.kernels.values
+            if found := ranges.excess(record.function, tensors, kwargs, values, most_bytes):
+                self.readings.note(*found, record.place)
         limit = limits.OPERATIONS
         if self.backward is not None:
             self.backward.claim(record)
@@ -374,12 +381,16 @@ class Recorder(_torch.FunctionMode):
         if self.propagator.node_count > limit:
             raise LimitReached(f"did not end within the limit of {limit:,} operations")
 
-    def _check_indices(self, indices: Fake, table: Fake) -> None:
-        """Note a look-up past a table's end. Its shapes are sound, and it still cannot run."""
-        largest = self.kernels.values.largest_if_cheap(indices, self._most_index_bytes)
-        rows = table.fx_layout.shape[0]
-        if largest is not None and largest >= rows:
-            self.readings.note("out-of-range", f"row {largest:,} of a table of {rows:,}")
+    def note_here(self, finding: Finding, detail: str) -> None:
+        """Note something at the line of the model's code that is running."""
+        if self.progress.phase == "forward":
+            place = self._places.innermost(sys._getframe(1), self.scopes.place)
+            self.readings.note(finding, detail, place)
+
+    def note_warning(self, text: str, caller: FrameType) -> None:
+        """Note a warning of torch's functions and layers. Its others are about this machine."""
+        if self.inside is not None or caller.f_globals.get("__name__", "").startswith("torch.nn."):
+            self.note_here("warning", " ".join(text.partition(" (Triggered internally")[0].split()))
 
     def _known(self, tensor: Tensor) -> Tensor | None:
         """Return values that only the estimate of time needs, or None if they had to be drawn."""

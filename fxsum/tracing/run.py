@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fxsum._utils import process
+from fxsum._utils.frames import spelt
 from fxsum._utils.limits import LimitReached
 from fxsum._utils.random_state import reseed, state_of
 from fxsum._utils.trees import is_mapping, tensors_by_path
@@ -160,8 +161,10 @@ class Run:
         for parameter in self.subject.root.parameters():
             yield isinstance(parameter, Fake) and parameter.fx_storage.resident is None
 
-    def _note_parameter(self, *registration: object) -> None:
+    def _note_parameter(self, module: nn.Module, *registration: object) -> None:
         self._has_new_parameters = True
+        if not any(module is known for known in self.subject.modules.values()):
+            self.recorder.note_here("built-anew", type(module).__name__)
 
     @contextmanager
     def failure_caught(self, in_backward: bool = False) -> Iterator[None]:
@@ -187,6 +190,7 @@ class Run:
         changes.append(
             lambda undo: process.registration_watched(undo, "parameter", self._note_parameter)
         )
+        changes.append(partial(process.warnings_watched, recorder.note_warning))
         changes.append(recorder.autocast.turn_on)
         needs_grad = conditions.is_training or conditions.needs_autograd
 
@@ -259,8 +263,9 @@ class Run:
         for resident, parameter in recorder.converter.parameters.items():
             node = recorder.propagator.weight_nodes.get(resident)
             if resident not in weights and node is not None and node.users:
-                call = record_of(next(iter(node.users))).call
-                self.inventory.add_unregistered(recorder.scopes.calls[call].module, parameter)
+                user = record_of(next(iter(node.users)))
+                module = recorder.scopes.calls[user.call].module
+                self.inventory.add_unregistered(module, spelt(user.place), parameter)
 
     def _differentiate(self) -> None:
         training, result = self._training, self._result
@@ -304,7 +309,8 @@ class Run:
         yield from (Observation(finding) for finding, is_seen in flags.items() if is_seen)
         yield from (Observation("lazy", module) for module in self.inventory.shapeless)
         if not subject.is_function:
-            yield from (Observation("unregistered", owner) for owner in self.inventory.unregistered)
+            for owner, source in self.inventory.unregistered.items():
+                yield Observation("unregistered", owner, source=source)
 
     def _timeline(self) -> tuple[tuple[tuple[int, int], ...], dict[int, Kind]]:
         """Return the timeline so far, and the kinds of the blocks that hold no activations."""
@@ -346,6 +352,7 @@ class Run:
             split=self._changes.split,
             unplanned=self._changes.unplanned,
             failure=self.failure,
+            trails=propagator.trails,
         )
         self._result = self._arguments = None
         if step := self._step:

@@ -13,7 +13,7 @@ from torch import fx
 
 from fxsum.dag.events import Kind
 from fxsum.dag.records import NO_ARGUMENTS, ModuleCall, ModuleInfo, Weight
-from fxsum.fake.history import Call
+from fxsum.fake.history import Call, Step as Trail
 from fxsum.fake.storage import Resident
 from fxsum.shape_prop.record import Operand, Record
 
@@ -41,7 +41,11 @@ Finding = Literal[
     "no-loss",
     "stepped",  # the traced function stepped an optimizer of its own, or left gradients behind
     "out-of-range",
+    "label",  # one that is no class of its loss
     "unregistered",
+    "built-anew",  # forward made a layer that has parameters; the detail is its class
+    "warning",  # of torch's; the detail is its text
+    "differentiates",  # forward called `backward` or `grad`
     "arrays",  # an input is a NumPy array
     "addresses",  # `data_ptr()` was called
 ]
@@ -53,6 +57,7 @@ class Observation(NamedTuple):
     finding: Finding
     module: str = ""
     detail: str = ""
+    source: str = ""  # the line of the model's own code, for a mistake
 
 
 class Port(NamedTuple):
@@ -118,6 +123,7 @@ class Trace:
     failure: Failure | None = None
     split: str = ""  # what tensor parallelism has split
     unplanned: Mapping[str, str] = field(default_factory=dict)  # see `Splitter`
+    trails: Mapping[fx.Node, Trail] = field(default_factory=dict)  # to each weight node's values
 
     @cached_property
     def records(self) -> list[Record]:

@@ -1,0 +1,1 @@
+"""Rules that find mistakes in a trace, and waste in a report."""
