@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fxsum._utils.units import format_count
+from fxsum.checks.waste import advice_on
 from fxsum.dag.graph import Attributes, watched
-from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import Estimate, Generation, Note, Peak, Totals, Training
+from fxsum.dag.measurements import SUMMED, Measurements
+from fxsum.dag.records import Advice, Estimate, Generation, Measured, ModuleTotals, Note, Peak, Training
 from fxsum.errors import printable
-from fxsum.hardware.gpus import Gpu, as_gpu
+from fxsum.hardware.gpus import Gpu, as_gpu, gpu_named
+from fxsum.memory.tensors import tensors_at_peak
 from fxsum.spec import Spec, spec_of
 from fxsum.views.options import (
     DiagramOptions,
@@ -23,6 +26,7 @@ from fxsum.views.options import (
     View,
     checked,
 )
+from fxsum.views.outline.receptive import fields_of_modules
 from fxsum.views.text import tables, terminal
 from fxsum.views.text.grid import plain
 
@@ -36,12 +40,16 @@ if TYPE_CHECKING:
 
     from fxsum.views.text.exports import Record
 
+_T = TypeVar("_T")
+
 
 class Report:
     """What a model holds and what one call of it costs. Made by `analyze`, `summary` or `load`."""
 
-    def __init__(self, measurements: Measurements) -> None:
+    def __init__(self, measurements: Measurements, gpu: Gpu | None = None) -> None:
         self._cached, self._cached_at = measurements, (Attributes.edits, len(measurements.graph))
+        self._gpu = gpu  # of its estimate; a saved report has only the name
+        self._derived: dict[str, Any] = {}
         self._shown_in_cell: int | None = None
 
     @property
@@ -50,7 +58,15 @@ class Report:
         now = Attributes.edits, len(self._cached.graph)
         if now != self._cached_at:
             self._cached, self._cached_at = replace(self._cached), now
+            self._derived = {}
         return self._cached
+
+    def _once(self, name: str, derive: Callable[[Measurements], _T]) -> _T:
+        """Work something out when it is first asked for, and again after an edit of the graph."""
+        measurements = self._measurements
+        if name not in self._derived:
+            self._derived[name] = derive(measurements)
+        return self._derived[name]  # type: ignore[no-any-return]
 
     def _if_traced(self, number: int) -> int | None:
         return number if self._measurements.traced else None
@@ -108,12 +124,13 @@ class Report:
     @property
     def peak_bytes(self) -> int | None:
         """The most tensor storage alive at once in the forward pass, weights included."""
-        return None if self.peak is None else self.peak.total
+        peak = self._measurements.peak
+        return None if peak is None else peak.total
 
     @property
     def peak(self) -> Peak | None:
-        """The module where `peak_bytes` falls, and what it is made of."""
-        return self._measurements.peak
+        """The module where `peak_bytes` falls, what it is made of, and its largest `tensors`."""
+        return self._once("peak", _peak_of)
 
     @property
     def cache_bytes(self) -> int | None:
@@ -123,7 +140,7 @@ class Report:
     @property
     def training(self) -> Training | None:
         """The cost of a training step, with `mode="train"`."""
-        return self._measurements.training
+        return self._once("training", _training_of)
 
     @property
     def generation(self) -> Generation | None:
@@ -139,7 +156,19 @@ class Report:
         """Return this report with an estimate for a GPU. It needs neither the model nor torch."""
         from fxsum.simulate.estimate import estimated
 
-        return Report(estimated(self._measurements, as_gpu(gpu)))
+        described = as_gpu(gpu)
+        return Report(estimated(self._measurements, described), described)
+
+    @property
+    def measured(self) -> Measured | None:
+        """The time and the peak of a real run, if `profile` made the report."""
+        return self._measurements.measured
+
+    @property
+    def advice(self) -> list[Advice]:
+        """Waste, each with what mending it would save, the most first. Seconds need `gpu=`."""
+        gpu = self._gpu or (gpu_named(self.estimate.gpu) if self.estimate else None)
+        return list(self._once("advice", lambda measurements: advice_on(measurements, gpu)))
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -152,9 +181,9 @@ class Report:
         return tuple(spec_of(*node["outputs"][0][:2]) for node in self._measurements.outputs)
 
     @property
-    def modules(self) -> Mapping[str, Totals]:
+    def modules(self) -> Mapping[str, ModuleTotals]:
         """Each module's sums, children included, by qualified name. The root's name is ""."""
-        return MappingProxyType(self._measurements.module_totals)
+        return MappingProxyType(self._once("modules", _modules_of))
 
     @property
     def graph(self) -> nx.DiGraph[int]:
@@ -163,7 +192,7 @@ class Report:
 
     @property
     def notes(self) -> tuple[Note, ...]:
-        """Remarks, each with a `code`, a `place` and a `message`."""
+        """Remarks and mistakes, each with a `code`, a `place`, a `message` and a `source`."""
         return self._measurements.notes
 
     @property
@@ -223,7 +252,7 @@ class Report:
         return figure_of(self._measurements, chart, options)
 
     def save(self, path: str | os.PathLike[str], **options: Unpack[SaveOptions]) -> None:
-        """Write a json, csv, md, tex, txt, html, dot, svg, png or pdf file, by the path's suffix.
+        """Write json, csv, md, tex, txt, html, graphml, dot, svg, png or pdf, by the path's suffix.
 
         The options are those of the view that the format holds. `load` reads the json back.
         """
@@ -277,9 +306,30 @@ class Report:
     def __hash__(self) -> int:
         return hash((self._measurements.name, self._measurements.totals))
 
-    def __reduce__(self) -> tuple[type[Report], tuple[Measurements]]:
+    def __reduce__(self) -> tuple[type[Report], tuple[Measurements, Gpu | None]]:
         # `replace` leaves the cached sums behind.
-        return Report, (replace(self._measurements),)
+        return Report, (replace(self._measurements), self._gpu)
+
+
+def _peak_of(measurements: Measurements) -> Peak | None:
+    peak = measurements.peak
+    return peak and replace(peak, tensors=tensors_at_peak(measurements, is_forward=True))
+
+
+def _training_of(measurements: Measurements) -> Training | None:
+    step = measurements.training
+    if step is None or step.peak is None:
+        return step
+    tensors = tensors_at_peak(measurements, is_forward=False)
+    return replace(step, peak=replace(step.peak, tensors=tensors))
+
+
+def _modules_of(measurements: Measurements) -> dict[str, ModuleTotals]:
+    fields = fields_of_modules(measurements)
+    return {
+        name: ModuleTotals(*attrgetter(*SUMMED)(totals), receptive_field=fields.get(name))  # type: ignore[misc]
+        for name, totals in measurements.module_totals.items()
+    }
 
 
 def load(path: str | os.PathLike[str]) -> Report:

@@ -89,8 +89,9 @@ class _Line:
 
 
 def _is_unwatched(forward: FrameType) -> bool:
-    """Whether a `forward` is that of a layer which the model does not hold, so `outer` is not it."""
-    return forward.f_back is not None and forward.f_back.f_code.co_name == "_call_impl"
+    """Whether a `forward` is that of a layer which the model does not hold, and no scope sees."""
+    caller = forward.f_back
+    return caller is not None and caller.f_globals.get("__name__") == "torch.nn.modules.module"
 
 
 class Places:

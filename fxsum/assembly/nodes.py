@@ -221,7 +221,6 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         events=events if trace.calls else None,
         tokens=_tokens(trace, bool(settings["context"])),
         split=trace.split,
-        read_by_python=tuple(sorted(filter(trace.operation, trace.read_by_python))),
         peak=forward_peak(trace, forward_highs, is_cache, resident) if trace.calls else None,
         step=training and replace(training, recomputed_macs=_recomputed_macs(trace)),
         profile=profile,

@@ -60,7 +60,6 @@ def _check_nodes(measurements: Measurements) -> None:
     require(kinds == sorted(kinds, key=order.index), "its nodes are out of order")
     for node in measurements.inputs + measurements.outputs:
         require(node["outputs"], f"the {node['kind']} {node['name']!r} has no tensor")
-    require(all(number < len(kinds) for number in measurements.read_by_python), "a node is missing")
     for source, target in measurements.graph.edges:
         is_forward = source < target or kinds[source] == "parameter"
         require(is_forward and kinds[target] != "parameter", "an edge runs backwards")

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
+import keyword
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,6 +15,32 @@ if TYPE_CHECKING:
 
 Graph: TypeAlias = "nx.DiGraph[int]"
 Edge = tuple[int, int, TensorInfo]  # its source, its target, and one tensor that it carries
+# The names that fx keeps for itself, or that its code needs.
+_RESERVED = frozenset(
+    [*keyword.kwlist, *dir(builtins), *"inf nan torch device NoneType self output".split()]
+)
+
+
+def identifiers(names: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str]:
+    """Yield a distinct Python name for each of some names, numbered as fx numbers its nodes."""
+    used, counts = {*_RESERVED, *taken}, dict[str, int]()
+    for name in names:
+        found = stem = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
+        while found in used:
+            counts[stem] = counts.get(stem, 0) + 1
+            found = f"{stem}_{counts[stem]}"
+        used.add(found)
+        yield found
+
+
+def fx_names(nodes: Sequence[Node]) -> list[str]:
+    """Return the name that each node has in the graph of `fxsum.trace`."""
+    names = identifiers(
+        f"{node['module']}.{node['name']}".lstrip(".") if node["kind"] == "parameter" else node["name"]
+        for node in nodes
+        if node["kind"] != "output"
+    )
+    return ["output" if node["kind"] == "output" else next(names) for node in nodes]
 
 
 def _counted(method: Callable[..., Any]) -> Any:
@@ -55,9 +84,11 @@ def graph_of(nodes: Sequence[Node], edges: Iterable[Edge]) -> Graph:
 
 
 def watched(graph: Any) -> Graph:
-    """Make the edits of a graph's nodes count from now on, before a user gets it."""
+    """Ready a graph for a user: give its nodes their fx names, and count their edits."""
     if type(next(iter(graph._node.values()), None)) is dict:
-        graph._node.update({number: Attributes(node) for number, node in graph._node.items()})
+        names = fx_names(list(graph._node.values()))
+        for (number, node), name in zip(list(graph._node.items()), names, strict=True):
+            graph._node[number] = Attributes(node, fx_name=name)
         Attributes.edits += 1
     return graph  # type: ignore[no-any-return]
 

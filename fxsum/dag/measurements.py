@@ -67,7 +67,6 @@ class Measurements:
     steps: tuple[DecodingStep, ...] = ()
     update: tuple[tuple[Kernel, int], ...] = ()  # the optimizer's kernels, each with its count
     estimate: Estimate | None = None
-    read_by_python: tuple[int, ...] = ()  # the operations whose values `forward` asked for
     measured: Measured | None = None
 
     @cached_property

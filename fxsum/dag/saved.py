@@ -103,7 +103,6 @@ def to_data(measurements: Measurements) -> Json:
         "generation": measurements.generation and asdict(measurements.generation),
         "estimate": measurements.estimate and asdict(measurements.estimate),
         "measured": measurements.measured and asdict(measurements.measured),
-        "read_by_python": list(measurements.read_by_python),
         "steps": steps,
         "update": update,
         "profile": list(map(_peak_data, measurements.profile)),
@@ -300,7 +299,7 @@ def _from_data(data: Json) -> Measurements:
 
     data["nodes"] = [{"arguments": None, "measured_seconds": 0.0} | node for node in data["nodes"]]
     data["notes"] = [{"source": ""} | note for note in data["notes"]]
-    data = {"measured": None, "read_by_python": []} | data
+    data = {"measured": None} | data
     data["modules"] = [{"container": ""} | module for module in data["modules"]]
     hints = get_type_hints(ModuleCall)
     special: dict[Any, _Reader] = {
@@ -339,7 +338,6 @@ def _from_data(data: Json) -> Measurements:
         generation=entry("generation", Generation | None),
         estimate=entry("estimate", Estimate | None),
         measured=entry("measured", Measured | None),
-        read_by_python=entry("read_by_python", tuple[int, ...]),
         steps=entry("steps", tuple[DecodingStep, ...]),
         update=counted(data["update"]),
         profile=entry("profile", tuple[StepPeak, ...]),

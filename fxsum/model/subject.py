@@ -69,7 +69,7 @@ class Subject:
     def __init__(self, model: Callable[..., Any], converter: Converter) -> None:
         self._converter = converter
         self.dtensors: list[Tensor] = []  # over fake local tensors
-        self.copier = Copier(self._fake)
+        self.copier = Copier(self._stand_in)
         self.entry: Callable[..., Any] = self.copier.copy(model)
         owner = self.entry.__self__ if isinstance(self.entry, MethodType) else self.entry
         self.is_function = not isinstance(owner, nn.Module)
@@ -163,7 +163,7 @@ class Subject:
         if own:
             self.root.train(True) if training else self.root.eval()
 
-    def _fake(self, tensor: Tensor | Spec) -> Any:
+    def _stand_in(self, tensor: Tensor | Spec) -> Any:
         if type(tensor) is nn.Parameter or type(tensor) is Tensor:
             return self._converter.resident(tensor)
         if isinstance(tensor, Spec):

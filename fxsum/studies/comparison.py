@@ -129,7 +129,7 @@ class Comparison:
 
     def __init__(self, before: Side, after: Side) -> None:
         self.before, self.after = before, after
-        counted = [name for name in SUMMED if name != "seconds"]
+        counted = [name for name in SUMMED if not name.endswith("seconds")]
         self.figures = measured(before.measurements, measured(after.measurements, counted))
         self.totals = {name: Change(old, after.totals[name]) for name, old in before.totals.items()}
         old, new = before.measurements.modules, after.measurements.modules

@@ -16,7 +16,7 @@ from fxsum.dag.measurements import Measurements
 from fxsum.dag.saved import as_path, to_json
 from fxsum.errors import FxsumError, did_you_mean
 from fxsum.views.options import DiagramOptions, RecordOptions, TreeOptions, View, checked
-from fxsum.views.text import exports, tables
+from fxsum.views.text import exports, graphml, tables
 from fxsum.views.text.grid import plain
 
 _PNG_DPI = 144
@@ -53,6 +53,7 @@ def _as_picture(format: str, measurements: Measurements, view: View) -> str | by
 _SHEET_OPTIONS = [name for name in TreeOptions.__annotations__ if name != "width"]
 FORMATS = {
     "json": Format((), lambda measurements, _: to_json(measurements)),
+    "graphml": Format((), graphml.as_graphml),
     "csv": Format(RecordOptions.__annotations__, exports.as_csv),
     "md": Format(_SHEET_OPTIONS, exports.as_markdown),
     "tex": Format(_SHEET_OPTIONS, exports.as_latex),

@@ -11,13 +11,15 @@ from fxsum._utils.numbers import whole_number
 from fxsum.dag.measurements import SUMMED, Measurements
 from fxsum.errors import FxsumError, bad_option, did_you_mean, either, named, train_mode
 
-COLUMNS = ("input", "output", "weight", "kernel", *SUMMED, "bound", "share")
+COLUMNS = ("input", "output", "weight", "kernel", *SUMMED, "bound", "receptive_field", "share")
 DIRECTIONS = ("down", "right", "up")
 STYLES = ("detailed", "paper")
 MIN_WIDTH = 40
 _NEED_TRAINING = ("backward_macs", "backward_flops", "saved_bytes")
 _NEED_A_GPU = ("seconds", "bound")
-_NEED_INPUT = ("input", "output", "macs", "flops", "activation_bytes", *_NEED_TRAINING)
+_NEED_INPUT = (
+    "input", "output", "macs", "flops", "activation_bytes", "receptive_field", *_NEED_TRAINING
+)  # fmt: skip
 
 
 class OutlineOptions(TypedDict, total=False):
@@ -91,6 +93,8 @@ def measured(measurements: Measurements, columns: Sequence[str]) -> list[str]:
     """Return those of the columns that a report has figures for."""
     if measurements.estimate is None or not measurements.traced:
         columns = [column for column in columns if column not in _NEED_A_GPU]
+    if measurements.measured is None:
+        columns = [column for column in columns if column != "measured_seconds"]
     if not measurements.traced:
         return [column for column in columns if column not in _NEED_INPUT]
     if measurements.training is None:
@@ -204,6 +208,7 @@ def check_column(measurements: Measurements, name: str, column: str, known: Sequ
     if not measured(measurements, [column]):
         remedy = "an input and " + train_mode() if column in _NEED_TRAINING else "an input"
         remedy = "an input and " + named("gpu") if column in _NEED_A_GPU else remedy
+        remedy = either("fxsum.profile", "fxsum profile") if column == "measured_seconds" else remedy
         raise FxsumError(
             f"This report has no {column!r} for {name}. Make it with " + remedy + ".",
             option=name,

@@ -22,7 +22,7 @@ class Forward:
     def __init__(self, trace: Trace, settings: Settings) -> None:
         self.trace, self.is_training = trace, settings["mode"] == "train"
         # Such what-ifs put operations of fxsum's own between the model's.
-        self.is_rewritten = bool(settings.get("fused_loss")) or any(
+        self.is_rewritten = any(
             name.endswith("_parallel") and type(count) is int and count > 1
             for name, count in settings.items()
         )

@@ -51,7 +51,8 @@ def verdict_html(measurements: Measurements, view: View) -> str:
 
 def notes_html(measurements: Measurements) -> str:
     brief, every = facts.remarks(measurements), facts.remarks(measurements, each=True)
+    advice = facts.advice(measurements)
     if brief == every:
-        return _labelled(brief)
+        return _labelled(brief + advice)
     summary = f"<summary>All {len(every):,} notes</summary>"
-    return f"{_labelled(brief)}<details>{summary}{_labelled(every)}</details>"
+    return f"{_labelled(brief + advice)}<details>{summary}{_labelled(every)}</details>"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from fxsum._utils.units import format_bytes, format_count, format_seconds, format_shape
 from fxsum.dag.measurements import Measurements
@@ -13,6 +13,7 @@ from fxsum.errors import printable
 from fxsum.views.options import View, measured
 from fxsum.views.outline.hierarchy import Outline
 from fxsum.views.outline.parts import AT, PARAMS, Part, whole
+from fxsum.views.outline.receptive import Field, receptive_fields
 from fxsum.views.outline.rows import Row
 
 HEADINGS = {
@@ -30,7 +31,9 @@ HEADINGS = {
     "backward_flops": "Backward FLOPs",
     "saved_bytes": "Saved",
     "seconds": "Est. time",
+    "measured_seconds": "Measured",
     "bound": "Bound by",
+    "receptive_field": "Receptive field",
 }
 ZERO = "·"
 
@@ -38,7 +41,7 @@ ZERO = "·"
 @lru_cache(maxsize=1024)  # a tree repeats a few figures many times
 def format_figure(column: str, figure: int, rounded: bool = True) -> str:
     figure = whole(figure)
-    if column == "seconds":
+    if column.endswith("seconds"):
         return format_seconds(figure) if rounded else f"{figure:.9f}"
     if not rounded:
         return f"{figure:,}"
@@ -103,7 +106,7 @@ class Cells:
         if measurements.traced:
             wanted.append("flops" if total[AT["flops"]] and not total[AT["macs"]] else "macs")
             wanted.append("saved_bytes" if measurements.training else "activation_bytes")
-            wanted += ["seconds", "bound"]
+            wanted += ["seconds", "measured_seconds", "bound"]
         else:
             wanted.append("param_bytes")
         return measured(measurements, [*dict.fromkeys([*wanted, self.cost]), "share"])
@@ -140,7 +143,7 @@ class Cells:
     def heading(self, column: str) -> str:
         if column != "share":
             return HEADINGS[column]
-        cost = "Time" if self.cost == "seconds" else HEADINGS[self.cost]
+        cost = "Time" if self.cost.endswith("seconds") else HEADINGS[self.cost]
         return f"Share of {cost if cost[1].isupper() else cost.lower()}"
 
     def label(self, row: Row) -> str:
@@ -176,8 +179,16 @@ class Cells:
         owned = self.outline.weights.get(part.module, ()) if part.kind == "module" else ()
         return any(weight.numel for weight in owned)
 
+    @cached_property
+    def _fields(self) -> list[Field]:
+        return receptive_fields(self.outline.measurements)
+
     def description(self, part: Part, column: str) -> str:
-        """Return the text of an input, output, weight, kernel or bound cell."""
+        """Return the text of a cell that holds no sum, such as a shape."""
+        if column == "receptive_field":
+            last = max((piece.span[-1] for piece in part.pieces() if piece.span), default=None)
+            field = None if last is None else self._fields[last]
+            return format_shape(field) if field else ""
         if column == "bound":
             return bound_of(self.outline, part)
         if column == "input":

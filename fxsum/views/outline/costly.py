@@ -20,7 +20,7 @@ _LEAST_COSTLY, _LEAST_RENAMED = 0.05, 0.01
 
 def _cost_at(outline: Outline, sort: str | None) -> int:
     """Return the figure to judge functions by. Those that share a row have no MACs or weights."""
-    costs = ("seconds", "saved_bytes", "activation_bytes")
+    costs = ("measured_seconds", "seconds", "saved_bytes", "activation_bytes")
     if sort is not None and sort in (*costs, "flops", "backward_flops"):
         return AT[sort]
     return AT[next((name for name in costs if outline.root.figures[AT[name]]), costs[-1])]

@@ -9,9 +9,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from fxsum._utils.units import format_rate, format_seconds
+from fxsum.checks.waste import waste_in
 from fxsum.dag.measurements import Measurements
-from fxsum.dag.records import STEP_KINDS, Estimate, Generation, Note, Training
-from fxsum.errors import printable
+from fxsum.dag.records import MISTAKES, STEP_KINDS, Estimate, Generation, Note, Training
+from fxsum.errors import either, printable
 from fxsum.views.outline.cells import format_figure, format_share
 
 _INPUTS_LISTED = 6
@@ -96,18 +97,30 @@ def warning(measurements: Measurements) -> str:
 
 
 def remarks(measurements: Measurements, *, each: bool = False) -> list[tuple[str, str]]:
-    """The notes as labels and texts, inexact ones first. Unless `each`, a code has one entry."""
+    """The notes as labels and texts: mistakes, then inexact ones, then the others.
+
+    Unless `each`, a code has one entry, and a mistake one for each line.
+    """
     groups: dict[object, list[Note]] = defaultdict(list)
-    for at, note in enumerate(sorted(measurements.notes, key=lambda note: not note.inexact)):
+    notes = sorted(measurements.notes, key=lambda note: (note.code not in MISTAKES, not note.inexact))
+    for at, note in enumerate(notes):
         if note.code != "partial":  # the warning says it
-            groups[at if each else (note.code, note.inexact)].append(note)
+            groups[at if each else (note.code, note.inexact, note.source)].append(note)
     found = []
     for first, *rest in groups.values():
         text = str(first)
         if rest:
             text = f"({len(rest) + 1:,} alike) {text}"
-        found.append(("Inexact" if first.inexact else "Note", printable(" ".join(text.split()))))
+        label = "Mistake" if first.code in MISTAKES else "Inexact" if first.inexact else "Note"
+        found.append((label, printable(" ".join(text.split()))))
     return found
+
+
+def advice(measurements: Measurements) -> list[tuple[str, str]]:
+    """The one entry that names the kinds of waste, if there is any. It prices none."""
+    codes = [code for code, found in waste_in(measurements).items() if next(found, None)]
+    where = either("report.advice", "fxsum check")
+    return [("Advice", f"{', '.join(codes)}; {where} has the details.")] if codes else []
 
 
 @dataclass(frozen=True)
@@ -264,4 +277,7 @@ def totals(measurements: Measurements, rounded: bool = True) -> list[Fact]:
         )
     if measurements.estimate is not None:
         facts += _estimate_facts(measurements, measurements.estimate, figures)
+    if (real := measurements.measured) is not None:
+        took = f"{format_seconds(real.seconds)} on {printable(real.device)}"
+        facts.append(Fact("Measured", [took, f"peak {size(real.peak_bytes)}"]))
     return [fact for fact in facts if fact.phrases]

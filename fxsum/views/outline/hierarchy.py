@@ -325,7 +325,7 @@ class Outline:
     @property
     def main_cost(self) -> str:
         """The column that shares are computed from, unless the user sorts by another."""
-        costs = ("seconds", "macs", "flops", "params", "activation_bytes")
+        costs = ("measured_seconds", "seconds", "macs", "flops", "params", "activation_bytes")
         return next((name for name in costs if self.root.figures[AT[name]]), "params")
 
     def importance(self, figures: Figures) -> float:

@@ -18,7 +18,7 @@ AT = {name: position for position, name in enumerate(SUMMED)}
 PARAMS, MACS = AT["params"], AT["macs"]  # all figures before MACS measure parameters
 NOTHING: Figures = (0,) * len(SUMMED)
 # Repeats may differ in these, as where the first saves a tensor that all use. A run shows the mean.
-AVERAGED = ("backward_macs", "backward_flops", "saved_bytes", "seconds")
+AVERAGED = ("backward_macs", "backward_flops", "saved_bytes", "seconds", "measured_seconds")
 _NAMES_LISTED = 4
 _LONGEST_LIST = 20
 

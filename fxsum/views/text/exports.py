@@ -46,7 +46,8 @@ _LATEX = str.maketrans(
 
 
 def _record_columns(measurements: Measurements, view: View) -> Sequence[str]:
-    return measured(measurements, COLUMNS) if view.columns is None else view.columns
+    usual = [column for column in COLUMNS if column != "receptive_field"]
+    return measured(measurements, usual) if view.columns is None else view.columns
 
 
 @under(collector_paused)
@@ -122,7 +123,7 @@ def as_markdown(measurements: Measurements, view: View) -> str:
     table.append([f"**{markdown_text(text)}**" if text else "" for text in sheet.total])
     setting = markdown_text(", ".join(facts.setting_phrases(measurements)))
     remarks = [(fact.label, fact.text) for fact in facts.totals(measurements, view.rounded)]
-    remarks += facts.remarks(measurements)
+    remarks += facts.remarks(measurements) + facts.advice(measurements)
     blocks = [
         f"**{markdown_text(measurements.name)}**: {setting}",
         facts.warning(measurements),

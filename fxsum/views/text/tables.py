@@ -23,7 +23,7 @@ SCREEN_WIDTH = 120
 TABLE_LEGEND = "A row with a count stands for that many alike, and its figures are for all."
 _FRAME_LINES = 4  # the headings, a rule, the total and the legend
 _LEAST_ROWS = 12
-_NOTES_SHOWN = 3
+_NOTES_SHOWN, _MISTAKES_SHOWN = 3, 8
 _DEEPEST_INDENT = 12
 _BAR_WIDTH = 10
 _NARROWEST_TYPE = 14
@@ -230,10 +230,14 @@ def _totals(page: Page, totals: Sequence[facts.Fact], indent: int) -> list[Line]
 def _notes(page: Page, measurements: Measurements, indent: int) -> list[Line]:
     remarks = facts.remarks(measurements)
     lines: list[Line] = []
-    for label, text in remarks[:_NOTES_SHOWN]:
-        wrapped = page.wrapped(text.split(), indent, most=2)
+    mistakes = sum(label == "Mistake" for label, _ in remarks)
+    shown = remarks[: max(_NOTES_SHOWN, min(mistakes, _MISTAKES_SHOWN))]
+    for label, text in shown:
+        wrapped = page.wrapped(text.split(), indent, most=4 if label == "Mistake" else 2)
         lines += _labelled(label, indent, wrapped, "" if label == "Note" else "yellow")
-    if sum(note.code != "partial" for note in measurements.notes) > len(remarks[:_NOTES_SHOWN]):
+    if sum(note.code != "partial" for note in measurements.notes) > len(shown):
         words = f"report.notes has all {len(measurements.notes):,}.".split()
         lines += _labelled("", indent, page.wrapped(words, indent, most=1), "dim")
+    for label, text in facts.advice(measurements):
+        lines += _labelled(label, indent, page.wrapped(text.split(), indent, most=2))
     return lines
