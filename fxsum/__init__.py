@@ -10,6 +10,7 @@ if _TYPE_CHECKING:
     from fxsum.fake.weightless import empty_weights
     from fxsum.hardware.gpus import Gpu
     from fxsum.loaders import build
+    from fxsum.measure.profiling import profile
     from fxsum.report import Report, load
     from fxsum.spec import Spec
     from fxsum.studies.diffs import Diff, diff
@@ -39,6 +40,7 @@ __all__ = [
     "empty_weights",
     "fit",
     "load",
+    "profile",
     "register_cost",
     "scaling",
     "summary",
@@ -65,6 +67,7 @@ _HOMES = {
     "empty_weights": "fake.weightless",
     "fit": "studies.fitting",
     "load": "report",
+    "profile": "measure.profiling",
     "register_cost": "costs",
     "scaling": "studies.growth",
     "summary": "api",

@@ -415,6 +415,12 @@ GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """Return the names of a module's own buffers that are not persistent."""
+    names: set[str] = vars(module).get("_non_persistent_buffers_set", set())
+    return names
+
+
 def wrapped_module_name(module: nn.Module) -> str | None:
     """Name the child that a wrapper such as DataParallel or torch.compile hands its work to."""
     children = module._modules

@@ -12,9 +12,18 @@ from fxsum._utils.units import format_count
 from fxsum.checks.waste import advice_on
 from fxsum.dag.graph import Attributes, watched
 from fxsum.dag.measurements import SUMMED, Measurements
-from fxsum.dag.records import Advice, Estimate, Generation, Measured, ModuleTotals, Note, Peak, Training
+from fxsum.dag.records import (
+    Advice,
+    Estimate,
+    Generation,
+    Measured,
+    ModuleTotals,
+    Note,
+    Peak,
+    Training,
+)
 from fxsum.errors import printable
-from fxsum.hardware.gpus import Gpu, as_gpu, gpu_named
+from fxsum.hardware.gpus import Gpu, as_gpu
 from fxsum.memory.tensors import tensors_at_peak
 from fxsum.spec import Spec, spec_of
 from fxsum.views.options import (
@@ -154,10 +163,10 @@ class Report:
 
     def on(self, gpu: str | os.PathLike[str] | Gpu) -> Report:
         """Return this report with an estimate for a GPU. It needs neither the model nor torch."""
-        from fxsum.simulate.estimate import estimated
+        from fxsum.simulate.cluster.estimate import estimated_on_devices
 
         described = as_gpu(gpu)
-        return Report(estimated(self._measurements, described), described)
+        return Report(estimated_on_devices(self._measurements, described), described)
 
     @property
     def measured(self) -> Measured | None:
@@ -167,8 +176,7 @@ class Report:
     @property
     def advice(self) -> list[Advice]:
         """Waste, each with what mending it would save, the most first. Seconds need `gpu=`."""
-        gpu = self._gpu or (gpu_named(self.estimate.gpu) if self.estimate else None)
-        return list(self._once("advice", lambda measurements: advice_on(measurements, gpu)))
+        return list(self._once("advice", lambda measurements: advice_on(measurements, self._gpu)))
 
     @property
     def inputs(self) -> tuple[Spec, ...]:

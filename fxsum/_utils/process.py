@@ -94,7 +94,7 @@ def _warnings_repeated(undo: Undo) -> None:
     warnings._filters_mutated()  # type: ignore[attr-defined]
 
 
-def warnings_watched(hook: Callable[[str, FrameType], None], undo: Undo) -> None:
+def warnings_watched(hook: Callable[[str, FrameType], None] | None, undo: Undo) -> None:
     """Call `hook` with each warning that `warnings_ignored` drops, and the frame that gave it."""
     set_attribute(undo, _thread, "on_warning", hook)
     _warnings_repeated(undo)

@@ -9,7 +9,7 @@ from torch import nn
 
 from fxsum.checks.mistakes import mistakes_in
 from fxsum.dag.records import Note
-from fxsum.plans import Settings
+from fxsum.plans.plan import Settings
 from fxsum.tracing.trace import Finding, Trace
 
 # Layers that code often skips when they would do nothing.
@@ -82,11 +82,6 @@ _NOTES: dict[Finding, tuple[str, bool, str]] = {
         False,
         "uses parameters that model.parameters() does not list. They are counted, but "
         "no optimizer sees them. Hold them in an nn.ModuleList or an nn.ParameterList.",
-    ),
-    "built-anew": (
-        "unregistered",
-        False,
-        "forward builds a new {}, whose weights no optimizer sees. Build it in __init__.",
     ),
     "label": (
         "out-of-range",

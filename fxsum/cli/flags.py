@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from fxsum.cli.budgets import BUDGETS
 from fxsum.cli.values import chart_from, input_from, ratio_from, setting_from, whole_number_from
 from fxsum.dag.measurements import SUMMED
+from fxsum.dag.records import MISTAKES, REMARKS, WASTE
 from fxsum.errors import FxsumError, did_you_mean, flag_of
-from fxsum.options import GROUPS, OPTIONS
+from fxsum.plans.options import GROUPS, OPTIONS
 from fxsum.studies import model_table
 from fxsum.studies.room import as_room
 from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH, STYLES
@@ -25,6 +26,7 @@ class Flag(NamedTuple):
     repeats: bool = False
     spelt: str = ""  # if not as its option is
     group: str = ""
+    word: str = ""  # which may follow a flag that takes no value, and is then its value
 
     def spellings(self, option: str) -> list[str]:
         return self.spelt.split() or [flag_of(option)]
@@ -89,6 +91,7 @@ _OPTIONS = {
         _least(0) if option.metavar == "N" else str,
         option.constant,
         group=option.group,
+        word=option.word,
     )
     for name, option in sorted(OPTIONS.items(), key=lambda item: GROUPS.index(item[1].group))
 }
@@ -99,11 +102,19 @@ _SEARCHES = _group(
     ),
     fit=Flag("with --gpu, list the least drastic flags that make it fit"),
 )
+_EDITING = _group(
+    "while you edit",
+    ignore=Flag(
+        "pass over the notes or the advice of a code; repeatable",
+        "CODE", partial(choice_from, (*MISTAKES, *REMARKS, *WASTE)), repeats=True,
+    ),
+    watch=Flag("run again whenever the model's file changes"),
+)  # fmt: skip
 _PRINTING = _group(
     "output",
     outputs=Flag(
-        "also save it, by the suffix: json, csv, md, tex or txt; for one model also html, dot, "
-        "svg, png or pdf; repeatable",
+        "also save it, by the suffix: json, csv, md, tex or txt; for one model also html, "
+        "graphml, dot, svg, png or pdf; repeatable",
         "PATH", repeats=True, spelt="-o --output",
     ),
     json=Flag("print only json"),
@@ -155,6 +166,16 @@ _OTHERS = _group(
 )
 
 # In the order of the help.
-FLAGS = _MODEL | _OPTIONS | _SEARCHES | _PRINTING | _MORE_OUTPUT | _VIEWS | _BUDGETS | _OTHERS
+FLAGS = (
+    _MODEL
+    | _OPTIONS
+    | _SEARCHES
+    | _EDITING
+    | _PRINTING
+    | _MORE_OUTPUT
+    | _VIEWS
+    | _BUDGETS
+    | _OTHERS
+)
 MODEL_FLAGS, OPTION_FLAGS, PRINT_FLAGS = tuple(_MODEL), tuple(_OPTIONS), tuple(_PRINTING)
 VIEW_OPTIONS, BUDGET_FLAGS = tuple(_VIEWS), tuple(_BUDGETS)

@@ -20,7 +20,8 @@ from fxsum.dag.roles import is_decoders
 from fxsum.dag.saved import as_path
 from fxsum.errors import FxsumError, TraceError, did_you_mean, flag_of
 from fxsum.hardware.gpus import as_gpu
-from fxsum.options import OPTIONS, checked
+from fxsum.plans.checking import checked
+from fxsum.plans.options import OPTIONS
 from fxsum.report import Report, load, measurements_of
 from fxsum.spec import Spec
 from fxsum.studies.room import Room
@@ -138,6 +139,22 @@ class Sources:
         shown = batch or min(reports)
         self.cautions = cautions[shown]
         return batch, reports[shown]
+
+    @_keeping_folder()
+    def profile(self, name: str) -> Report:
+        """Run a model for real, on the accelerator if there is one."""
+        if is_saved(name):
+            raise FxsumError("fxsum profile cannot run a saved report. Name the model.")
+        job = self._job(name, {})
+        import torch
+
+        from fxsum.measure.profiling import profiled
+
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        device = torch.empty(0, device=accelerator or "cpu").device
+        self._announce(f"Running {name} on {device}")
+        with self._quiet():
+            return profiled(*job, device)
 
     def _quiet(self) -> AbstractContextManager[None]:
         from fxsum.loaders.libraries import quiet

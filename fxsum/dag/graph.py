@@ -21,9 +21,9 @@ _RESERVED = frozenset(
 )
 
 
-def identifiers(names: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str]:
+def identifiers(names: Iterable[str]) -> Iterator[str]:
     """Yield a distinct Python name for each of some names, numbered as fx numbers its nodes."""
-    used, counts = {*_RESERVED, *taken}, dict[str, int]()
+    used, counts = set(_RESERVED), dict[str, int]()
     for name in names:
         found = stem = re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
         while found in used:
@@ -36,7 +36,9 @@ def identifiers(names: Iterable[str], taken: Iterable[str] = ()) -> Iterator[str
 def fx_names(nodes: Sequence[Node]) -> list[str]:
     """Return the name that each node has in the graph of `fxsum.trace`."""
     names = identifiers(
-        f"{node['module']}.{node['name']}".lstrip(".") if node["kind"] == "parameter" else node["name"]
+        f"{node['module']}.{node['name']}".lstrip(".")
+        if node["kind"] == "parameter"
+        else node["name"]
         for node in nodes
         if node["kind"] != "output"
     )

@@ -28,6 +28,7 @@ from fxsum.dag.records import (
     Node,
     Note,
     Peak,
+    Stage,
     StepPeak,
     TensorInfo,
     Training,
@@ -36,7 +37,7 @@ from fxsum.dag.records import (
 )
 from fxsum.dag.saved_events import events_data, events_from
 from fxsum.errors import FxsumError
-from fxsum.options import OPTIONS
+from fxsum.plans.options import OPTIONS
 
 FORMAT = "fxsum-report"
 VERSION = 3
@@ -82,6 +83,15 @@ def to_data(measurements: Measurements) -> Json:
         for share, (eager, fused, calls) in measurements.steps
     ]
     update, step = counted(measurements.update), measurements.training
+    stages = [
+        stage._asdict()
+        | {"chunks": [chunk._asdict() for chunk in stage.chunks]}
+        | {
+            name: list(map(number, getattr(stage, name)))
+            for name in ("forward", "backward", "after")
+        }
+        for stage in measurements.stages
+    ]
     nodes = list(map(node_data, measurements.nodes))
     calls = [
         call._asdict() | {name: refer(getattr(call, name)) for name in ("args", "kwargs", "result")}
@@ -105,6 +115,7 @@ def to_data(measurements: Measurements) -> Json:
         "measured": measurements.measured and asdict(measurements.measured),
         "steps": steps,
         "update": update,
+        "stages": stages,
         "profile": list(map(_peak_data, measurements.profile)),
         "notes": [asdict(note) for note in measurements.notes],
         "modules": list(map(_module_data, measurements.modules.values())),
@@ -339,6 +350,7 @@ def _from_data(data: Json) -> Measurements:
         estimate=entry("estimate", Estimate | None),
         measured=entry("measured", Measured | None),
         steps=entry("steps", tuple[DecodingStep, ...]),
+        stages=entry("stages", tuple[Stage, ...]),
         update=counted(data["update"]),
         profile=entry("profile", tuple[StepPeak, ...]),
     )
@@ -350,4 +362,6 @@ def _from_data(data: Json) -> Measurements:
 
 def _setting(name: str, value: Any) -> Any:
     option = OPTIONS[name]
-    return None if value is None and option.default is None else _exactly(option.saved_as)(value)
+    if (value is None and option.default is None) or (option.word and value == option.word):
+        return value
+    return _exactly(option.saved_as)(value)

@@ -59,7 +59,9 @@ def times_in(profiler: Any, device: torch.device) -> dict[Place, float]:
                 place = makers.get(event.sequence_nr, _UPDATE)
             else:
                 makers |= {number: place for number in _sequence_numbers(event) if number >= 0}
-            times[place] += event.device_time_total if device.type == "cuda" else event.cpu_time_total
+            times[place] += (
+                event.device_time_total if device.type == "cuda" else event.cpu_time_total
+            )
     return times
 
 

@@ -26,9 +26,10 @@ from fxsum.measure.real import has_values, tensors_of
 from fxsum.measure.running import RealRun, optimizer_factory
 from fxsum.model.inputs import Arguments, arguments_of
 from fxsum.model.subject import runnable
-from fxsum.options import AnalysisOptions, checked
 from fxsum.pipeline import labelled, report_of
-from fxsum.plans import Plan
+from fxsum.plans.checking import checked
+from fxsum.plans.options import AnalysisOptions
+from fxsum.plans.plan import Plan
 from fxsum.report import Report, measurements_of
 
 if TYPE_CHECKING:
@@ -61,13 +62,15 @@ def profile(
     if not all(map(has_values, held)):
         raise FxsumError(
             "profile runs the model, and this one has no weights: it was built on the meta device "
-            "or in empty_weights(). Build it with weights, or call analyze with gpu= for an estimate."
+            "or in empty_weights(). Build it with weights, or get an estimate from analyze."
         )
     arguments = arguments_of(inputs, args, kwargs)
     weights = [tensor for tensor in held if isinstance(tensor, torch.nn.Parameter)]
     if len(devices := {str(weight.device) for weight in weights}) > 1:
-        raise FxsumError(f"profile runs on one device, and weights are on {', '.join(sorted(devices))}.")
-    placed = weights or held or tensors_of(lambda: None, arguments)
+        raise FxsumError(
+            f"profile runs on one device, and weights are on {', '.join(sorted(devices))}."
+        )
+    placed = weights or held or tensors_of(arguments and (arguments.args, arguments.kwargs))
     return profiled(model, arguments, plan, placed[0].device if placed else torch.device("cpu"))
 
 

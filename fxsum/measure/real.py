@@ -30,8 +30,8 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or (is_dense and not tensor.is_nested and is_stale(tensor)))
 
 
-def tensors_of(model: Callable[..., Any]) -> list[Tensor]:
-    """List the tensors that a model or a function holds, without copying any."""
+def tensors_of(holder: object) -> list[Tensor]:
+    """List the tensors that a model, a function or an input holds, without copying any."""
     found: list[Tensor] = []
 
     def note(tensor: Any) -> Any:
@@ -40,7 +40,7 @@ def tensors_of(model: Callable[..., Any]) -> list[Tensor]:
         return tensor
 
     copier = Copier(note)
-    copier.copy(model)
+    copier.copy(holder)
     if copier.sharded or any(map(_torch.is_dtensor, found)):
         raise FxsumError("profile runs on one device, and this model is sharded. Use analyze.")
     return found
@@ -53,6 +53,7 @@ class RealCopy(Subject):
         self, model: Callable[..., Any], device: torch.device, dtype: torch.dtype | None
     ) -> None:
         self._device = device
+        self._moves = not any(has_values(it) and it.device == device for it in tensors_of(model))
         super().__init__(model, Converter(escaped_value, dtype))
 
     def _stand_in(self, tensor: Tensor | Spec) -> Any:
@@ -67,8 +68,9 @@ class RealCopy(Subject):
             if dtype.is_floating_point and tensor.dim() > 1:
                 values.normal_(0, _WEIGHT_SCALE)
         elif type(tensor) in (Tensor, nn.Parameter):
-            # What lies beside the weights, such as lengths on the CPU, stays where it is.
-            values = tensor.detach().to(dtype, copy=True)
+            # Beside real weights, a tensor such as lengths on the CPU stays where it is.
+            device = self._device if self._moves else tensor.device
+            values = tensor.detach().to(device, dtype, copy=True)
         else:
             return deepcopy(tensor)
         copy = nn.Parameter(values, False) if is_parameter else values

@@ -16,7 +16,7 @@ from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError, named
 from fxsum.measure.real import RealCopy
 from fxsum.model.inputs import Arguments
-from fxsum.plans import Plan
+from fxsum.plans.plan import Plan
 from fxsum.tracing.step import losses, optimizers
 
 MODULE_MARK, UPDATE_MARK = "fxsum module ", "fxsum update"

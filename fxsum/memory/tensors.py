@@ -50,7 +50,9 @@ def _first_user(measurements: Measurements, number: int) -> Node:
     return measurements.nodes[min(measurements.graph.succ[number], default=number)]
 
 
-def _allocated(measurements: Measurements, events: Events, is_forward: bool) -> Iterator[PeakTensor]:
+def _allocated(
+    measurements: Measurements, events: Events, is_forward: bool
+) -> Iterator[PeakTensor]:
     nodes, weights = measurements.nodes, {weight.name: weight for weight in measurements.weights}
     half = measurements.settings["autocast"] or ""
     by_kind: dict[str, list[tuple[int, int]]] = defaultdict(list)

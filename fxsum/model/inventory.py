@@ -37,11 +37,14 @@ class Inventory:
         self.shapeless: list[str] = []  # the modules that have lazy weights
         # Those that use parameters which no module lists, and the line of the first use.
         self.unregistered: dict[str, str] = {}
+        self.unsaved: list[str] = []  # the buffers that are not persistent
         for table in (_torch.PARAMETERS, _torch.BUFFERS):
             for owner, module in subject.modules.items():
                 for key, tensor in module.__dict__[table].items():
                     if tensor is not None:
                         self._add(owner, key, tensor, table is _torch.BUFFERS)
+                        if table is _torch.BUFFERS and key in _torch.unsaved_buffers(module):
+                            self.unsaved.append(f"{owner}.{key}".lstrip("."))
                 if table is _torch.PARAMETERS and subject.copier.has_script_objects:
                     for _, handle in _torch.script_objects(module):
                         for layout, resident in converter.packed(handle).parts:

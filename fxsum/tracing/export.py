@@ -65,8 +65,8 @@ def _module_stack(trace: Trace, call: int | None) -> dict[str, tuple[str, type]]
 
 def _names(trace: Trace) -> dict[Record, str]:
     """Name the nodes as the DAG names its own, and then the others."""
-    stems = {record: str(port.path) for record, port in zip(trace.records, trace.inputs, strict=False)}
-    stems = dict(zip((it for it in trace.records if it.kind == "input"), stems.values(), strict=True))
+    inputs = (record for record in trace.records if record.kind == "input")
+    stems = {record: port.path for record, port in zip(inputs, trace.inputs, strict=True)}
     stems |= {record: record.label for record in trace.operations}
     for resident, weight in trace.weights.items():
         if not weight.is_buffer and trace.weight_records[resident].counts_its_weight:
@@ -107,17 +107,16 @@ class _Exporter:
     def __init__(self, trace: Trace) -> None:
         self.graph, self.attributes = fx.Graph(), dict[str, Any]()
         self._trace, self._names = trace, _names(trace)
-        self._more_names = identifiers(iter(lambda: self._stem, None), self._names.values())
+        self._taken = set(self._names.values())
         self._copies: dict[fx.Node, fx.Node] = {}
-        self._stem = ""
-        # Inputs come first, although a cache may have been filled before them.
+        # Inputs come first, so that the device is known from then on.
         for node in sorted(trace.graph.nodes, key=lambda node: node.op != "placeholder"):
             self._copy(node)
 
     def _added(self, stem: str, op: str, target: Any, *args: Any) -> fx.Node:
         """Append a node that stands for no call of the model's, and costs nothing."""
-        self._stem = stem
-        node = self.graph.create_node(op, target, args, name=next(self._more_names))
+        name = f"{stem}_" if stem in self._taken else stem
+        node = self.graph.create_node(op, target, args, name=name)
         node.meta["fxsum"] = Record("weight" if op == "get_attr" else "item")
         return node
 
@@ -139,7 +138,7 @@ class _Exporter:
 
     def _writable(self, value: Any) -> Any:
         if isinstance(value, torch.ScriptObject):
-            return self._added("constant", "get_attr", self._held(value))
+            return self._added("packed_weights", "get_attr", self._held(value))
         if isinstance(value, numpy.ndarray | numpy.generic):
             return value.tolist()
         if isinstance(value, torch.device):
@@ -179,7 +178,7 @@ class _Exporter:
         if record.kind == "operation":
             copy.meta["nn_module_stack"] = _module_stack(trace, record.call)
             if _writes_elsewhere(trace, node):
-                self._added("keep", "call_function", keep_write, copy)
+                self._added("kept_write", "call_function", keep_write, copy)
         if stored is not None and not stored.is_meta:  # so that meta inputs run too
             copy = self._added(f"{name}_there", "call_method", "to", copy, self._device)
             copy.meta["tensor_meta"] = node.meta["tensor_meta"]

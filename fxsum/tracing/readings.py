@@ -88,4 +88,6 @@ class Readings:
     def note(self, finding: Finding, detail: str = "", place: Place | None = None) -> None:
         """Note something in the module that is running."""
         if not self._progress.is_silent:
-            self._observations.append(Observation(finding, self._scopes.module, detail, spelt(place)))
+            self._observations.append(
+                Observation(finding, self._scopes.module, detail, spelt(place))
+            )

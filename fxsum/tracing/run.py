@@ -353,6 +353,7 @@ class Run:
             unplanned=self._changes.unplanned,
             failure=self.failure,
             trails=propagator.trails,
+            unsaved_buffers=frozenset(self.inventory.unsaved),
         )
         self._result = self._arguments = None
         if step := self._step:

@@ -13,7 +13,8 @@ from torch import fx
 
 from fxsum.dag.events import Kind
 from fxsum.dag.records import NO_ARGUMENTS, ModuleCall, ModuleInfo, Weight
-from fxsum.fake.history import Call, Step as Trail
+from fxsum.fake.history import Call
+from fxsum.fake.history import Step as Trail
 from fxsum.fake.storage import Resident
 from fxsum.shape_prop.record import Operand, Record
 
@@ -124,6 +125,7 @@ class Trace:
     split: str = ""  # what tensor parallelism has split
     unplanned: Mapping[str, str] = field(default_factory=dict)  # see `Splitter`
     trails: Mapping[fx.Node, Trail] = field(default_factory=dict)  # to each weight node's values
+    unsaved_buffers: frozenset[str] = frozenset()  # the names that `state_dict` leaves out
 
     @cached_property
     def records(self) -> list[Record]:

@@ -208,7 +208,9 @@ def check_column(measurements: Measurements, name: str, column: str, known: Sequ
     if not measured(measurements, [column]):
         remedy = "an input and " + train_mode() if column in _NEED_TRAINING else "an input"
         remedy = "an input and " + named("gpu") if column in _NEED_A_GPU else remedy
-        remedy = either("fxsum.profile", "fxsum profile") if column == "measured_seconds" else remedy
+        remedy = (
+            either("fxsum.profile", "fxsum profile") if column == "measured_seconds" else remedy
+        )
         raise FxsumError(
             f"This report has no {column!r} for {name}. Make it with " + remedy + ".",
             option=name,

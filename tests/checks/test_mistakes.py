@@ -39,6 +39,13 @@ def overwrites(self, x):
     return y
 
 
+def samples_in_training(self, x):
+    mean, spread = self.a(x), self.b(x)
+    if self.training:
+        return mean + spread * torch.randn_like(spread)
+    return mean
+
+
 def keeps(self, x):
     self.seen = self.a(x)
     return self.b(x)
@@ -190,6 +197,8 @@ SOUND = {
     "vit": (vit(batch_first=True), IMAGES),
     "weights unused": (Fn(lambda s, x: s.m(x, x, x)[0], m=nn.MultiheadAttention(16, 2)), SEQUENCES),
     "keeps": (net(keeps, **B), ROWS),
+    "another branch": (net(samples_in_training, **B), ROWS),
+    "a list of scalars": (net(lambda s, x: s.a(x) * torch.tensor([x.max()])), ROWS),
     "logs": (net(logs, **B), ROWS),
     "fills": (net(fills, **B), ROWS),
     "loops": (net(loops, **B), ROWS),
@@ -245,7 +254,9 @@ def test_a_wrong_view_is_named():
 
 def test_a_loss_that_is_given_is_checked():
     model = nn.Sequential(nn.Linear(16, 4), nn.Softmax(1))
-    (note,) = fxsum.analyze(model, ROWS, mode="train", loss=lambda y: F.cross_entropy(y, LABELS)).notes
+    (note,) = fxsum.analyze(
+        model, ROWS, mode="train", loss=lambda y: F.cross_entropy(y, LABELS)
+    ).notes
     assert (note.code, note.place) == ("double-softmax", "1")
 
 

@@ -48,7 +48,9 @@ def has_own_dim(shape: Shape, step: int, size: int) -> bool:
 def _is_torn(shape: Shape, step: int, size: int) -> bool:
     """Whether some dimension cuts samples into unequal parts, which no sound reshape does."""
     strides = (prod(shape[dim:]) for dim in range(1, len(shape)))
-    return any(stride % edge and edge % stride for stride in strides for edge in (step, step * size))
+    return any(
+        stride % edge and edge % stride for stride in strides for edge in (step, step * size)
+    )
 
 
 class Axis:

@@ -13,7 +13,9 @@ from fxsum.shape_prop.record import Record
 def built_anew(forward: Forward) -> Iterator[tuple[Record, str]]:
     """Find a new layer that computes with its own first weights, and not with ones it is given."""
     trace = forward.trace
-    types = {seen.source: seen.detail for seen in trace.observations if seen.finding == "built-anew"}
+    types = {
+        seen.source: seen.detail for seen in trace.observations if seen.finding == "built-anew"
+    }
     for operation in trace.operations if types else ():
         if operation.activation_bytes and operation.family not in ("creation", "movement"):
             for operand in operation.operands:

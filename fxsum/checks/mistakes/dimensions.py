@@ -190,6 +190,8 @@ def dims_of(operation: Record, place: int) -> list[Dims] | None:
             return [tuple(other for other in range(rank) if other != dim)] * len(ranks)
         return [_using(rank, [dim], Use.UNKNOWN)] * len(ranks) if {*ranks} == {rank} else unknown
     is_masking = label in ("masked_fill", "where") or "dropout" in label
-    if is_masking or (calls and all(map(_is_elementwise, calls)) and operation.family != "movement"):
+    if is_masking or (
+        calls and all(map(_is_elementwise, calls)) and operation.family != "movement"
+    ):
         return [_aligned(each, rank) for each in ranks]
     return None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fxsum._utils.frames import is_users_file
 from fxsum.checks.mistakes.registry import Forward, mistake
+from fxsum.checks.mistakes.statements import is_read_later
 from fxsum.dag.records import TensorInfo, tensors_in
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Trace
@@ -30,6 +31,8 @@ def discarded(forward: Forward) -> Iterator[tuple[Record, str]]:
     for end in ends:
         if end.number in needed or _is_one_of_several(trace, end):
             continue
+        if end.place is not None and is_read_later(end.place):
+            continue  # on a branch that this call did not take
         behind = _dead_ancestors(trace, end, needed)
         layer = next((operation for operation in behind if _is_a_layer(trace, operation)), None)
         culprit = layer or _users_activation(trace, behind)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from fxsum._utils.frames import spelt
 from fxsum.dag.records import Note
-from fxsum.plans import Settings
+from fxsum.plans.plan import Settings
 from fxsum.shape_prop.record import Operand, Record
 from fxsum.tracing.trace import Trace
 

@@ -38,15 +38,15 @@ def unfused_attention(dag: Dag) -> Iterator[Waste]:
         if not after or not _is_product(dag.nodes[before[-1]]):
             continue
         if dag.nodes[after[-1]]["outputs"][0].dtype in _DTYPES:
-            is_torchs = dag.measurements.modules[node["module"]].arguments.startswith("embed_dim")
-            remedy = "Call F.scaled_dot_product_attention."
-            message = "attention is written out, so it holds a score for each pair of tokens. "
-            message += "Pass need_weights=False." if is_torchs else remedy
+            message = (
+                "attention is written out, so it holds a score for each pair of tokens. Call "
+                "F.scaled_dot_product_attention, or nn.MultiheadAttention with need_weights=False."
+            )
             yield Waste(number, message, partial(_fuse, dag, number, [*before[::-1], *after]))
 
 
 def _on_to_a_product(dag: Dag, softmax: int) -> list[int]:
-    """List the nodes after a softmax, up to the product that it weights; none if one is returned."""
+    """List the nodes from a softmax to the product that it weights; none if it has other uses."""
     found, products = [softmax], []
     for number in found:
         for taker in dag.takers[number]:

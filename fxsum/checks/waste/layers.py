@@ -94,7 +94,10 @@ def _merge(dag: Dag, first: int, second: int, edit: Edit) -> None:
         )
 
     edit.kernels[first] = (), ()
-    edit.kernels[second] = [*map(resized, kept["kernels"])], [*map(resized, kept["backward_kernels"])]
+    edit.kernels[second] = (
+        [*map(resized, kept["kernels"])],
+        [*map(resized, kept["backward_kernels"])],
+    )
     edit.sizes[first] = lambda nbytes, phase: 0
     share = 1 - inputs * outputs / (middle * (inputs + outputs))
     edit.dropped_param_bytes += round(share * (kept["param_bytes"] + dropped["param_bytes"]))

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from fxsum.checks.waste.registry import Edit, Waste, waste_in
+from fxsum.checks.waste.registry import Edit, Waste, gpu_of, waste_in
 from fxsum.dag.graph import with_attributes
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Advice
@@ -39,23 +38,22 @@ def _saved_bytes(measurements: Measurements, edit: Edit) -> int:
 
 
 def _seconds(measurements: Measurements, edit: Edit, gpu: Gpu) -> float:
-    from fxsum.simulate.estimate import estimated  # here, as it imports NumPy
+    from fxsum.simulate.cluster.estimate import estimated_on_devices  # it imports NumPy
 
     changes: list[dict[str, Any]] = [{} for _ in measurements.nodes]
     for number, (forward, backward) in edit.kernels.items():
         changes[number] = {"kernels": tuple(forward), "backward_kernels": tuple(backward)}
     changed = replace(measurements, graph=with_attributes(measurements.graph, changes))
-    estimate = estimated(changed, gpu).estimate
+    estimate = estimated_on_devices(changed, gpu).estimate
     return (estimate and estimate.seconds) or 0.0
 
 
-def advice_on(
-    measurements: Measurements, gpu: Gpu | None, codes: Collection[str] | None = None
-) -> tuple[Advice, ...]:
+def advice_on(measurements: Measurements, gpu: Gpu | None) -> tuple[Advice, ...]:
     """Return the advice, ordered by the share of the time or of the peak that it saves."""
     groups: dict[tuple[str, str, str], list[Waste]] = defaultdict(list)
-    for code, found in waste_in(measurements).items():
-        for each in found if codes is None or code in codes else ():
+    gpu = gpu or gpu_of(measurements)
+    for code, found in waste_in(measurements, gpu).items():
+        for each in found:
             groups[code, measurements.nodes[each.node]["source"], each.message].append(each)
     seconds = _seconds(measurements, Edit(), gpu) if gpu and groups else 0.0
     advice = []

@@ -9,7 +9,6 @@ from functools import partial
 from fxsum.checks.waste.registry import Dag, Edit, Waste, waste
 from fxsum.dag.kernels import ALIGNED, HALVES, HOST_SYNC, Kernel, Product
 from fxsum.errors import named
-from fxsum.hardware.gpus import gpu_named
 
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum")
 _MULTIPLE = 8
@@ -23,7 +22,10 @@ _FEWEST_READS = 3
 def _changed(dag: Dag, numbers: list[int], change: Callable[[Kernel], Kernel], edit: Edit) -> None:
     for number in numbers:
         node = dag.nodes[number]
-        edit.kernels[number] = [*map(change, node["kernels"])], [*map(change, node["backward_kernels"])]
+        edit.kernels[number] = (
+            [*map(change, node["kernels"])],
+            [*map(change, node["backward_kernels"])],
+        )
 
 
 def _is_float32(kernel: Kernel) -> bool:
@@ -45,7 +47,7 @@ def _in_float16(kernel: Kernel) -> Kernel:
 def float32_products(dag: Dag) -> Iterator[Waste]:
     """Find products in float32 whose arithmetic takes much of the time on a GPU."""
     estimate, nodes = dag.measurements.estimate, dag.nodes
-    if estimate is None or not estimate.seconds or not (gpu := gpu_named(estimate.gpu)):
+    if estimate is None or not estimate.seconds or not (gpu := dag.gpu):
         return
     found = [at for at in dag.named(*_PRODUCTS) if any(map(_is_float32, nodes[at]["kernels"]))]
     slow = [at for at in found if nodes[at]["bound"] == "compute"]

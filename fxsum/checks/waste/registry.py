@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from fxsum.dag.kernels import Kernel
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Phase
+from fxsum.hardware.gpus import Gpu, gpu_named
 
 
 @dataclass
@@ -31,10 +32,16 @@ class Waste(NamedTuple):
     apply: Callable[[Edit], None]
 
 
+def gpu_of(measurements: Measurements) -> Gpu | None:
+    """Return the GPU of a report's estimate, if it is one that has a known name."""
+    return measurements.estimate and gpu_named(measurements.estimate.gpu)
+
+
 class Dag:
     """A report's nodes, with the indices that let a rule skip most of them."""
 
-    def __init__(self, measurements: Measurements) -> None:
+    def __init__(self, measurements: Measurements, gpu: Gpu | None) -> None:
+        self.gpu = gpu or gpu_of(measurements)
         self.measurements, self.nodes = measurements, measurements.nodes
         self.sources, self.takers = measurements.graph.pred, measurements.graph.succ
         self._by_name: dict[str, list[int]] = defaultdict(list)
@@ -75,7 +82,7 @@ def waste(code: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def waste_in(measurements: Measurements) -> dict[str, Iterator[Waste]]:
+def waste_in(measurements: Measurements, gpu: Gpu | None = None) -> dict[str, Iterator[Waste]]:
     """Return each code's occurrences. A rule runs only as far as its iterator is read."""
-    dag = Dag(measurements)
+    dag = Dag(measurements, gpu)
     return {code: iter(rule(dag)) for code, rule in _RULES.items()}

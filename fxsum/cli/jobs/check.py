@@ -19,7 +19,9 @@ from fxsum.views.text import findings, terminal
 def run(given: Namespace, sources: Sources, stage: Backstage) -> Result:
     report, ignored = sources.report(given.names[0]), given.ignore or ()
     if report.macs is None:
-        raise FxsumError("fxsum check needs a call to look at. Pass an input, as in -i 8x3x224x224.")
+        raise FxsumError(
+            "fxsum check needs a call to look at. Pass an input, as in -i 8x3x224x224."
+        )
     notes = [note for note in report.notes if note.code not in ignored]
     advice = [each for each in report.advice if each.code not in ignored]
     budgets = verdict_on(report, given)
@@ -28,7 +30,9 @@ def run(given: Namespace, sources: Sources, stage: Backstage) -> Result:
         if given.json:
             print(json.dumps({"notes": [*map(asdict, notes)], "advice": [*map(asdict, advice)]}))
         else:
-            terminal.print_lines(findings.lines(measurements_of(report), notes, advice, terminal.terminal_width()))
+            terminal.print_lines(
+                findings.lines(measurements_of(report), notes, advice, terminal.terminal_width())
+            )
 
     is_sound = not any(note.code in MISTAKES for note in notes)
     return show, Verdict(is_sound and budgets.passes, budgets.remarks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,7 +37,12 @@ from fxsum.views.text.exports import markdown_table, markdown_text
 from fxsum.views.text.grid import Line, Page
 
 
-def run(given: Namespace, sources: Sources, stage: Backstage) -> Result:
+def run(
+    given: Namespace,
+    sources: Sources,
+    stage: Backstage,
+    measure: Callable[[str], Report] | None = None,
+) -> Result:
     taken = {suffix: format.options for suffix, format in files.FORMATS.items()}
     options = view_options(given, files.suffix_of, taken)
     batch = fit = None
@@ -46,7 +52,7 @@ def run(given: Namespace, sources: Sources, stage: Backstage) -> Result:
     elif given.largest_batch:
         batch, report = sources.largest_batch(given.names[0], given.largest_batch)
     else:
-        report = sources.report(given.names[0])
+        report = (measure or sources.report)(given.names[0])
     measurements, verdict = measurements_of(report), verdict_on(report, given)
     if batch == 0:
         needed, typed = (

@@ -33,6 +33,8 @@ def excess(
         return None
     with _torch.no_modes():
         labels = labels.long()
-        is_wrong = ((labels < 0) | (labels >= classes)) & (labels != kwargs.get("ignore_index", -100))
+        is_wrong = ((labels < 0) | (labels >= classes)) & (
+            labels != kwargs.get("ignore_index", -100)
+        )
         wrong = labels[is_wrong][:1].tolist()
     return ("label", f"the label {wrong[0]:,} for {classes:,} classes") if wrong else None

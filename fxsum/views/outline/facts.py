@@ -67,7 +67,12 @@ def option_phrases(measurements: Measurements) -> list[str]:
     if settings["lora"]:
         phrases.append(f"LoRA of rank {settings['lora']}")
     if settings["checkpointing"]:
-        phrases.append("checkpointing")
+        is_selective = settings["checkpointing"] == "selective"
+        phrases.append("selective checkpointing" if is_selective else "checkpointing")
+    if settings["fused_loss"]:
+        phrases.append("fused loss")
+    if settings["compiled"]:
+        phrases.append("compiled")
     if settings["accumulation"] > 1:
         phrases.append(f"accumulation over {settings['accumulation']:,} micro-batches")
     if settings["tensor_parallel"] > 1:
@@ -102,7 +107,9 @@ def remarks(measurements: Measurements, *, each: bool = False) -> list[tuple[str
     Unless `each`, a code has one entry, and a mistake one for each line.
     """
     groups: dict[object, list[Note]] = defaultdict(list)
-    notes = sorted(measurements.notes, key=lambda note: (note.code not in MISTAKES, not note.inexact))
+    notes = sorted(
+        measurements.notes, key=lambda note: (note.code not in MISTAKES, not note.inexact)
+    )
     for at, note in enumerate(notes):
         if note.code != "partial":  # the warning says it
             groups[at if each else (note.code, note.inexact, note.source)].append(note)

@@ -42,7 +42,9 @@ def _windowed(node: Node, state: dict[int, _Reach], kernel: Sequence[int]) -> _S
     strides = _each(arguments.get("stride"), count, kernel)
     dilations = _each(arguments.get("dilation"), count, (1,))
     found = {}
-    for dim, taps, stride, dilation in zip(range(-count, 0), kernel, strides, dilations, strict=True):
+    for dim, taps, stride, dilation in zip(
+        range(-count, 0), kernel, strides, dilations, strict=True
+    ):
         (size, jump), span = state.get(dim, _PIXEL), (taps - 1) * dilation
         if arguments.get("transposed"):
             found[dim] = _Reach(size + span // stride * jump, jump / stride)
@@ -74,7 +76,9 @@ def _moved(node: Node, state: dict[int, _Reach]) -> _State:
         order[first], order[second] = order[second], order[first]
     elif node["name"] in _SHIFTS or (node["name"] == "getitem" and before != after):
         kept = len(before) == len(after) and node["family"] == "view"
-        is_strided = arguments.get("step", 1) > 1 or any(2 * after[d] < before[d] for d in state if kept)
+        is_strided = arguments.get("step", 1) > 1 or any(
+            2 * after[d] < before[d] for d in state if kept
+        )
         return state if kept and not is_strided else "lost"
     elif node["family"] in ("view", "movement") and node["name"] not in ("pad", "cat", "expand"):
         start = min(state)
@@ -90,7 +94,10 @@ def _after(node: Node, state: dict[int, _Reach], weights: dict[str, Weight]) -> 
     if 0 in before or 0 in after:
         return "lost"
     if family == "convolution":
-        given = [*(weights[name].shape for name in node["weights"]), *(it.shape for it in node["inputs"][1:])]
+        given = [
+            *(weights[name].shape for name in node["weights"]),
+            *(it.shape for it in node["inputs"][1:]),
+        ]
         kernel = max(given, key=len, default=())[2:]
         return _windowed(node, state, kernel) if kernel else "lost"
     if family == "pooling" or "pool" in name or name == "interpolate":
@@ -98,7 +105,9 @@ def _after(node: Node, state: dict[int, _Reach], weights: dict[str, Weight]) -> 
         if "kernel_size" in arguments and "adaptive" not in name and "unpool" not in name:
             return _windowed(node, state, _each(arguments["kernel_size"], count, ()))
         kernels = " ".join(kernel.name for kernel in node["kernels"])
-        taps = next((n for word, n in (("nearest", 1), ("linear", 2), ("cubic", 4)) if word in kernels), 0)
+        taps = next(
+            (n for word, n in (("nearest", 1), ("linear", 2), ("cubic", 4)) if word in kernels), 0
+        )
         is_known = "adaptive" in name or name == "interpolate"
         return _resampled(node, state, range(-count, 0), taps) if is_known else "lost"
     if family in ("attention", "recurrent") or (family == "linear" and not node["weights"]):
@@ -144,7 +153,9 @@ def receptive_fields(measurements: Measurements) -> list[Field]:
             states[number] = state if isinstance(state, str) else _after(node, state, weights)
     found = (states.get(number, "lost") for number in range(len(nodes)))
     return [
-        None if isinstance(state, str) else tuple(ceil(state[dim].size) for dim in sorted(state)) or None
+        None
+        if isinstance(state, str)
+        else tuple(ceil(state[dim].size) for dim in sorted(state)) or None
         for state in found
     ]
 
@@ -152,4 +163,6 @@ def receptive_fields(measurements: Measurements) -> list[Field]:
 def fields_of_modules(measurements: Measurements) -> dict[str, Field]:
     """Return the receptive field of each called module's last result."""
     fields = receptive_fields(measurements)
-    return {call.module: fields[call.stop - 1] for call in measurements.calls if call.stop > call.start}
+    return {
+        call.module: fields[call.stop - 1] for call in measurements.calls if call.stop > call.start
+    }

@@ -54,5 +54,7 @@ def lines(
     verdict = f"{printable(measurements.name)}: {', '.join(counts)}."
     if measurements.batch == 1:
         verdict += " Slips that involve the batch show only with a batch of 2 or more."
-    closing: list[Line] = [[(line, "bold")] for line in page.wrapped(verdict.split(), 0, _MOST_LINES)]
+    closing: list[Line] = [
+        [(line, "bold")] for line in page.wrapped(verdict.split(), 0, _MOST_LINES)
+    ]
     return [*found, [], *closing] if found else closing

@@ -23,7 +23,11 @@ def as_graphml(measurements: Measurements, view: View) -> str:
         words = {name: printable(node[name]) for name in _WORDS}
         outputs = ", ".join(map(str, node["outputs"]))
         graph.add_node(
-            number, **words, fx_name=fx_name, outputs=outputs, **{name: node[name] for name in figures}
+            number,
+            **words,
+            fx_name=fx_name,
+            outputs=outputs,
+            **{name: node[name] for name in figures},
         )
     for source, target, tensors in measurements.graph.edges(data="tensors"):
         nbytes = sum(tensor.nbytes for tensor in tensors)
