@@ -93,13 +93,17 @@ def shares_of(measurements: Measurements, times: Mapping[Place, float]) -> list[
     nodes, calls = measurements.nodes, measurements.calls
     at_place: dict[Place, list[int]] = defaultdict(list)
     unmatched: dict[str, list[int]] = defaultdict(list)
+    timed = {module for module, _ in times}
     for number, node in enumerate(nodes):
         if node["call"] is not None:
             call = calls[node["call"]]
             module = calls[call.parent or 0].module if call.implied else call.module
             at_place[module, node["name"]].append(number)
             if (module, node["name"]) not in times:
-                unmatched[module].append(number)
+                # One kernel may have done the work of a module's children, which then never ran.
+                while call.module not in timed and call.parent is not None:
+                    call = calls[call.parent]
+                unmatched[call.module].append(number)
     shares = [0.0] * len(nodes)
     for place, time in times.items():
         if place == _UPDATE and measurements.totals.trainable_params:

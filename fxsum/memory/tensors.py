@@ -85,6 +85,8 @@ def _allocated(
 def _resident(measurements: Measurements) -> Iterator[PeakTensor]:
     if any(note.code == "offloaded" for note in measurements.notes):
         return  # those on the device are among the events
+    if len(measurements.stages) > 1:
+        return  # each stage has only some
     sources = {name: it["source"] for it in reversed(measurements.nodes) for name in it["weights"]}
     for weight in nlargest(_LISTED, measurements.weights, key=attrgetter("nbytes")):
         kind = "buffers" if weight.is_buffer else "weights"

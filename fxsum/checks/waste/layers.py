@@ -98,6 +98,8 @@ def _merge(dag: Dag, first: int, second: int, edit: Edit) -> None:
         [*map(resized, kept["kernels"])],
         [*map(resized, kept["backward_kernels"])],
     )
-    edit.sizes[first] = lambda nbytes, phase: 0
+    edit.sizes[first] = lambda nbytes, phase: 0 if phase == "forward" else nbytes
+    gradient = dropped["outputs"][0].nbytes, "backward"
+    edit.sizes[second] = lambda nbytes, phase: 0 if (nbytes, phase) == gradient else nbytes
     share = 1 - inputs * outputs / (middle * (inputs + outputs))
     edit.dropped_param_bytes += round(share * (kept["param_bytes"] + dropped["param_bytes"]))

@@ -9,7 +9,7 @@ from math import ceil, prod
 from fxsum._utils.units import format_shape
 from fxsum.checks.waste.registry import Dag, Edit, Waste, waste
 from fxsum.dag.records import Phase
-from fxsum.errors import named
+from fxsum.errors import either
 
 _BETWEEN = frozenset("to float contiguous reshape mul div tanh log_softmax".split())
 _FEWEST_CLASSES = 4096
@@ -31,9 +31,10 @@ def large_logits(dag: Dag) -> Iterator[Waste]:
             continue
         is_large = _COPIES * logits.nbytes >= _LEAST_SHARE * measurements.step.peak_bytes
         if is_large and shape[-1] >= _FEWEST_CLASSES:
+            option = either("fused_loss=True", "--fused-loss")
             message = (
                 f"the loss holds all {format_shape(shape)} logits. Run the last layer and the "
-                f"loss in chunks, as Liger does; {named('fused_loss', 'True')} measures that."
+                f"loss in chunks, as Liger does; {option} measures that."
             )
             yield Waste(chain[-1], message, partial(_chunk, dag, chain))
 

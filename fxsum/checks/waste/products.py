@@ -15,7 +15,8 @@ _MULTIPLE = 8
 _NARROWEST = 32  # a narrower side is a count of classes or channels, and costs next to nothing
 _FEWEST_MACS, _FEWEST_ROWS = 10**7, 16
 _LEAST_SHARE = 0.02  # of the MACs, for unaligned layers of one width
-_LEAST_TIME = 0.1  # the share of it, for products in float32
+_LEAST_TIME = 0.1  # of the whole time, for products in float32
+_MOST_WAITING = 0.4
 _FEWEST_READS = 3
 
 
@@ -49,6 +50,9 @@ def float32_products(dag: Dag) -> Iterator[Waste]:
     estimate, nodes = dag.measurements.estimate, dag.nodes
     if estimate is None or not estimate.seconds or not (gpu := dag.gpu):
         return
+    waiting = sum(node["seconds"] for node in nodes if node["bound"] == "launches")
+    if waiting > _MOST_WAITING * estimate.seconds:
+        return  # Python sets the pace
     found = [at for at in dag.named(*_PRODUCTS) if any(map(_is_float32, nodes[at]["kernels"]))]
     slow = [at for at in found if nodes[at]["bound"] == "compute"]
     if sum(nodes[at]["seconds"] for at in slow) < _LEAST_TIME * estimate.seconds:

@@ -19,14 +19,18 @@ Field: TypeAlias = "tuple[int, ...] | None"
 class _Reach(NamedTuple):
     size: Fraction
     jump: Fraction  # between the fields of two neighbours, in input pixels
+    axis: int  # the input's, counted from the end
 
 
 # A reach for each spatial axis, by its dimension counted from the end. It is empty until a window
 # has passed over the tensor, and "lost" where fxsum cannot follow the pixels.
 _State: TypeAlias = "dict[int, _Reach] | Literal['lost']"
-_PIXEL = _Reach(Fraction(1), Fraction(1))
 _REDUCTIONS = ("mean", "sum", "amax", "max")
 _SHIFTS = ("roll", "flip", "unfold", "fold", "grid_sample", "gather", "index_select", "cumsum")
+
+
+def _reach(state: dict[int, _Reach], dim: int) -> _Reach:
+    return state.get(dim) or _Reach(Fraction(1), Fraction(1), dim)
 
 
 def _each(value: Any, count: int, default: Sequence[int]) -> Sequence[int]:
@@ -45,11 +49,11 @@ def _windowed(node: Node, state: dict[int, _Reach], kernel: Sequence[int]) -> _S
     for dim, taps, stride, dilation in zip(
         range(-count, 0), kernel, strides, dilations, strict=True
     ):
-        (size, jump), span = state.get(dim, _PIXEL), (taps - 1) * dilation
+        (size, jump, axis), span = _reach(state, dim), (taps - 1) * dilation
         if arguments.get("transposed"):
-            found[dim] = _Reach(size + span // stride * jump, jump / stride)
+            found[dim] = _Reach(size + span // stride * jump, jump / stride, axis)
         else:
-            found[dim] = _Reach(size + span * jump, jump * stride)
+            found[dim] = _Reach(size + span * jump, jump * stride, axis)
     return found
 
 
@@ -58,10 +62,10 @@ def _resampled(node: Node, state: dict[int, _Reach], dims: Sequence[int], taps: 
     before, after = node["inputs"][0].shape, node["outputs"][0].shape
     found = dict(state)
     for dim in dims:
-        (size, jump), old, new = state.get(dim, _PIXEL), before[dim], after[dim]
+        (size, jump, axis), old, new = _reach(state, dim), before[dim], after[dim]
         shares = (-(-(at + 1) * old // new) - at * old // new for at in range(new))
         seen = min(taps, old) if taps and old != new else max(shares)
-        found[dim] = _Reach(size + (seen - 1) * jump, jump * old / new)
+        found[dim] = _Reach(size + (seen - 1) * jump, jump * old / new, axis)
     return found
 
 
@@ -129,9 +133,11 @@ def _joined(states: list[_State]) -> _State:
     for state in states:
         if isinstance(state, str) or (joined and state and joined.keys() != state.keys()):
             return "lost"
-        for dim, (size, jump) in state.items():
-            other = joined.get(dim, _Reach(size, jump))
-            joined[dim] = _Reach(max(size, other.size), min(jump, other.jump))
+        for dim, reach in state.items():
+            size, jump, axis = joined.get(dim, reach)
+            if axis != reach.axis:
+                return "lost"
+            joined[dim] = _Reach(max(size, reach.size), min(jump, reach.jump), axis)
     return joined
 
 
@@ -151,13 +157,12 @@ def receptive_fields(measurements: Measurements) -> list[Field]:
         elif given and node["inputs"] and node["outputs"] and node["family"] != "creation":
             state = given[0] if len(given) == 1 else _joined(given)
             states[number] = state if isinstance(state, str) else _after(node, state, weights)
-    found = (states.get(number, "lost") for number in range(len(nodes)))
-    return [
-        None
-        if isinstance(state, str)
-        else tuple(ceil(state[dim].size) for dim in sorted(state)) or None
-        for state in found
-    ]
+    return [_field(states.get(number, "lost")) for number in range(len(nodes))]
+
+
+def _field(state: _State) -> Field:
+    reaches = [] if isinstance(state, str) else sorted(state.values(), key=lambda it: it.axis)
+    return tuple(ceil(reach.size) for reach in reaches) or None
 
 
 def fields_of_modules(measurements: Measurements) -> dict[str, Field]:

@@ -9,17 +9,20 @@ from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import MISTAKES, Advice, Note
 from fxsum.errors import printable
 from fxsum.views.text.grid import Line, Page
+from fxsum.views.text.tables import SCREEN_WIDTH
 
 _INDENT, _MOST_LINES = 4, 12
 _LEAST_SECONDS = 1e-7
 
 
-def saving_of(advice: Advice) -> str:
-    """Say what a piece of advice saves, or return "" if that is nothing to speak of."""
+def _saving(advice: Advice, has_times: bool) -> str:
+    """Say what a piece of advice saves. With no GPU, a saving of time is not known."""
     parts = [format_seconds(advice.saved_seconds)] if advice.saved_seconds > _LEAST_SECONDS else []
     if advice.saved_bytes:
         parts.append(f"{format_bytes(advice.saved_bytes)} of the peak")
-    return f"saves about {' and '.join(parts)}" if parts else ""
+    if parts:
+        return f"saves about {' and '.join(parts)}"
+    return "saves nothing as things stand" if has_times else ""
 
 
 def _entry(page: Page, finding: Note | Advice, style: str, more: str = "") -> list[Line]:
@@ -39,14 +42,14 @@ def lines(
     measurements: Measurements, notes: Sequence[Note], advice: Sequence[Advice], width: int | None
 ) -> list[Line]:
     """Return the mistakes, then the other notes, then the advice, and a last line of counts."""
-    page, found = Page(width), list[Line]()
+    page, found = Page(width or SCREEN_WIDTH), list[Line]()
     mistakes = [note for note in notes if note.code in MISTAKES]
     for note in mistakes:
         found += _entry(page, note, "bold red")
     for note in notes:
         found += [] if note.code in MISTAKES else _entry(page, note, "bold")
     for each in advice:
-        found += _entry(page, each, "bold yellow", saving_of(each))
+        found += _entry(page, each, "bold yellow", _saving(each, measurements.estimate is not None))
     counts = (
         _counted(len(mistakes), "mistake", "mistakes"),
         _counted(len(advice), "piece of advice", "pieces of advice") if advice else "no advice",
