@@ -17,6 +17,7 @@ if _TYPE_CHECKING:
     from fxsum.studies.fitting import fit
     from fxsum.studies.growth import Scaling, scaling
     from fxsum.studies.model_table import ModelTable, compare
+    from fxsum.studies.planning import Layouts, plan
     from fxsum.studies.ways import Fit
 
 __version__ = "0.2.0"
@@ -28,6 +29,7 @@ __all__ = [
     "Fit",
     "FxsumError",
     "Gpu",
+    "Layouts",
     "ModelTable",
     "Report",
     "Scaling",
@@ -40,6 +42,7 @@ __all__ = [
     "empty_weights",
     "fit",
     "load",
+    "plan",
     "profile",
     "register_cost",
     "scaling",
@@ -55,6 +58,7 @@ _HOMES = {
     "FxsumError": "errors",
     "Fit": "studies.ways",
     "Gpu": "hardware.gpus",
+    "Layouts": "studies.planning",
     "ModelTable": "studies.model_table",
     "Report": "report",
     "Scaling": "studies.growth",
@@ -67,6 +71,7 @@ _HOMES = {
     "empty_weights": "fake.weightless",
     "fit": "studies.fitting",
     "load": "report",
+    "plan": "studies.planning",
     "profile": "measure.profiling",
     "register_cost": "costs",
     "scaling": "studies.growth",
