@@ -10,6 +10,7 @@ if _TYPE_CHECKING:
     from fxsum.fake.weightless import empty_weights
     from fxsum.hardware.gpus import Gpu
     from fxsum.loaders import build
+    from fxsum.measure.profiling import profile
     from fxsum.report import Report, load
     from fxsum.spec import Spec
     from fxsum.studies.diffs import Diff, diff
@@ -42,6 +43,7 @@ __all__ = [
     "fit",
     "load",
     "plan",
+    "profile",
     "register_cost",
     "scaling",
     "summary",
@@ -70,6 +72,7 @@ _HOMES = {
     "fit": "studies.fitting",
     "load": "report",
     "plan": "studies.planning",
+    "profile": "measure.profiling",
     "register_cost": "costs",
     "scaling": "studies.growth",
     "summary": "api",

@@ -44,6 +44,7 @@ class _Defaults:
         self.backward_macs = self.backward_flops = self.saved_bytes = self.live_bytes = 0
         self.kernels = self.backward_kernels = ()
         self.moved_bytes, self.seconds, self.bound = 0, 0.0, ""
+        self.measured_seconds = 0.0
 
 
 _BLANK = cast(Node, vars(_Defaults()))
@@ -215,7 +216,7 @@ def assemble(trace: Trace, settings: Settings) -> Measurements:
         modules=dict(trace.modules),
         calls=tuple(calls),
         weights=weights,
-        notes=tuple(notes_of(trace)),
+        notes=tuple(notes_of(trace, settings)),
         inactive_params=inactive_params(experts, weights),
         experts=experts,
         events=events if trace.calls else None,

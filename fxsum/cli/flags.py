@@ -11,6 +11,7 @@ from fxsum._utils.units import parse_count
 from fxsum.cli.budgets import BUDGETS
 from fxsum.cli.values import chart_from, input_from, ratio_from, setting_from, whole_number_from
 from fxsum.dag.measurements import SUMMED
+from fxsum.dag.records import MISTAKES, REMARKS, WASTE
 from fxsum.errors import FxsumError, did_you_mean, flag_of
 from fxsum.plans.options import GROUPS, OPTIONS
 from fxsum.studies import model_table
@@ -116,12 +117,19 @@ _CLUSTER = _group(
     tokens=Flag("the tokens to train on, such as 15T", "N", parse_count),
     price=Flag("of a GPU for an hour, for the cost", "PRICE", _price_from),
 )
+_EDITING = _group(
+    "while you edit",
+    ignore=Flag(
+        "pass over the notes or the advice of a code; repeatable",
+        "CODE", partial(choice_from, (*MISTAKES, *REMARKS, *WASTE)), repeats=True,
+    ),
+    watch=Flag("run again whenever the model's file changes"),
+)  # fmt: skip
 _PRINTING = _group(
     "output",
     outputs=Flag(
         "also save it, by the suffix: json, csv, md, tex or txt; for one model also html, dot, "
-        "svg, png, pdf, pickle (for torch's memory viewer) or trace.json (for Perfetto); "
-        "repeatable",
+        "svg, png, pdf, graphml, pickle (memory) or trace.json (time); repeatable",
         "PATH", repeats=True, spelt="-o --output",
     ),
     json=Flag("print only json"),
@@ -178,6 +186,7 @@ FLAGS = (
     | _OPTIONS
     | _SEARCHES
     | _CLUSTER
+    | _EDITING
     | _PRINTING
     | _MORE_OUTPUT
     | _VIEWS

@@ -144,6 +144,22 @@ class Sources:
         self.cautions = cautions[shown]
         return batch, reports[shown]
 
+    @_keeping_folder()
+    def profile(self, name: str) -> Report:
+        """Run a model for real, on the accelerator if there is one."""
+        if is_saved(name):
+            raise FxsumError("fxsum profile cannot run a saved report. Name the model.")
+        job = self._job(name, {})
+        import torch
+
+        from fxsum.measure.profiling import profiled
+
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        device = torch.empty(0, device=accelerator or "cpu").device
+        self._announce(f"Running {name} on {device}")
+        with self._quiet():
+            return profiled(*job, device)
+
     def _quiet(self) -> AbstractContextManager[None]:
         from fxsum.loaders.libraries import quiet
 

@@ -17,6 +17,7 @@ from fxsum.dag.records import (
     Estimate,
     Experts,
     Generation,
+    Measured,
     ModuleCall,
     ModuleInfo,
     Node,
@@ -68,6 +69,7 @@ class Measurements:
     update: tuple[tuple[Kernel, int], ...] = ()  # the optimizer's kernels, each with its count
     stages: tuple[Stage, ...] = ()  # if each device's share was worked out from one replica's trace
     estimate: Estimate | None = None
+    measured: Measured | None = None
 
     @cached_property
     def _attributes(self) -> list[Any]:

@@ -11,6 +11,7 @@ from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node
 from fxsum.errors import FxsumError, named
 from fxsum.hardware.gpus import Gpu
+from fxsum.plans.plan import is_fused
 from fxsum.simulate.fusion import calls_of
 from fxsum.simulate.kernels.constants import fitted
 from fxsum.simulate.kernels.rates import Rates, peak_tflops, precision_of
@@ -151,7 +152,7 @@ def estimated(measurements: Measurements, gpu: Gpu) -> Measurements:
         estimate = replace(
             estimate, first_token_seconds=first, compiled_first_token_seconds=compiled_first
         )
-    if settings["compiled"]:
+    if is_fused(settings):
         seconds, first_token = min(compiled_seconds, seconds), estimate.compiled_first_token_seconds
         estimate = replace(estimate, first_token_seconds=first_token)
         changes = _as_compiled(nodes, eager, updating / trained, first_token or seconds, repeats)

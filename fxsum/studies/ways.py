@@ -9,6 +9,8 @@ from fxsum.errors import printable
 from fxsum.report import Report, measurements_of, memory_of
 from fxsum.views.text.ways import spelt, text_table
 
+_LEAST_SAVED = 0.05  # of the memory, for a change to the code to be worth a mention
+
 
 class Way(NamedTuple):
     """Options that make a model fit, and its report under them. `batch` is a smaller batch."""
@@ -61,7 +63,23 @@ def verdict_of(fit: Fit) -> str:
     gpu = printable(measurements_of(fit.report).settings["gpu"])
     if fit.fits:
         return f"It fits on {gpu} as it is."
-    return f"It does not fit on {gpu}. " + ("These do:" if fit.ways else "Nothing tried makes it.")
+    rest = "These do:" if fit.ways else "Nothing tried makes it."
+    if fusing := _fusing(fit.report):
+        rest = f"{fusing} As the model is written, {rest[0].lower()}{rest[1:]}"
+    return f"It does not fit on {gpu}. {rest}"
+
+
+def _fusing(report: Report) -> str:
+    """Offer fused attention, which is no option but changes nothing that the model computes."""
+    found = [each for each in report.advice if each.code == "unfused-attention"]
+    saved = max((each.saved_bytes for each in found), default=0)
+    if report.estimate is None or saved < _LEAST_SAVED * report.estimate.memory_bytes:
+        return ""
+    is_enough = report.estimate.memory_bytes - saved <= report.estimate.usable_bytes
+    return (
+        f"First use fused attention at {printable(found[0].source)}: that saves about "
+        f"{format_bytes(saved)}{', which should be enough' if is_enough else ''}."
+    )
 
 
 def described(fit: Fit, as_flags: bool) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxsum import _torch
-from fxsum._utils.process import onednn_off
+from fxsum._utils.process import onednn_off, warnings_watched
 from fxsum._utils.trees import replaced
 from fxsum._utils.undo import run_with
 from fxsum.fake.devices import MOVES
@@ -94,7 +95,11 @@ def _stacked(item: Any) -> Tensor:
 
 def _from_data(real: Real, func: Any, *args: Any, **kwargs: Any) -> Any:
     """Stack the fake items of `torch.tensor([a, b])`, which C++ would read past every mode."""
-    return func(*[_stacked(arg) if _holds_fakes(arg) else arg for arg in args], **kwargs)
+    if not any(map(_holds_fakes, args)):
+        return func(*args, **kwargs)
+    stacked = [_stacked(arg) if _holds_fakes(arg) else arg for arg in args]
+    # Torch warns of a tensor in that place, which the model did not put there.
+    return run_with([partial(warnings_watched, None)], lambda: func(*stacked, **kwargs))
 
 
 def _subscript(real: Real, func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
