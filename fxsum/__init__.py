@@ -16,6 +16,8 @@ if _TYPE_CHECKING:
     from fxsum.studies.fitting import fit
     from fxsum.studies.growth import Scaling, scaling
     from fxsum.studies.model_table import ModelTable, compare
+    from fxsum.studies.serving.result import Serving
+    from fxsum.studies.serving.study import serving
     from fxsum.studies.ways import Fit
 
 __version__ = "0.2.0"
@@ -30,6 +32,7 @@ __all__ = [
     "ModelTable",
     "Report",
     "Scaling",
+    "Serving",
     "Spec",
     "TraceError",
     "analyze",
@@ -41,6 +44,7 @@ __all__ = [
     "load",
     "register_cost",
     "scaling",
+    "serving",
     "summary",
     "trace",
 ]
@@ -56,6 +60,7 @@ _HOMES = {
     "ModelTable": "studies.model_table",
     "Report": "report",
     "Scaling": "studies.growth",
+    "Serving": "studies.serving.result",
     "Spec": "spec",
     "TraceError": "errors",
     "analyze": "api",
@@ -67,6 +72,7 @@ _HOMES = {
     "load": "report",
     "register_cost": "costs",
     "scaling": "studies.growth",
+    "serving": "studies.serving.study",
     "summary": "api",
     "trace": "api",
 }

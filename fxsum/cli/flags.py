@@ -8,7 +8,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fxsum.cli.budgets import BUDGETS
-from fxsum.cli.values import chart_from, input_from, ratio_from, setting_from, whole_number_from
+from fxsum.cli.values import (
+    chart_from,
+    input_from,
+    number_from,
+    ratio_from,
+    seconds_from,
+    setting_from,
+    whole_number_from,
+)
 from fxsum.dag.measurements import SUMMED
 from fxsum.errors import FxsumError, did_you_mean, flag_of
 from fxsum.options import GROUPS, OPTIONS
@@ -99,6 +107,16 @@ _SEARCHES = _group(
     ),
     fit=Flag("with --gpu, list the least drastic flags that make it fit"),
 )
+_ENGINE = _group(
+    "serving",
+    cache_dtype=Flag("keep keys and values in fp8", "DTYPE"),
+    memory_utilization=Flag("the engine's share of a GPU's memory; 0.9", "SHARE", number_from),
+    max_batched_tokens=Flag("the most tokens in one step", "N", _least(1)),
+    max_sequences=Flag("the most requests in one step", "N", _least(1)),
+    max_ttft=Flag("rank layouts within this time to the first token, as 2s", "TIME", seconds_from),
+    max_tpot=Flag("and within this time for each further one, as 50ms", "TIME", seconds_from),
+    price=Flag("of one GPU for an hour", "AMOUNT", number_from),
+)
 _PRINTING = _group(
     "output",
     outputs=Flag(
@@ -155,6 +173,8 @@ _OTHERS = _group(
 )
 
 # In the order of the help.
-FLAGS = _MODEL | _OPTIONS | _SEARCHES | _PRINTING | _MORE_OUTPUT | _VIEWS | _BUDGETS | _OTHERS
+FLAGS = (
+    _MODEL | _OPTIONS | _SEARCHES | _ENGINE | _PRINTING | _MORE_OUTPUT | _VIEWS | _BUDGETS | _OTHERS
+)
 MODEL_FLAGS, OPTION_FLAGS, PRINT_FLAGS = tuple(_MODEL), tuple(_OPTIONS), tuple(_PRINTING)
-VIEW_OPTIONS, BUDGET_FLAGS = tuple(_VIEWS), tuple(_BUDGETS)
+VIEW_OPTIONS, BUDGET_FLAGS, ENGINE_FLAGS = tuple(_VIEWS), tuple(_BUDGETS), tuple(_ENGINE)

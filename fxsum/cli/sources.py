@@ -89,6 +89,24 @@ class Sources:
             self._saved[name] = load(name)
         return self._saved[name].on(self._gpu) if self._gpu else self._saved[name]
 
+    @_keeping_folder()
+    def model(self, name: str) -> Any:
+        """Build a model, with no inputs."""
+        self._announce("Importing torch")
+        from fxsum.loaders import model_of
+        from fxsum.loaders.request import Request
+
+        given = self._given
+        request = Request(
+            name, None, None, args=(), kwargs={}, infer_inputs=False,
+            config={key: _setting(value) for key, value in given.config or ()},
+            trust_remote_code=bool(given.trust_remote_code), unpickle=bool(given.unpickle),
+        )  # fmt: skip
+        self._announce(f"Building {name}")
+        model = model_of(request)
+        self.cautions |= dict.fromkeys(request.cautions)
+        return model
+
     def _baseline(self) -> Measurements | None:
         """Return the saved side of a diff, whose inputs and options the other side takes."""
         saved = filter(is_saved, self._given.names) if self._given.job == "diff" else ()
@@ -105,7 +123,7 @@ class Sources:
 
         report = self.report(name)
         cautions = dict(self.cautions)
-        with self._quiet():
+        with self.quiet():
             found = fit_of(
                 self._trials(name), report, bool(self._gpu and self._gpu.bfloat16_tflops)
             )
@@ -131,7 +149,7 @@ class Sources:
             return needed
 
         def forecast(batch: int) -> int | None:
-            with self._quiet():
+            with self.quiet():
                 return room.foretold(trials, {"batch": batch})
 
         batch = largest_within(peak, forecast, room.most, "the batch") or 0
@@ -139,7 +157,7 @@ class Sources:
         self.cautions = cautions[shown]
         return batch, reports[shown]
 
-    def _quiet(self) -> AbstractContextManager[None]:
+    def quiet(self) -> AbstractContextManager[None]:
         from fxsum.loaders.libraries import quiet
 
         return nullcontext() if self._given.debug else quiet()
@@ -214,7 +232,7 @@ class Sources:
         job = self._job(name, changes)
         from fxsum.pipeline import report_of
 
-        with self._quiet():
+        with self.quiet():
             report = report_of(*job)
         named_inputs = [typed.name for typed in self._given.inputs or () if typed.name]
         _check_spelling(named_inputs, job.model, report)

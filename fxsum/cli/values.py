@@ -89,6 +89,21 @@ def whole_number_from(text: str, least: int) -> int:
     return number
 
 
+def number_from(text: str) -> float:
+    """Read "2.5"."""
+    try:
+        return float(text)
+    except ValueError:
+        raise FxsumError(f"{text!r} is not a number. Write it like 0.9 or 2.5.") from None
+
+
+def seconds_from(text: str) -> float:
+    """Read "200ms", "1.5s" or a number of seconds."""
+    if not (match := re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+) ?(ms|s|)", text.strip().lower())):
+        raise FxsumError(f"{text!r} is not a time. Write it like 50ms or 2s.")
+    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+
+
 def ratio_from(text: str) -> float:
     """Read "16:9", "16x9", "16/9" or "1.5"."""
     try:

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fxsum.cli.flags import BUDGET_FLAGS, MODEL_FLAGS, OPTION_FLAGS, PRINT_FLAGS, VIEW_OPTIONS
+from fxsum.cli.flags import (
+    BUDGET_FLAGS,
+    ENGINE_FLAGS,
+    MODEL_FLAGS,
+    OPTION_FLAGS,
+    PRINT_FLAGS,
+    VIEW_OPTIONS,
+)
 
 
 class Job(NamedTuple):
@@ -55,5 +62,20 @@ JOBS = {
         ("gpu", "columns", "outputs", "markdown"),
         ("torchvision:resnet50 timm:convnext_tiny --gpu a100 -o table.tex",),
         models=None,
+    ),
+    "serving": Job(
+        "MODEL",
+        "latency and throughput under an engine",
+        (
+            *("seq", "config", "trust_remote_code", "unpickle", "dtype", "quantize", "generate"),
+            *("gpu", "devices", "tensor_parallel", "expert_parallel", "pipeline_parallel"),
+            *ENGINE_FLAGS,
+            *PRINT_FLAGS,
+        ),
+        ("gpu", "seq", "generate", "quantize", "cache_dtype", "max_ttft", "max_tpot", "price"),
+        (
+            "hf:Qwen/Qwen3-32B --gpu h100 --seq 8k --generate 1k --price 2.5",
+            "hf:openai/gpt-oss-120b --gpu b200 --seq 2k --generate 512 --max-tpot 20ms -o plot.png",
+        ),
     ),
 }

@@ -16,8 +16,15 @@ from fxsum.views.options import PlotOptions, check_column, checked
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from fxsum.views.text.serving import Answer
+
 CHARTS = ("memory", "roofline", *SUMMED)
-_FORMATS = ("pdf", "svg", "png")
+FORMATS = ("pdf", "svg", "png")
+
+
+def _check_matplotlib() -> None:
+    if find_spec("matplotlib") is None:
+        raise FxsumError("A plot needs matplotlib. Install it with: pip install matplotlib")
 
 
 def options_of(chart: str) -> list[str]:
@@ -25,14 +32,13 @@ def options_of(chart: str) -> list[str]:
     if chart not in CHARTS:
         hint = did_you_mean(str(chart), CHARTS)
         raise bad_option("plot", chart, "is no chart", f"one of {', '.join(CHARTS)}", hint)
-    if find_spec("matplotlib") is None:
-        raise FxsumError("A plot needs matplotlib. Install it with: pip install matplotlib")
+    _check_matplotlib()
     return list(PlotOptions.__annotations__) if chart in SUMMED else []
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
     """Return the format that a path names, or raise if a chart has no such format."""
-    return suffix_among(path, _FORMATS, "A plot")
+    return suffix_among(path, FORMATS, "A plot")
 
 
 def figure_of(measurements: Measurements, chart: str, options: Mapping[str, object]) -> Figure:
@@ -48,6 +54,16 @@ def figure_of(measurements: Measurements, chart: str, options: Mapping[str, obje
             return roofline.draw(measurements)
         check_column(measurements, "plot", chart, SUMMED)
         return layers.draw(measurements, chart, view)
+
+
+def serving_figure(answer: Answer) -> Figure:
+    _check_matplotlib()
+    from matplotlib import rc_context
+
+    from fxsum.views.charts import serving, style
+
+    with rc_context(style.SETTINGS):
+        return serving.draw(answer)
 
 
 def save(figure: Figure, path: str) -> None:

@@ -51,10 +51,15 @@ class Chart(Figure):
         return picture.getvalue()
 
 
-def new_chart(measurements: Measurements, subject: str, inches: float) -> tuple[Chart, Axes]:
-    """Return a titled figure of the given height, and its axes."""
+def titled_chart(title: str, inches: float) -> tuple[Chart, Axes]:
+    """Return a figure of the given height, and its axes."""
     figure = Chart(figsize=(_COLUMN_INCHES, inches), dpi=200, layout="constrained")
-    doubt = " (partial)" if facts.is_partial(measurements) else " (not exact)"
-    title = f"{literal(measurements.name[:32])}: {subject}" + doubt * (not measurements.exact)
     figure.suptitle(title, x=0.01, ha="left", fontsize=8, wrap=True)
     return figure, figure.add_subplot()
+
+
+def new_chart(measurements: Measurements, subject: str, inches: float) -> tuple[Chart, Axes]:
+    """Return a figure with a report's name in its title, and its axes."""
+    doubt = " (partial)" if facts.is_partial(measurements) else " (not exact)"
+    title = f"{literal(measurements.name[:32])}: {subject}" + doubt * (not measurements.exact)
+    return titled_chart(title, inches)

@@ -1,0 +1,1 @@
+"""`serving`: what an engine such as vLLM would make of a language model on some GPUs."""
