@@ -4,7 +4,7 @@ OLDEST_TORCH = 2.9.1
 # A worker that crashes or hangs fails the run at once, and is not tried again.
 PYTEST_FLAGS = -q -n 2 --dist loadfile --max-worker-restart 0
 # Those that need no library but torch, or skip without it.
-CORE_TESTS = tests/test_torch_contract.py $(addprefix tests/,costs fake memory model shape_prop simulate studies tracing utils what_if)
+CORE_TESTS = tests/test_torch_contract.py $(addprefix tests/,costs fake hardware memory model shape_prop simulate studies tracing utils what_if)
 
 .PHONY: demo test lint test-oldest benchmark clean
 

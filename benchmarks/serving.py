@@ -197,7 +197,9 @@ def throughput_errors(models: Models, rows: list[dict]) -> dict[str, list[float]
 def show(title: str, errors: dict[str, list[float]], target: str = "") -> None:
     def line(name: str, values: list[float], last: str) -> None:
         sizes = list(map(abs, values))
-        figures = f"{len(values)} | {median(sizes):.1%} | {fmean(sizes):.1%} | {median(values):+.1%}"
+        figures = (
+            f"{len(values)} | {median(sizes):.1%} | {fmean(sizes):.1%} | {median(values):+.1%}"
+        )
         print(f"| {name} | {figures} | {last} |", flush=True)
 
     line(f"**{title}**", [error for values in errors.values() for error in values], target)

@@ -16,6 +16,7 @@ if _TYPE_CHECKING:
     from fxsum.studies.fitting import fit
     from fxsum.studies.growth import Scaling, scaling
     from fxsum.studies.model_table import ModelTable, compare
+    from fxsum.studies.planning import Layouts, plan
     from fxsum.studies.serving.result import Serving
     from fxsum.studies.serving.study import serving
     from fxsum.studies.ways import Fit
@@ -29,6 +30,7 @@ __all__ = [
     "Fit",
     "FxsumError",
     "Gpu",
+    "Layouts",
     "ModelTable",
     "Report",
     "Scaling",
@@ -42,6 +44,7 @@ __all__ = [
     "empty_weights",
     "fit",
     "load",
+    "plan",
     "register_cost",
     "scaling",
     "serving",
@@ -57,6 +60,7 @@ _HOMES = {
     "FxsumError": "errors",
     "Fit": "studies.ways",
     "Gpu": "hardware.gpus",
+    "Layouts": "studies.planning",
     "ModelTable": "studies.model_table",
     "Report": "report",
     "Scaling": "studies.growth",
@@ -70,6 +74,7 @@ _HOMES = {
     "empty_weights": "fake.weightless",
     "fit": "studies.fitting",
     "load": "report",
+    "plan": "studies.planning",
     "register_cost": "costs",
     "scaling": "studies.growth",
     "serving": "studies.serving.study",

@@ -137,9 +137,9 @@ class Report:
 
     def on(self, gpu: str | os.PathLike[str] | Gpu) -> Report:
         """Return this report with an estimate for a GPU. It needs neither the model nor torch."""
-        from fxsum.simulate.estimate import estimated
+        from fxsum.simulate.cluster.estimate import estimated_on_devices
 
-        return Report(estimated(self._measurements, as_gpu(gpu)))
+        return Report(estimated_on_devices(self._measurements, as_gpu(gpu)))
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -215,8 +215,8 @@ class Report:
     def plot(self, chart: str, /, **options: Unpack[PlotOptions]) -> Figure:
         """A matplotlib figure, as wide as a paper's column.
 
-        `chart` is "memory", "roofline", or a cost such as "macs" or "seconds" for a bar for each
-        layer. The bars take `depth`, `expand`, `fold` and `focus`, as in `tree`.
+        `chart` is "memory", "roofline", "pipeline", or a cost such as "macs" or "seconds" for a bar
+        for each layer. The bars take `depth`, `expand`, `fold` and `focus`, as in `tree`.
         """
         from fxsum.views.charts.plots import figure_of
 

@@ -13,7 +13,7 @@ import fxsum
 PACKAGE = Path(fxsum.__file__).parent
 LAYERS = [
     "errors _torch",
-    "_utils spec plans options",
+    "_utils spec plans",
     "dag",
     "hardware",
     "simulate",
@@ -21,7 +21,7 @@ LAYERS = [
     "model shape_prop",
     "what_if",
     "tracing",
-    "costs memory",
+    "costs memory rewrites",
     "assembly",
     "views",
     "report pipeline api",

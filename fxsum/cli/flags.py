@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from fxsum._utils.units import parse_count
 from fxsum.cli.budgets import BUDGETS
 from fxsum.cli.values import (
     chart_from,
@@ -19,7 +20,7 @@ from fxsum.cli.values import (
 )
 from fxsum.dag.measurements import SUMMED
 from fxsum.errors import FxsumError, did_you_mean, flag_of
-from fxsum.options import GROUPS, OPTIONS
+from fxsum.plans.options import GROUPS, OPTIONS
 from fxsum.studies import model_table
 from fxsum.studies.room import as_room
 from fxsum.views.options import COLUMNS, DIRECTIONS, MIN_WIDTH, STYLES
@@ -33,6 +34,7 @@ class Flag(NamedTuple):
     repeats: bool = False
     spelt: str = ""  # if not as its option is
     group: str = ""
+    word: str = ""  # which may follow a flag that takes no value, and is then its value
 
     def spellings(self, option: str) -> list[str]:
         return self.spelt.split() or [flag_of(option)]
@@ -56,6 +58,13 @@ def _label_from(text: str) -> tuple[str, str]:
     if not (name and equals):
         raise FxsumError(f"{text!r} is not NAME=TEXT. Write it like 'Bottleneck=Residual block'.")
     return name, label
+
+
+def _price_from(text: str) -> float:
+    try:
+        return float(text.strip().strip("$€£"))
+    except ValueError:
+        raise FxsumError(f"{text!r} is not a price. Write it like 2.50.") from None
 
 
 def _least(number: int) -> Callable[[str], int]:
@@ -97,6 +106,7 @@ _OPTIONS = {
         _least(0) if option.metavar == "N" else str,
         option.constant,
         group=option.group,
+        word=option.word,
     )
     for name, option in sorted(OPTIONS.items(), key=lambda item: GROUPS.index(item[1].group))
 }
@@ -107,6 +117,13 @@ _SEARCHES = _group(
     ),
     fit=Flag("with --gpu, list the least drastic flags that make it fit"),
 )
+_CLUSTER = _group(
+    "the run",
+    gpus=Flag("the number of GPUs", "N", _least(1)),
+    global_batch=Flag("the sequences in one step", "N", _least(1)),
+    tokens=Flag("the tokens to train on, such as 15T", "N", parse_count),
+    price=Flag("of a GPU for an hour, for the cost", "PRICE", _price_from),
+)
 _ENGINE = _group(
     "serving",
     cache_dtype=Flag("keep keys and values in fp8", "DTYPE"),
@@ -115,7 +132,6 @@ _ENGINE = _group(
     max_sequences=Flag("the most requests in one step", "N", _least(1)),
     max_ttft=Flag("rank layouts within this time to the first token, as 2s", "TIME", seconds_from),
     max_tpot=Flag("and within this time for each further one, as 50ms", "TIME", seconds_from),
-    price=Flag("of one GPU for an hour", "AMOUNT", number_from),
 )
 _PRINTING = _group(
     "output",
@@ -130,7 +146,7 @@ _PRINTING = _group(
 _MORE_OUTPUT = _group(
     "output",
     plot=Flag(
-        "save a chart of memory, the roofline or a column, as in memory=step.pdf; repeatable",
+        "save a chart of memory, roofline, pipeline or a column, as in memory=step.pdf; repeatable",
         "CHART=PATH", chart_from, repeats=True,
     ),
     table=Flag("print the operations in the order they ran"),
@@ -174,7 +190,16 @@ _OTHERS = _group(
 
 # In the order of the help.
 FLAGS = (
-    _MODEL | _OPTIONS | _SEARCHES | _ENGINE | _PRINTING | _MORE_OUTPUT | _VIEWS | _BUDGETS | _OTHERS
+    _MODEL
+    | _OPTIONS
+    | _SEARCHES
+    | _CLUSTER
+    | _ENGINE
+    | _PRINTING
+    | _MORE_OUTPUT
+    | _VIEWS
+    | _BUDGETS
+    | _OTHERS
 )
 MODEL_FLAGS, OPTION_FLAGS, PRINT_FLAGS = tuple(_MODEL), tuple(_OPTIONS), tuple(_PRINTING)
 VIEW_OPTIONS, BUDGET_FLAGS, ENGINE_FLAGS = tuple(_VIEWS), tuple(_BUDGETS), tuple(_ENGINE)

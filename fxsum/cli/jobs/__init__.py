@@ -63,6 +63,13 @@ JOBS = {
         ("torchvision:resnet50 timm:convnext_tiny --gpu a100 -o table.tex",),
         models=None,
     ),
+    "plan": Job(
+        "MODEL",
+        "the fastest layouts for training on a cluster",
+        (*_MEASURING, "gpus", "global_batch", "tokens", "price", *PRINT_FLAGS),
+        ("gpu", "gpus", "seq", "global_batch", "tokens", "price", "framework", "outputs"),
+        ("transformers:llama --gpu h100 --gpus 64 --seq 4k --global-batch 512 --tokens 2T",),
+    ),
     "serving": Job(
         "MODEL",
         "latency and throughput under an engine",
@@ -70,6 +77,7 @@ JOBS = {
             *("seq", "config", "trust_remote_code", "unpickle", "dtype", "quantize", "generate"),
             *("gpu", "devices", "tensor_parallel", "expert_parallel", "pipeline_parallel"),
             *ENGINE_FLAGS,
+            "price",
             *PRINT_FLAGS,
         ),
         ("gpu", "seq", "generate", "quantize", "cache_dtype", "max_ttft", "max_tpot", "price"),

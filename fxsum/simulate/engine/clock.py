@@ -16,7 +16,6 @@ from fxsum.simulate.kernels import seconds_of_each
 from fxsum.simulate.kernels.rates import peak_tflops, precision_of
 
 
-
 class Overheads(NamedTuple):
     """The seconds that an engine adds to its kernels. `benchmarks/serving.py` fits them."""
 

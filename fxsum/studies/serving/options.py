@@ -11,7 +11,7 @@ from fxsum._utils import limits
 from fxsum._utils.numbers import whole_number
 from fxsum.errors import FxsumError, bad_option, did_you_mean, named
 from fxsum.hardware.gpus import as_gpu
-from fxsum.options import OPTIONS
+from fxsum.plans.options import OPTIONS
 from fxsum.simulate.engine.layout import Layout
 from fxsum.simulate.engine.settings import MEMORY_UTILIZATION, Settings, default_limits
 
