@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 from fxsum._utils.units import parse_count
 from fxsum.cli.budgets import BUDGETS
-from fxsum.cli.values import chart_from, input_from, ratio_from, setting_from, whole_number_from
+from fxsum.cli.values import (
+    chart_from,
+    input_from,
+    number_from,
+    ratio_from,
+    seconds_from,
+    setting_from,
+    whole_number_from,
+)
 from fxsum.dag.measurements import SUMMED
 from fxsum.dag.records import MISTAKES, REMARKS, WASTE
 from fxsum.errors import FxsumError, did_you_mean, flag_of
@@ -125,6 +133,15 @@ _EDITING = _group(
     ),
     watch=Flag("run again whenever the model's file changes"),
 )  # fmt: skip
+_ENGINE = _group(
+    "serving",
+    cache_dtype=Flag("keep keys and values in fp8", "DTYPE"),
+    memory_utilization=Flag("the engine's share of a GPU's memory; 0.9", "SHARE", number_from),
+    max_batched_tokens=Flag("the most tokens in one step", "N", _least(1)),
+    max_sequences=Flag("the most requests in one step", "N", _least(1)),
+    max_ttft=Flag("rank layouts within this time to the first token, as 2s", "TIME", seconds_from),
+    max_tpot=Flag("and within this time for each further one, as 50ms", "TIME", seconds_from),
+)
 _PRINTING = _group(
     "output",
     outputs=Flag(
@@ -187,6 +204,7 @@ FLAGS = (
     | _SEARCHES
     | _CLUSTER
     | _EDITING
+    | _ENGINE
     | _PRINTING
     | _MORE_OUTPUT
     | _VIEWS
@@ -194,4 +212,4 @@ FLAGS = (
     | _OTHERS
 )
 MODEL_FLAGS, OPTION_FLAGS, PRINT_FLAGS = tuple(_MODEL), tuple(_OPTIONS), tuple(_PRINTING)
-VIEW_OPTIONS, BUDGET_FLAGS = tuple(_VIEWS), tuple(_BUDGETS)
+VIEW_OPTIONS, BUDGET_FLAGS, ENGINE_FLAGS = tuple(_VIEWS), tuple(_BUDGETS), tuple(_ENGINE)
