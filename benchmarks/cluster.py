@@ -1,4 +1,4 @@
-"""Holds the figures of cluster layouts to published training runs. Nothing was fitted to these.
+"""Holds the figures of cluster layouts to published training runs.
 
 Usage: python -m benchmarks.cluster FOLDER [simumax|sweep|runs]. FOLDER has train_runs.csv,
 train_ultrascale.csv, models.csv, model_index.csv and configs/.
@@ -22,10 +22,12 @@ from fxsum.simulate.cluster.layouts import Layout
 from fxsum.studies.trials import Job, Trials
 
 GIB = 2**30
+CLOCKS = [0.6, 0.63, 0.66, 0.69, 0.72, 0.75, 0.78, 0.81, 0.84]
 # torchtitan's H100 has 96 GB of HBM2e. The playbook's cluster has EFA, whose latency is from its
 # own table of collectives.
 TITANS_H100 = replace(GPUS["h100"], name="h100-96gb", memory_gib=93.1, bandwidth_gb_s=2400)
 PLAYBOOKS_H100 = replace(GPUS["h100"], network_microseconds=340)
+B300 = replace(GPUS["b200"], name="b300", memory_gib=GPUS["gb300"].memory_gib)
 DEEPSEEK_V2 = {
     "n_routed_experts": 160, "n_shared_experts": 2, "num_experts_per_tok": 6,
     "moe_intermediate_size": 1536, "q_lora_rank": 1536, "kv_lora_rank": 512,
@@ -101,16 +103,30 @@ def spread(errors):
 
 
 def simumax(folder):
-    peaks, speeds = [], []
+    """The B200's sustained clock is fitted here, so each model is predicted from the other's."""
+    peaks, speeds = [], defaultdict(list)
     for row in (row for row in rows_of(folder, "train_runs.csv") if row["source"] == "simumax"):
         batch, options = options_of(row, "megatron", "b200")
         model = model_named(folder, row["model"], row["layers"])
         inputs = tokens(batch, int(row["seq"]))
         report = fxsum.analyze(model, kwargs=inputs, sharding="zero1", **options)
         peaks.append(report.training.peak_bytes / GIB / float(row["peak_allocated_gib"]) - 1)
-        speeds.append(float(row["step_s"]) / report.estimate.seconds - 1)
-        print(f"  {row['note'][:48]:<50}peak {peaks[-1]:+6.1%}  speed {speeds[-1]:+6.1%}")
-    print(f"SimuMax, {len(peaks)} runs: peak {spread(peaks)}; speed {spread(speeds)}")
+        gpus = (replace(GPUS["b200"], sustained_clock=clock) for clock in CLOCKS)
+        seconds = numpy.array([report.on(gpu).estimate.seconds for gpu in gpus])
+        speeds[row["model"]].append(float(row["step_s"]) / seconds - 1)
+        speed = float(row["step_s"]) / report.estimate.seconds - 1
+        print(f"  {row['note'][:48]:<50}peak {peaks[-1]:+6.1%}  speed {speed:+6.1%}")
+
+    def best(rows):
+        return numpy.abs(rows).mean(axis=0).argmin()
+
+    left_out = []
+    for model, rows in speeds.items():
+        others = [row for other in speeds if other != model for row in speeds[other]]
+        left_out += [row[best(others)] for row in rows]
+    clock = CLOCKS[best([row for rows in speeds.values() for row in rows])]
+    print(f"SimuMax, {len(peaks)} runs: peak {spread(peaks)}; speed {spread(left_out)}")
+    print(f"  The B200's sustained clock that fits all is {clock}.")
 
 
 def ranks(values):
@@ -155,7 +171,7 @@ def published_run(folder, row):
     Where recomputation is not stated, it is the least that fits.
     """
     is_megatron = row["source"].startswith("megatron") and "fsdp" not in row["sharding"]
-    gpu = TITANS_H100 if row["gpu"].startswith("h100-96") else GPUS[row["gpu"]]
+    gpu = (GPUS | {"h100-96gb-hbm2e-500w": TITANS_H100, "b300": B300})[row["gpu"]]
     batch, options = options_of(row, "megatron" if is_megatron else "torchtitan", gpu)
     options |= {"sharding": "zero1"} if is_megatron else {"compiled": row["compiled"] != "0"}
     if not row["vp"] and options["pipeline_parallel"] > 1:
@@ -187,7 +203,7 @@ def runs(folder):
             )
             try:
                 results.append(published_run(folder, row))
-            except (fxsum.FxsumError, KeyError) as error:
+            except fxsum.FxsumError as error:
                 skipped += 1
                 print(f"  left out: {name}: {str(error)[:120]}")
                 continue

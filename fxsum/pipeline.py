@@ -25,7 +25,7 @@ from fxsum.model.labels import with_labels
 from fxsum.model.subject import runnable
 from fxsum.plans.checking import checked
 from fxsum.plans.options import OPTIONS
-from fxsum.plans.plan import Plan, is_fused
+from fxsum.plans.plan import Plan
 from fxsum.report import Report, measurements_of
 from fxsum.rewrites.all import rewritten
 from fxsum.simulate.cluster.layouts import Layout, Replica
@@ -124,7 +124,7 @@ def replica_of(model: object, replica: Measurements, parts: Sequence[Part], plan
     """Gather what the layouts of a replica need. With no GPU named, stages are cut for an H100."""
     weights = model.parameters() if isinstance(model, nn.Module) else ()
     dtype = plan.dtype or next((it.dtype for it in weights if it.is_floating_point()), None)
-    timer = Timer(replica, as_gpu(plan.gpu or "h100"), is_fused(plan.settings))
+    timer = Timer(replica, as_gpu(plan.gpu or "h100"), plan.is_fused)
     return Replica(replica, parts, timer, dtype_name(dtype) if dtype else "float32")
 
 

@@ -19,6 +19,7 @@ class Framework:
     shardings: tuple[str, ...] = ("ddp", "zero1", "fsdp")  # that it has; the first is its default
     fuses_adam: bool = False  # "adam" and "adamw" are the fused kernels
     fuses_kernels: bool = False  # norms, activations and cross entropy, as a compiler would
+    has_own_layers: bool = False  # so a model's own branches for torch.compile do not apply
     passes_labels: bool = False  # and keeps nothing of the output but its loss
     has_float32_shards: bool = False  # under FSDP with autocast, whatever the model is in
     has_float32_gradients: bool = False  # in one buffer, with float32 master weights
@@ -55,6 +56,7 @@ FRAMEWORKS = {
             fuses_adam=True,
             passes_labels=True,
             has_float32_shards=True,
+            has_own_layers=True,
             splits_vocabulary=True,
         ),
         Framework(
@@ -66,6 +68,7 @@ FRAMEWORKS = {
             passes_labels=True,
             has_float32_gradients=True,
             overlaps_gradients=False,
+            has_own_layers=True,
             splits_vocabulary=True,
             regathers_sequence=True,
             keeps_receive_buffers=False,

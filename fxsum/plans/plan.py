@@ -62,6 +62,11 @@ class Plan:
         return None if self.mesh.shards_weights else self.autocast
 
     @property
+    def is_fused(self) -> bool:
+        """Whether the work between products is fused, by a compiler or in a framework's kernels."""
+        return self.compiled or self.framework.fuses_kernels
+
+    @property
     def is_staged(self) -> bool:
         """Whether one replica is traced, and each device's share follows by arithmetic."""
         return self.mesh.pipeline > 1 or self.framework.has_float32_gradients
@@ -102,6 +107,6 @@ def _saved(value: Any) -> Any:
 
 
 def is_fused(settings: Settings) -> bool:
-    """Whether the work between products runs fused, by a compiler or in a framework's kernels."""
+    """Return `Plan.is_fused` for the settings of a report."""
     framework = FRAMEWORKS.get(settings["framework"])
     return bool(settings["compiled"] or (framework and framework.fuses_kernels))

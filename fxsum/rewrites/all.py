@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fxsum.costs.registry import Prices
 from fxsum.memory.cache import written_out_attention
-from fxsum.plans.plan import Plan, is_fused
+from fxsum.plans.plan import Plan
 from fxsum.rewrites.compiled import as_compiled
 from fxsum.rewrites.fused_loss import with_fused_loss
 from fxsum.rewrites.split_tensors import with_regathering, with_split_loss
@@ -29,7 +29,7 @@ def rewritten(trace: Trace, plan: Plan, prices: Prices) -> Trace:
     devices = plan.mesh.tensor
     if plan.mesh.context > 1:
         _check_rings(trace)
-    if is_fused(plan.settings):
+    if plan.is_fused:
         trace = as_compiled(trace, prices)
     if devices > 1 and plan.framework.splits_vocabulary:
         trace = with_split_loss(trace, devices)

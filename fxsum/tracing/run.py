@@ -55,7 +55,7 @@ class Run:
         self.inventory = Inventory(self.subject, converter)
         self.updates = Updates(self.progress, timeline)
         self._dataflow = Dataflow(self.progress, self.recorder.kernels)
-        if plan.compiled:
+        if plan.is_fused:
             self.recorder.kernels.on_effect = self._dataflow.note
         self._training: TrainingStep | None = None
         self.inputs = Inputs(self.subject, self.recorder, conditions.has_other_values)
@@ -185,7 +185,7 @@ class Run:
             changes += [process.stand_ins, partial(process.launches_taken_by, self.recorder.launch)]
         if self.conditions.pretends_gpu:
             changes.append(process.gpu_pretended)
-        if self.conditions.plan.compiled:
+        if self.conditions.plan.compiled and not self.conditions.plan.framework.has_own_layers:
             changes.append(process.compiling_pretended)
         return changes
 

@@ -140,8 +140,9 @@ class Sharding:
         elif self._mesh.sharding:
             found += self._bucket_traffic(parts)
         if self._plan.framework.has_float32_gradients:
-            # The products add to the buffer themselves. It is cleared, and read for its norm.
-            found.append(Traffic((), (), (elementwise(load.stepped, load.gradients),)))
+            # The products add to the buffer themselves. It is read for its norm, and cleared.
+            adding = elementwise(load.gradients, max(load.gradients - load.updated, 0))
+            found.append(Traffic((), (adding,), (elementwise(load.stepped, load.gradients),)))
         elif self._plan.accumulation > 1:
             added = load.sent if self.reduces_once else load.gradients
             found.append(Traffic((), (elementwise(2 * added, added),), ()))

@@ -12,7 +12,7 @@ from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Causes, Stage
 from fxsum.hardware.gpus import Gpu
 from fxsum.plans.mesh import Mesh
-from fxsum.plans.plan import Settings
+from fxsum.plans.plan import Settings, is_fused
 from fxsum.simulate.cluster.schedules import Durations, Schedule, ends_of
 from fxsum.simulate.kernels import seconds_of_each
 from fxsum.simulate.kernels.constants import fitted
@@ -29,8 +29,13 @@ def _total(seconds: Seconds) -> float:
 class _Passes:
     """A report's passes on a GPU, with each one's seconds by cause."""
 
-    def __init__(self, measurements: Measurements, gpu: Gpu, is_fused: bool) -> None:
-        self.passes = passes_of(measurements)[is_fused]
+    def __init__(self, measurements: Measurements, gpu: Gpu, fuses: bool) -> None:
+        eager, fused = passes_of(measurements)
+        self.passes, settings = fused if fuses else eager, measurements.settings
+        if fuses and is_fused(settings) and not settings["compiled"]:
+            # A framework's fused kernels are still called one by one from Python.
+            pairs = zip(fused, eager, strict=True)
+            self.passes = [each._replace(calls=own.calls) for each, own in pairs]
         table, rates = PassTable(self.passes), Rates(gpu, fitted(), measurements.step is not None)
         seconds = table.table.times(rates).total
         self.seconds = dict(zip(table.kernels, seconds.tolist(), strict=True))
@@ -49,9 +54,9 @@ class _Passes:
         return {**found, "optimizer" if at == UPDATE else "compute": rest}
 
 
-def traced_causes(measurements: Measurements, gpu: Gpu, seconds: float, is_fused: bool) -> Causes:
+def traced_causes(measurements: Measurements, gpu: Gpu, seconds: float, fuses: bool) -> Causes:
     """Split the seconds of a report whose collectives were all traced."""
-    passes, found = _Passes(measurements, gpu, is_fused), defaultdict[str, float](float)
+    passes, found = _Passes(measurements, gpu, fuses), defaultdict[str, float](float)
     for at, each in enumerate(passes.passes):
         for cause, own in passes.causes(at).items():
             found[cause] += each.repeats * own
@@ -68,9 +73,9 @@ class StepTime(NamedTuple):
 class Timer:
     """Times the stages that are cut from one replica's report."""
 
-    def __init__(self, replica: Measurements, gpu: Gpu, is_fused: bool) -> None:
+    def __init__(self, replica: Measurements, gpu: Gpu, fuses: bool) -> None:
         self._gpu, self._seconds = gpu, dict[Kernel, float]()
-        passes, nodes = _Passes(replica, gpu, is_fused), replica.nodes
+        passes, nodes = _Passes(replica, gpu, fuses), replica.nodes
         self._causes, self._update = passes.causes(LAST), float(passes.times.total[UPDATE])
         self._learn(
             kernel for node in nodes for kernel in node["kernels"] + node["backward_kernels"]
@@ -110,12 +115,14 @@ class Timer:
         )
         return forward, backward
 
-    def _added(self, kernels: Sequence[Kernel], computing: float, is_last: bool) -> float:
-        """Return what a stage's data parallelism adds to one pass."""
+    def _exposed(self, kernels: Sequence[Kernel], computing: float, is_last: bool) -> float:
+        """Return what a stage's collectives of data parallelism add to one pass."""
         sent = [(it, it.detail) for it in kernels if isinstance(it.detail, Collective)]
         beside = [(it, self._seconds[it]) for it, detail in sent if is_last or not detail.is_once]
-        own = sum(self._seconds[kernel] for kernel in kernels if kernel.family != "collective")
-        return own + exposed_seconds(computing, beside, self._gpu)
+        return exposed_seconds(computing, beside, self._gpu)
+
+    def _own_seconds(self, kernels: Sequence[Kernel]) -> float:
+        return sum(self._seconds[kernel] for kernel in kernels if kernel.family != "collective")
 
     def _stage_causes(
         self, stage: Stage, times: list[list[float]], batches: int
@@ -126,16 +133,18 @@ class Timer:
         """
         share = batches * sum(map(sum, times)) / (_total(self._causes) or 1)
         found = defaultdict(float, {cause: share * own for cause, own in self._causes.items()})
-        tail = sum(map(self._seconds.__getitem__, stage.after))
+        clearing = self._own_seconds(stage.after)
+        tail = sum(map(self._seconds.__getitem__, stage.after)) - clearing
         for way, kernels in enumerate((stage.forward, stage.backward)):
-            busy = sum(pair[way] for pair in times)
-            each_time = self._added(kernels, busy, is_last=False)
-            tail += self._added(kernels, busy, is_last=True) - each_time
+            busy, adding = sum(pair[way] for pair in times), self._own_seconds(kernels)
+            each_time = self._exposed(kernels, busy, is_last=False)
+            tail += self._exposed(kernels, busy, is_last=True) - each_time
             found["data_traffic"] += batches * each_time
+            found["compute"] += batches * adding
             for pair in times:
-                pair[way] += each_time / len(times)
+                pair[way] += (each_time + adding) / len(times)
         found["data_traffic"] += tail
-        found["optimizer"] = self._update * stage.update_share
+        found["optimizer"] = clearing + self._update * stage.update_share
         return found, tail + found["optimizer"]
 
     def step(self, stages: Sequence[Stage], settings: Settings) -> StepTime:
@@ -154,8 +163,6 @@ class Timer:
             found, tail = self._stage_causes(stage, own, schedule.batches)
             tails.append(tail)
             busiest = max(busiest, found, key=_total)
-        if mesh.replicas == 1:  # what was added is the accumulation of gradients
-            busiest["compute"] += busiest.pop("data_traffic")
         forward, backward = zip(*times, strict=True)
         durations = Durations(forward, backward, [self._seconds[kernel] for kernel in sends])
         seconds, unsent = (

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from functools import partial
 from itertools import groupby
+from math import prod
 from typing import Any
 
 from torch import Tensor, nn
@@ -62,7 +63,7 @@ class SequenceSplitter:
         self, root: nn.Module, exchanges: Exchanges, spread: Collection[nn.Module]
     ) -> None:
         self._exchanges, self._group, self._spread = exchanges, exchanges.group, spread
-        self._parts: dict[str, tuple[int, int, int]] = {}  # elements, width and the tokens' dim
+        self._parts: dict[str, tuple[int, int]] = {}  # a device's tokens, and their dimension
         self._ends: list[tuple[str, nn.Module, nn.Module]] = []
         blocks = named_blocks(root)
         if not blocks:
@@ -111,15 +112,12 @@ class SequenceSplitter:
             vars(child)["forward"] = partial(self._region, chain, way_in, way_out, child.forward)
 
     def _is_part(self, chain: str, devices: int, tensor: Tensor) -> bool:
-        """Whether a tensor is the hidden states of so many devices' tokens."""
-        elements, width, _ = self._parts[chain]
-        return _is_hidden(tensor) and (tensor.numel(), tensor.shape[-1]) == (
-            elements * devices,
-            width,
-        )
+        """Whether a tensor has a row of features for each token of so many devices."""
+        rows = self._parts[chain][0] * devices
+        return _is_hidden(tensor) and prod(tensor.shape[:-1]) == rows
 
     def _resized(self, chain: str, way: str, tensor: Tensor) -> Tensor:
-        dim, devices = min(self._parts[chain][2], tensor.dim() - 2), self._group.devices
+        dim, devices = min(self._parts[chain][1], tensor.dim() - 2), self._group.devices
         size = tensor.shape[dim] * devices if "gather" in way else tensor.shape[dim] // devices
         return exchanged(tensor, self._group, way, dim, size)
 
@@ -132,7 +130,7 @@ class SequenceSplitter:
                     f"evenly over {devices} devices.",
                     option="sequence_parallel",
                 )
-            self._parts[chain] = hidden.numel() // devices, hidden.shape[-1], dim
+            self._parts[chain] = prod(hidden.shape[:-1]) // devices, dim
             return self._resized(chain, "split", hidden)
 
         args, kwargs = _with_first((args, kwargs), _is_hidden, split)
