@@ -78,7 +78,8 @@ class Events:
                 if rise > most:
                     high, most = alive.copy(), rise
             position = max(position, stop)
-            yield StepPeak(phase, "" if node == NO_NODE else module_of(node), *high)
+            module = "" if node == NO_NODE else module_of(node)
+            yield StepPeak(phase, module, *high)  # type: ignore[arg-type]
 
     def profile(self, module_of: Callable[[int], str]) -> tuple[StepPeak, ...]:
         """Return the highest of every few `highs` in a phase, so that a chart has the peak."""

@@ -132,7 +132,9 @@ def to_data(measurements: Measurements) -> Json:
 
 def _peak_data(peak: Peak | StepPeak | None) -> Json | None:
     """Leave out a peak's tensors, which follow from the events."""
-    return peak and {name: value for name, value in asdict(peak).items() if name != "tensors"}
+    if peak is None:
+        return None
+    return {name: value for name, value in asdict(peak).items() if name != "tensors"}
 
 
 def _module_data(module: ModuleInfo) -> Json:

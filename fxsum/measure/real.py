@@ -62,7 +62,8 @@ class RealCopy(Subject):
         dtype = self._converter.cast(tensor.dtype)
         is_parameter = isinstance(tensor, nn.Parameter)
         if is_lazy(tensor):
-            return type(tensor)(tensor.requires_grad, self._device, dtype)  # type: ignore[call-overload]
+            lazy: Any = type(tensor)
+            return lazy(tensor.requires_grad, self._device, dtype)
         if not has_values(tensor):
             values = torch.ones(tensor.shape, dtype=dtype, device=self._device)
             if dtype.is_floating_point and tensor.dim() > 1:

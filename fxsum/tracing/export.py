@@ -197,7 +197,7 @@ def _holder(root: nn.Module, path: str) -> tuple[nn.Module, str]:
 
 def _match_state(module: fx.GraphModule, trace: Trace, attributes: dict[str, Any]) -> None:
     """Give the module the keys of the model's `state_dict`, so that it can load that."""
-    paths = {}
+    paths: dict[str, Tensor] = {}
     for weight in trace.weights.values():
         first = attributes.get(_attribute_path(weight.name))
         if first is None:  # a buffer that the call never used

@@ -53,12 +53,12 @@ def _as_picture(format: str, measurements: Measurements, view: View) -> str | by
 _SHEET_OPTIONS = [name for name in TreeOptions.__annotations__ if name != "width"]
 FORMATS = {
     "json": Format((), lambda measurements, _: to_json(measurements)),
-    "graphml": Format((), graphml.as_graphml),
     "csv": Format(RecordOptions.__annotations__, exports.as_csv),
     "md": Format(_SHEET_OPTIONS, exports.as_markdown),
     "tex": Format(_SHEET_OPTIONS, exports.as_latex),
     "txt": Format(TreeOptions.__annotations__, _as_text),
     "html": Format([*_SHEET_OPTIONS, "direction", "heat", "frames"], _as_page),
+    "graphml": Format((), graphml.as_graphml),
     **{
         suffix: Format(DiagramOptions.__annotations__, partial(_as_picture, suffix))
         for suffix in ("dot", "svg", "png", "pdf")

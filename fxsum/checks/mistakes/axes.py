@@ -16,6 +16,10 @@ from fxsum.shape_prop.record import Operand, Record
 from fxsum.tracing.trace import Trace
 
 Shape: TypeAlias = tuple[int, ...]
+_RESHAPES = frozenset("view reshape flatten unflatten squeeze unsqueeze contiguous".split())
+# With the rank of one sample.
+_LAYERS = {"conv1d": 2, "conv2d": 3, "conv3d": 4, "max_pool2d": 3, "adaptive_avg_pool2d": 3}
+_LAYERS |= dict.fromkeys(("linear", "batch_norm", "layer_norm", "group_norm", "rms_norm"), 1)
 
 
 class Fate(Enum):
@@ -85,13 +89,30 @@ class Axis:
         return state
 
     def _after(self, operation: Record, given: list[State]) -> State | dict[Shape, State]:
-        if not operation.outputs or all(state is None for state in given):
+        if not operation.outputs or given.count(None) == len(given):
             return None
+        if step := self._usual_step(operation, given):
+            return step
         by_shape: dict[Shape, State] = {}
         for place, output in enumerate(operation.outputs):
             state = self._in_output(operation, given, place)
             by_shape[output.shape] = _merged([by_shape.get(output.shape), state])
         return by_shape if len(by_shape) > 1 else state
+
+    def _usual_step(self, operation: Record, given: list[State]) -> int | None:
+        """Answer quickly for a reshape, and for a layer whose first dimension is the axis."""
+        first, shape = given[0], operation.outputs[0].shape
+        if type(first) is not int or not shape or len(operation.outputs) > 1:
+            return None
+        before, label = operation.operands[0].tensor.shape, operation.label
+        if label in _RESHAPES:
+            return first if prod(shape) == prod(before) else None
+        if label not in _LAYERS and (operation.family != "elementwise" or label == "einsum"):
+            return None
+        is_first = before[:1] == shape[:1] == (self.size,) and first * self.size == prod(before)
+        is_alone = given.count(None) == len(given) - 1 or (shape == before and {*given} == {first})
+        has_batch = len(before) == len(shape) > _LAYERS.get(label, 0)
+        return prod(shape[1:]) if is_first and is_alone and has_batch else None
 
     def _in_output(self, operation: Record, given: list[State], place: int) -> State:
         shape = operation.outputs[place].shape
@@ -119,6 +140,9 @@ class Axis:
             return Fate.POOLED  # as in attention over a set
         if not isinstance(state, int):
             return state
+        is_first = before[:1] == after[:1] == (self.size,) and state * self.size == prod(before)
+        if is_first and dims[0] == 0:
+            return prod(after[1:])
         covered = covered_dims(before, state, self.size)
         targets = [dims[dim] for dim in covered]
         if uses := [target for target in targets if isinstance(target, Use)]:

@@ -167,6 +167,8 @@ def dims_of(operation: Record, place: int) -> list[Dims] | None:
     """
     ranks = [len(operand.tensor.shape) for operand in operation.operands]
     label, rank, calls = operation.label, len(operation.outputs[place].shape), operation.operators
+    if operation.family == "view":
+        return None
     unknown: list[Dims] = [(Use.UNKNOWN,) * each for each in ranks]
     if label.endswith("_like") or label.startswith("new_"):
         return []

@@ -83,9 +83,9 @@ def _merge(dag: Dag, first: int, second: int, edit: Edit) -> None:
         sizes = kernel.detail
         if not isinstance(sizes, Product):
             return kernel
+        size = kernel.written_bytes // max(sizes.rows * sizes.columns, 1)
         side = next((it for it in ("inner", "columns", "rows") if getattr(sizes, it) == middle), "")
         sizes = sizes._replace(**{side: inputs}) if side else sizes  # type: ignore[arg-type]
-        size = kernel.written_bytes // max(prod(kernel.detail[:3]), 1)  # type: ignore[index]
         return kernel._replace(
             macs=prod(sizes[:4]),
             read_bytes=size * sizes.inner * (sizes.rows + sizes.columns),

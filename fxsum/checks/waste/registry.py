@@ -34,7 +34,7 @@ class Waste(NamedTuple):
 
 def gpu_of(measurements: Measurements) -> Gpu | None:
     """Return the GPU of a report's estimate, if it is one that has a known name."""
-    return measurements.estimate and gpu_named(measurements.estimate.gpu)
+    return gpu_named(measurements.estimate.gpu) if measurements.estimate else None
 
 
 class Dag:

@@ -34,8 +34,8 @@ def _reach(state: dict[int, _Reach], dim: int) -> _Reach:
 
 
 def _each(value: Any, count: int, default: Sequence[int]) -> Sequence[int]:
-    values = (value,) if isinstance(value, int) else value or default
-    return values * count if len(values) == 1 else values[-count:]  # type: ignore[operator]
+    values = [value] if isinstance(value, int) else list(value or default)
+    return values * count if len(values) == 1 else values[-count:]
 
 
 def _windowed(node: Node, state: dict[int, _Reach], kernel: Sequence[int]) -> _State:

@@ -29,7 +29,8 @@ def as_graphml(measurements: Measurements, view: View) -> str:
             outputs=outputs,
             **{name: node[name] for name in figures},
         )
-    for source, target, tensors in measurements.graph.edges(data="tensors"):
+    for source, target, edge in measurements.graph.edges(data=True):
+        tensors = edge["tensors"]
         nbytes = sum(tensor.nbytes for tensor in tensors)
         graph.add_edge(source, target, tensors=", ".join(map(str, tensors)), nbytes=nbytes)
     return "\n".join(nx.generate_graphml(graph)) + "\n"
