@@ -18,6 +18,8 @@ if _TYPE_CHECKING:
     from fxsum.studies.growth import Scaling, scaling
     from fxsum.studies.model_table import ModelTable, compare
     from fxsum.studies.planning import Layouts, plan
+    from fxsum.studies.serving.result import Serving
+    from fxsum.studies.serving.study import serving
     from fxsum.studies.ways import Fit
 
 __version__ = "0.2.0"
@@ -33,6 +35,7 @@ __all__ = [
     "ModelTable",
     "Report",
     "Scaling",
+    "Serving",
     "Spec",
     "TraceError",
     "analyze",
@@ -46,6 +49,7 @@ __all__ = [
     "profile",
     "register_cost",
     "scaling",
+    "serving",
     "summary",
     "trace",
 ]
@@ -62,6 +66,7 @@ _HOMES = {
     "ModelTable": "studies.model_table",
     "Report": "report",
     "Scaling": "studies.growth",
+    "Serving": "studies.serving.result",
     "Spec": "spec",
     "TraceError": "errors",
     "analyze": "api",
@@ -75,6 +80,7 @@ _HOMES = {
     "profile": "measure.profiling",
     "register_cost": "costs",
     "scaling": "studies.growth",
+    "serving": "studies.serving.study",
     "summary": "api",
     "trace": "api",
 }

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from fxsum.costs.registry import Prices
 from fxsum.memory.cache import written_out_attention
-from fxsum.plans.plan import Plan
+from fxsum.plans.plan import Plan, is_fused
+from fxsum.rewrites.compiled import as_compiled
 from fxsum.rewrites.fused_loss import with_fused_loss
 from fxsum.rewrites.split_tensors import with_regathering, with_split_loss
 from fxsum.tracing.trace import Trace
@@ -22,11 +24,13 @@ def _check_rings(trace: Trace) -> None:
         )
 
 
-def rewritten(trace: Trace, plan: Plan) -> Trace:
+def rewritten(trace: Trace, plan: Plan, prices: Prices) -> Trace:
     """Return an annotated trace as it is under a plan. The old one is useless afterwards."""
     devices = plan.mesh.tensor
     if plan.mesh.context > 1:
         _check_rings(trace)
+    if is_fused(plan.settings):
+        trace = as_compiled(trace, prices)
     if devices > 1 and plan.framework.splits_vocabulary:
         trace = with_split_loss(trace, devices)
     if plan.fused_loss:

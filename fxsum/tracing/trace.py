@@ -17,6 +17,7 @@ from fxsum.fake.history import Call
 from fxsum.fake.history import Step as Trail
 from fxsum.fake.storage import Resident
 from fxsum.shape_prop.record import Operand, Record
+from fxsum.tracing.dataflow import Access
 
 Finding = Literal[
     "drawn",  # a drawn value steered the run; the detail says what was asked for
@@ -122,6 +123,7 @@ class Trace:
     settings: Mapping[str, object]  # options that follow from how the user has spread the model
     step: Step | None = None
     failure: Failure | None = None
+    dataflow: Sequence[Access] = ()  # kept only for `compiled`
     split: str = ""  # what tensor parallelism has split
     unplanned: Mapping[str, str] = field(default_factory=dict)  # see `Splitter`
     trails: Mapping[fx.Node, Trail] = field(default_factory=dict)  # to each weight node's values
