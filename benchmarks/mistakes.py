@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("--library", choices=LIBRARIES, required=True)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mode", choices=("eval", "train"), default="eval")
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     with quiet():
@@ -51,7 +52,7 @@ def main() -> None:
                 config = COMPLETIONS.get(name.removeprefix("diffusers:"))
                 model, args, kwargs = fxsum.build(name, batch=_BATCH, config=config)
             start = time.process_time()
-            report = fxsum.analyze(model, args=args, kwargs=kwargs)
+            report = fxsum.analyze(model, args=args, kwargs=kwargs, mode=options.mode)
         except fxsum.FxsumError:
             continue
         if report.macs is not None:

@@ -130,6 +130,7 @@ BOTH_WAYS = {"batch_first": True, "bidirectional": True}
 SLIPS = {
     "broadcast": [
         (net(lambda s, x: (s.a(x) - x[:, 0]).abs().mean(), 1), ROWS),
+        (net(lambda s, x: (s.a(x) - LABELS.float()).square().mean(), 1), ROWS),
         (net(lambda s, x: -(x[:, 0] * s.a(x)).sum(), 1), ROWS),
         (net(lambda s, x: F.smooth_l1_loss(x[:, 0], s.a(x)), 1), ROWS),
         (net(lambda s, x: F.mse_loss(s.a(x), x[:, 0] + s.a(x).detach()), 1), ROWS),
@@ -157,6 +158,9 @@ SLIPS = {
         (Fn(lambda s, x: s.e(s.t(x)).mean(1), t=nn.Embedding(9, 16), e=encoder()), (8, 5)),
         (last_states(step=lambda s, x: s.b(s.r(x)[1].reshape(8, -1)), **BOTH_WAYS), SEQUENCES),
         (vit(), IMAGES),
+        (Fn(lambda s, x: s.b(x.view(-1, 128)), b=nn.Linear(128, 3)), IMAGES),
+        (Fn(lambda s, x: s.b(x.view(-1, 384)), b=nn.Linear(384, 3)), IMAGES),
+        (net(lambda s, x: F.normalize(s.a(x), dim=0)), ROWS),
     ],
     "discarded": [(net(forgets_to_assign), ROWS), (net(overwrites, b=nn.Linear(16, 4)), ROWS)],
     "warning": [(net(lambda s, x: F.softmax(s.a(x))), ROWS)],
@@ -173,6 +177,8 @@ B = {"b": nn.Linear(16, 16)}
 SOUND = {
     "squeezed": (net(lambda s, x: (s.a(x).squeeze(-1) - x[:, 0]).square().mean(), 1), ROWS),
     "ranking": (net(lambda s, x: (s.a(x)[:, 0][:, None] - x[:, 0]).relu().mean()), ROWS),
+    "frequencies": (net(lambda s, x: (s.a(x) * torch.arange(8)).sin().mean(), 1), ROWS),
+    "two towers": (net(lambda s, x, y: (s.a(x) @ y.T).log_softmax(0)), ROWS, ROWS),
     "distances": (net(distances), ROWS),
     "log-softmax": (net(lambda s, x: F.cross_entropy(s.a(x).log_softmax(1), LABELS)), ROWS),
     "soft targets": (net(lambda s, x: F.cross_entropy(s.a(x), x.softmax(1))), ROWS),
@@ -231,6 +237,12 @@ def test_sound_code(name):
 @pytest.mark.parametrize("name", SOUND)
 def test_sound_code_in_training(name):
     assert not mistakes(*SOUND[name], mode="train")
+
+
+def test_a_dropped_result_in_training():
+    assert [note.code for note in mistakes(net(forgets_to_assign), ROWS, mode="train")] == [
+        "discarded"
+    ]
 
 
 def test_an_energy_is_used_by_its_gradient():

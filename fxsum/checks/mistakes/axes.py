@@ -64,6 +64,7 @@ class Axis:
         tensor = trace.inputs[port].operand.tensor
         self.size, self._is_training = tensor.shape[dim], is_training
         self.is_features = dim == len(tensor.shape) - 1 and "float" in tensor.dtype
+        self.is_folded = False  # a layer got rows that a reshape had cut across the samples
         # Rows of features may be one sequence or set, and attention over them is then meant.
         self._has_sequences = len(tensor.shape) > 1 + ("float" in tensor.dtype)
         self._states: dict[int, State | dict[Shape, State]] = {port: prod(tensor.shape[dim + 1 :])}
@@ -123,6 +124,9 @@ class Axis:
                 self._moved(state, operand.tensor.shape, dims, shape)
                 for state, operand, dims in zip(given, operation.operands, each, strict=False)
             )
+            is_product = operation.family == "linear" and shape == (self.size, self.size)
+            if is_product and not any(operand.resident for operand in operation.operands):
+                return Fate.PAIRED  # with another input's samples, perhaps
             is_weighting = operation.family == "linear" and int in map(type, given)
             if is_weighting and Fate.PAIRED in given and self._has_sequences and len(shape) > 2:
                 return Fate.MIXED if prod(shape[:-2]) > 1 else Fate.PAIRED
@@ -167,8 +171,13 @@ class Axis:
                 for size, dim in zip(shape[:2], dims, strict=False)
             )
             is_packed = use in (Use.ATTENDED, Use.NORMALISED) and len(covered) == 1
+            if use is Use.WEIGHTED and len(covered) > 1 and dims[covered[0]] == 0:
+                self.is_folded |= self._has_sequences or _is_torn(shape, step, self.size)
+                has_decoy |= self.is_folded
             is_wrong = _is_torn(shape, step, self.size) or (has_decoy and not is_packed)
-            return Fate.MIXED if is_wrong and use is not Use.PICKED else Fate.UNKNOWN
+            if is_wrong and use is not Use.PICKED:
+                return Fate.MIXED
+            return Fate.FEATURES if use is Use.WEIGHTED and len(covered) == 1 else Fate.UNKNOWN
         if use in (Use.ATTENDED, Use.STEPPED):
             batch = shape[0] if use is Use.ATTENDED and covered[0] else prod(shape[:2]) // self.size
             return Fate.MIXED if self._has_sequences and batch > 1 else Fate.FEATURES

@@ -174,6 +174,8 @@ def dims_of(operation: Record, place: int) -> list[Dims] | None:
         return []
     if label == "linear":
         return [_using(ranks[0], [-1], Use.WEIGHTED), *unknown[1:]]
+    if label == "normalize" and calls[0].name == "aten::linalg_vector_norm":
+        return [_using(rank, calls[0].argument("dim") or range(rank), Use.NORMALISED)]
     if label in _PRODUCTS:
         return _of_product(ranks, rank) or unknown
     if label == "einsum":

@@ -56,10 +56,21 @@ def broadcast(forward: Forward) -> Iterator[tuple[Record, str]]:
 def _is_meant(forward: Forward, column: Operand, row: Operand) -> bool:
     """Whether the code asks for all pairs, as `a[:, None] - b` does."""
     maker = forward.trace.operation(column.source)
-    if maker is not None and maker.family == "view":
-        return maker.operands[0].tensor.shape == row.tensor.shape
+    if maker and maker.family == "view" and maker.operands[0].tensor.shape == row.tensor.shape:
+        return True
     first, second = forward.origin(column), forward.origin(row)
-    return first.source == second.source or bool(first.resident or second.resident)
+    if first.source == second.source >= len(forward.trace.inputs):
+        return True
+    return _is_a_table(forward, first) or _is_a_table(forward, second)
+
+
+def _is_a_table(forward: Forward, operand: Operand) -> bool:
+    """Whether a tensor follows from a weight or a range, as frequencies do."""
+    while (maker := forward.trace.operation(operand.source)) and maker.operands:
+        operand = maker.operands[0]
+    if maker is None:
+        return operand.resident in forward.trace.weights
+    return maker.label in ("arange", "linspace", "logspace")
 
 
 def _ends_in_a_number(forward: Forward, start: Record) -> bool:

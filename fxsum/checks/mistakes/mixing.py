@@ -28,7 +28,8 @@ def mixes_batch(forward: Forward) -> Iterator[tuple[Record, str]]:
     if shape[1] == 1 and len(shape) < 4:
         return  # it may be a batch of one, with the sequence first
     batch, ends = Axis(trace, port, 0, forward.is_training), _ends(forward)
-    mixed = [end for end in ends if end.tensor.shape[:1] == shape[:1] and _is_mixed(batch, end)]
+    rows = ends if batch.is_folded else [end for end in ends if end.tensor.shape[:1] == shape[:1]]
+    mixed = [end for end in rows if _is_mixed(batch, end)]
     if not mixed or any(
         _may_be_the_batch(Axis(trace, port, dim, forward.is_training), mixed)
         for dim in range(1, len(shape))
@@ -70,7 +71,7 @@ def _is_mixed(batch: Axis, end: Operand) -> bool:
 def _may_be_the_batch(axis: Axis, ends: list[Operand]) -> bool:
     for end in ends:
         state, shape = axis.of(end), end.tensor.shape
-        if isinstance(state, int) and has_own_dim(shape, state, axis.size):
+        if isinstance(state, int) and len(covered_dims(shape, state, axis.size)) == 1:
             return True
         if state in (Fate.UNKNOWN, Fate.PAIRED) and axis.size in shape[1:] and not axis.is_features:
             return True
