@@ -101,9 +101,10 @@ def trace(
 ) -> fx.GraphModule:
     """Return the forward pass as a GraphModule, specialised to the inputs' shapes.
 
-    It takes the input tensors depth first and holds the weights on meta. Each node has
-    `meta["fxsum"]`, whose `params`, `macs`, `flops` and `activation_bytes` sum to the report's. A
-    node that gives tensors has `meta["tensor_meta"]`, and an operation `meta["nn_module_stack"]`.
+    It takes the input tensors depth first and holds the parameters on meta; once they are loaded,
+    it runs on real tensors. Each node has `meta["fxsum"]`, whose `params`, `macs`, `flops` and
+    `activation_bytes` sum to the report's. A node that gives tensors has `meta["tensor_meta"]`, and
+    an operation `meta["nn_module_stack"]`.
     """
     refuse_unknown(unknown, ("mode", "dtype"))
     arguments = arguments_of(inputs, args, kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from torch.profiler import ProfilerActivity
 
 from fxsum._utils import process
 from fxsum._utils.random_state import random_state_kept
-from fxsum._utils.undo import under
+from fxsum._utils.undo import run_with, under
 from fxsum._utils.units import format_bytes
 from fxsum.dag.graph import with_attributes
 from fxsum.dag.measurements import Measurements
@@ -128,7 +129,11 @@ def _measured(
     model: Any, arguments: Arguments, plan: Plan, traced: Measurements, device: torch.device
 ) -> Measurements:
     run = RealRun(model, arguments, plan, traced, device)
-    run.seconds(run.arguments())  # this fills caches, and makes the optimizer's state
+    return run_with([run.warm_up], partial(_timed, run, traced))
+
+
+def _timed(run: RealRun, traced: Measurements) -> Measurements:
+    device = run.device
     durations: list[float] = []
     while len(durations) < _MOST_RUNS and sum(durations) < _SECONDS:
         durations.append(run.seconds(run.arguments()))

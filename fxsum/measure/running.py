@@ -9,12 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.profiler import record_function
 
 from fxsum._utils.trees import tensors_by_path
+from fxsum._utils.undo import Undo
 from fxsum.dag.measurements import Measurements
 from fxsum.errors import FxsumError, named
 from fxsum.measure.real import RealCopy
+from fxsum.measure.writes import OutsideWrites
 from fxsum.model.inputs import Arguments
 from fxsum.plans.plan import Plan
 from fxsum.tracing.step import losses, optimizers
@@ -64,12 +67,21 @@ class RealRun:
         """Copy the inputs anew, as a call may write to them or fill a cache among them."""
         return self._copy.arguments(self._given, self._traced)
 
+    def _held(self, arguments: Arguments) -> list[Tensor]:
+        root = self._copy.root
+        tensors = [it for it in (*root.parameters(), *root.buffers()) if not is_lazy(it)]
+        tensors += (tensor for _, tensor in tensors_by_path([arguments.args, arguments.kwargs]))
+        return tensors + list(optimizers.state_tensors(filter(None, [self._optimizer])))
+
+    def warm_up(self, undo: Undo) -> None:
+        """Fill caches and make the optimizer's state. `undo` gets what restores outside tensors."""
+        arguments = self.arguments()
+        with OutsideWrites(self._held(arguments), undo):
+            self._step(arguments)
+
     def held_bytes(self, arguments: Arguments) -> int:
         """Count what is on the device before a call: weights, inputs and the optimizer's state."""
-        root = self._copy.root
-        tensors = [*root.parameters(), *root.buffers()]
-        tensors += (tensor for _, tensor in tensors_by_path([arguments.args, arguments.kwargs]))
-        tensors += optimizers.state_tensors(filter(None, [self._optimizer]))
+        tensors = self._held(arguments)
         dense = (it for it in tensors if it.layout is torch.strided and it.device == self.device)
         storages = (tensor.untyped_storage() for tensor in dense)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

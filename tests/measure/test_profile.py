@@ -47,6 +47,12 @@ def test_a_closure_reaches_only_the_copy():
     assert snapshot(layer) == before and scale.grad is None
 
 
+def test_a_write_to_an_outside_tensor_is_taken_back():
+    total = torch.zeros(2, 4)
+    fxsum.profile(lambda x: total[1].add_(x), (4,))
+    assert not total.any()
+
+
 def test_the_peak_of_a_call():
     report = fxsum.profile(nn.Sequential(nn.Linear(64, 256), nn.Tanh()), (128, 64))
     assert report.measured.peak_bytes == 4 * (64 * 256 + 256 + 128 * 64 + 2 * 128 * 256)

@@ -77,7 +77,7 @@ def _needed(trace: Trace) -> set[int]:
         operands = operation.operands
         if (
             operation.number in needed
-            or any(step.is_counted for step in operation.backward)
+            or operation.backward_flops
             or not operation.outputs
             or operation.family == "collective"
             or (_writes(operation) and any(operand.born in kept for operand in operands[:1]))
