@@ -31,12 +31,13 @@ def discarded(forward: Forward) -> Iterator[tuple[Record, str]]:
     for end in ends:
         if end.number in needed or _is_one_of_several(trace, end):
             continue
-        if end.place is not None and is_read_later(end.place):
-            continue  # on a branch that this call did not take
         behind = _dead_ancestors(trace, end, needed)
         layer = next((operation for operation in behind if _is_a_layer(trace, operation)), None)
         culprit = layer or _users_activation(trace, behind)
-        if culprit is not None and not _has_a_needed_twin(forward, culprit, needed):
+        if culprit is None or _has_a_needed_twin(forward, culprit, needed):
+            continue
+        # A later line may read it on a branch that this call did not take.
+        if end.place is None or not is_read_later(end.place):
             yield (
                 culprit,
                 f"the result of {culprit.label} reaches no output, and is not kept. Assign it and "
