@@ -33,7 +33,8 @@ def language(kind, head="AutoModelForCausalLM", dtype=torch.bfloat16, **changes)
 
 
 def vision(kind, **sizes):
-    return getattr(timm.models, kind)(num_classes=10, **sizes), {"x": torch.ones(4, 3, 64, 64)}
+    make = partial(getattr(timm.models, kind), num_classes=10) if sizes else timm.create_model
+    return make(**sizes or {"model_name": kind}), {"x": torch.ones(4, 3, 64, 64)}
 
 
 # The CPU has no fused attention with dropout, so that is off or attention is written out.
@@ -52,7 +53,6 @@ MODELS = {
     ),
     "resnet": partial(vision, "ResNet", block=timm.models.resnet.Bottleneck, layers=(1, 1, 1, 1)),
     "convnext": partial(vision, "ConvNeXt", depths=(1, 1, 2, 1), dims=(16, 32, 64, 128)),
-    # These were added after the rules were written.
     "t5": partial(
         language, "t5", "AutoModelForSeq2SeqLM", d_ff=256, d_kv=32, head_dim=None,
         decoder_start_token_id=0, num_decoder_layers=1, attn_implementation="eager",
@@ -63,7 +63,7 @@ MODELS = {
         window_size=4,
     ),
     "mixer": partial(vision, "MlpMixer", img_size=64, patch_size=8, num_blocks=2, embed_dim=64),
-    "efficientnet": lambda: (timm.create_model("test_efficientnet"), {"x": torch.ones(4, 3, 64, 64)}),
+    "efficientnet": partial(vision, "test_efficientnet"),
     "densenet": partial(vision, "DenseNet", growth_rate=8, block_config=(3, 2)),
 }  # fmt: skip
 

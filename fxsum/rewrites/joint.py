@@ -153,7 +153,7 @@ class JointGraph:
         if name in _SOFTMAXES and (result := access.call.output).numel:
             rows = result.numel // (result.shape or (1,))[access.call.args[1]]
             totals = Value(next(self._new_blocks), 2 * 4 * rows)  # a float32 maximum and a sum
-            self._append("amax", "other", access, inputs, [totals])
+            self._append("amax", "cheap", access, inputs, [totals])
             inputs = [*inputs, totals]
         elif name == "native_dropout":
             self._append("rand", "random", access, [], outputs[1:])
@@ -161,7 +161,9 @@ class JointGraph:
         elif name in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
             outputs[1].nbytes //= 8  # offsets within the window, in place of int64 indices
         elif name in _READ_AGAIN and access.call.name.startswith("fxsum"):
-            self._read_again.setdefault((name, inputs[0]), []).extend(outputs[_READ_AGAIN[name]])
+            masks = inputs[3:] if name == "attention" else []
+            hidden = outputs[_READ_AGAIN[name]] + masks
+            self._read_again.setdefault((name, inputs[0]), []).extend(hidden)
         self._append(name, sort, access, inputs, outputs)
         if name == "relu" and access.during == "forward":
             mask = self._masks[outputs[0]] = Value(next(self._new_blocks), access.call.output.numel)
