@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -21,6 +22,7 @@ from fxsum.simulate.cluster.parts import Part
 from fxsum.simulate.cluster.schedules import Schedule
 from fxsum.simulate.cluster.sharding import Load, Sharding, total_of
 from fxsum.simulate.cluster.timing import Timer
+from fxsum.simulate.memory import memory_needed
 from fxsum.simulate.segments import changes_by_span
 
 _MOST_EVENTS = 200_000  # that a report keeps of a stage; past it, each block has a few
@@ -49,6 +51,11 @@ class Replica:
             level += nbytes
             self.update_bytes = max(self.update_bytes, level)
 
+    @cached_property
+    def overhead_bytes(self) -> int:
+        """What CUDA and the allocator add to the traced step, as a guess for any layout of it."""
+        return memory_needed(self.measurements) - (self.measurements.memory_bytes or 0)
+
     def seconds_of(self, part: Part) -> float:
         return sum(self.timer.passes((part.nodes.start, part.nodes.stop)))
 
@@ -64,6 +71,7 @@ class Layout:
         alone = Sharding(whole, replace(plan.for_one_replica(), framework=FRAMEWORKS["torch"]), "")
         self._traced = total_of(map(alone.load_of_weight, range(len(whole.weights))))
         self._peaks: dict[int, int] = {}
+        self._loads: dict[int, Load] = {}
 
     def _parts(self, stage: int) -> list[Part]:
         return list(chain(*self._chunks[stage :: self._schedule.stages]))
@@ -75,8 +83,11 @@ class Layout:
         return borrowed.difference(*(part.weights for part in parts)) if borrowed else borrowed
 
     def load(self, stage: int) -> Load:
-        own = map(self._sharding.load_of, self._parts(stage))
-        return total_of([*own, *map(self._sharding.load_of_weight, self._borrowed(stage))])
+        if stage not in self._loads:
+            borrowed = map(self._sharding.load_of_weight, self._borrowed(stage))
+            own = map(self._sharding.load_of, self._parts(stage))
+            self._loads[stage] = total_of([*own, *borrowed])
+        return self._loads[stage]
 
     def _update_share(self, load: Load) -> float:
         return load.stepped / (self._traced.stepped or 1)
@@ -121,6 +132,10 @@ class Layout:
             traffic = self._sharding.traffic_of(parts)
             found.append(Stage(chunks, *sizes, self._update_share(load), *traffic))
         return found
+
+    def seconds(self) -> float:
+        stages = self.stages([0] * self._schedule.stages)
+        return self._replica.timer.step(stages, self._plan.settings).seconds
 
     def _weights_of(self, stage: int) -> list[Weight]:
         """Return the model's weights with the bytes that a stage's device stores of each."""
