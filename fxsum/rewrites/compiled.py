@@ -74,6 +74,14 @@ def _next_library_kernels(operators: list[Operator]) -> dict[int, int]:
     return found
 
 
+def _accumulates(trace: Trace, operator: Operator) -> bool:
+    """Whether an operator adds to the gradient that an earlier micro-batch has left."""
+    if trace.step is None or operator.name != "add" or not operator.access.writes:
+        return False
+    total = operator.inputs[0]
+    return total.maker is None and total.block in trace.step.gradient_blocks
+
+
 def _edits(trace: Trace, graph: JointGraph, buffers: _Buffers) -> Edits:
     made = (made_in(trace, access.start, access.stop) for access in trace.dataflow)
     edits = Edits({block: 0 for events in made for block, _ in events})
@@ -89,6 +97,8 @@ def _edits(trace: Trace, graph: JointGraph, buffers: _Buffers) -> Edits:
         is_reused = last is not maker and last.sort != "library"
         is_reused &= any(result.nbytes == value.nbytes for result in last.outputs)
         end = last.access.start if is_reused else last.access.stop
+        if _accumulates(trace, last):  # the compiled backward pass returns all gradients at once
+            end = graph.operators[-1].access.stop
         edits.ends[block] = max(end, edits.ends.get(block, 0))
         if graph.is_result(value):
             results.add(block)

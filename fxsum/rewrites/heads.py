@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fxsum.shape_prop.record import Operand, Record
 from fxsum.tracing.trace import Trace
 
-_LOSSES = ("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
+LOSSES = ("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
 
 
 class Head(NamedTuple):
@@ -53,5 +53,5 @@ def _head_before(trace: Trace, loss: Record) -> Head | None:
 
 def heads_of(trace: Trace) -> list[Head]:
     """Return a `Head` for each cross entropy on a linear layer's result. Needs annotated costs."""
-    losses = (operation for operation in trace.operations if operation.function in _LOSSES)
+    losses = (operation for operation in trace.operations if operation.function in LOSSES)
     return [head for loss in losses if (head := _head_before(trace, loss))]

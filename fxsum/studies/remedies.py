@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from math import ceil, isclose
 
 from fxsum.errors import FxsumError
 from fxsum.report import Report, measurements_of
+from fxsum.rewrites.heads import LOSSES
 from fxsum.studies.trials import Changes, Forecast, Trials, figures_of
 from fxsum.studies.ways import Fit, Way
 
 _LORA_RANK = 16
-_MOST_WAYS = 4
+_MOST_WAYS = 5
 _MOST_DEVICES = 4096
 _MOST_ERROR = 0.02  # of a shortened model's forecast, for it to be used
 _SMALL_OPTIMIZERS = (None, "sgd", "sgd-momentum", "adamw8bit", "adafactor")
@@ -52,6 +54,8 @@ class _Search:
         self._trials, self._usable = trials, report.estimate.usable_bytes
         self._settings, batch = measurements_of(report).settings, measurements_of(report).batch
         self._batch, self._is_training = batch or 1, self._settings["mode"] == "train"
+        has_loss = any(node["name"] in LOSSES for node in measurements_of(report).nodes)
+        self._can_fuse = self._is_training and has_loss and not self._settings["fused_loss"]
         self._reports: dict[str, Report] = {"{}": report}
         self._forecasts: dict[str, Forecast | None] = {"{}": figures_of(report)}
         foretold = None
@@ -120,17 +124,44 @@ class _Search:
         return found
 
     def ways(self, recipe: Changes) -> Iterator[Way]:
-        """Yield the largest batch that fits under a recipe, or else the same with checkpointing."""
+        """Yield the largest batch that fits under a recipe, and else ways that hold less for it."""
         plain = self._confirmed(partial(self._largest_batch, recipe))
         if plain:
             yield plain
         whole = self._forecast(recipe)
         is_hopeless = whole is None or whole.fixed_bytes > self._usable
         is_enough = plain and (recipe or "batch" not in plain.options)
-        if self._can_checkpoint and not is_hopeless and not is_enough:
-            recomputed = recipe | {"checkpointing": True}
-            if way := self._confirmed(partial(self._largest_batch, recomputed)):
+        if is_hopeless or is_enough:
+            return
+        switches = [] if recipe else list(self._switches())
+        yield from switches
+        if self._can_checkpoint or (self._can_fuse and not (plain or switches)):
+            lean = recipe | ({"checkpointing": True} if self._can_checkpoint else {})
+            if way := self._confirmed(partial(self._fused_if_better, lean)):
                 yield way
+
+    def _switches(self) -> Iterator[Way]:
+        """Yield the options that keep the batch and the model as they are, and are enough alone."""
+        tried: Changes = {"fused_loss": True} if self._can_fuse else {}
+        if not self._settings["compiled"]:
+            tried["compiled"] = True
+        if self._can_checkpoint:
+            tried["checkpointing"] = "selective"
+        for name, value in tried.items():
+            if way := self._confirmed(partial(self._if_it_fits, {name: value})):
+                yield way
+
+    def _if_it_fits(self, changes: Changes) -> Changes | None:
+        return changes if self._fits(changes) else None
+
+    def _fused_if_better(self, changes: Changes) -> Changes | None:
+        """Find the largest batch that fits, with a fused loss if that makes it larger."""
+        plain = self._largest_batch(changes)
+        if not self._can_fuse or (plain is not None and "batch" not in plain):
+            return plain
+        fused = self._largest_batch(changes | {"fused_loss": True})
+        found = (each for each in (plain, fused) if each is not None)
+        return max(found, key=lambda each: each.get("batch", self._batch), default=None)
 
     @property
     def _can_checkpoint(self) -> bool:
@@ -139,11 +170,11 @@ class _Search:
     def _on_devices(self, changes: Changes) -> Changes | None:
         """Return some changes if they fit, or else with checkpointing and a part of the batch."""
         if self._fits(changes) or not self._is_training:
-            return changes if self._fits(changes) else None
+            return self._if_it_fits(changes)
         recomputed = changes | {"checkpointing": True}
         if self._can_checkpoint and self._forecast(recomputed) is not None:
             changes = recomputed
-        return self._largest_batch(changes)
+        return self._largest_batch(changes) or self._fused_if_better(changes)
 
     def _fewest_devices(self, recipe: Changes) -> Changes | None:
         if (alone := self._forecast(recipe)) is None:
@@ -180,8 +211,8 @@ def fit_of(trials: Trials, report: Report, has_bfloat16: bool) -> Fit:
         is_hopeless = report.param_bytes > usable and recipe.keys().isdisjoint(
             ("dtype", "quantize")
         )
-        if len(ways) < _MOST_WAYS and not (is_needless or is_hopeless):
-            ways += search.ways(recipe)
+        if not (is_needless or is_hopeless):
+            ways += islice(search.ways(recipe), _MOST_WAYS - len(ways))
     spreads = map(search.fewest_devices, recipes[:1] if ways else recipes)
     spread = next(filter(None, spreads), None)
-    return Fit(report, (*ways[:_MOST_WAYS], *([spread] if spread else [])))
+    return Fit(report, (*ways, *([spread] if spread else [])))
