@@ -68,7 +68,7 @@ MODELS = {
 }  # fmt: skip
 
 
-def partitioned_bytes(model, inputs) -> int:
+def partitioned_bytes(model, *args, **kwargs) -> int:
     """Return what autograd keeps of a compiled call, weights aside."""
     saved = {}
 
@@ -79,7 +79,7 @@ def partitioned_bytes(model, inputs) -> int:
     torch.compiler.reset()
     compiled = torch.compile(model.train(), backend="aot_eager_decomp_partition")
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        _outputs = compiled(**inputs)
+        _outputs = compiled(*args, **kwargs)
     for weight in (*model.parameters(), *model.buffers()):
         saved.pop(weight.untyped_storage().data_ptr(), None)
     return sum(saved.values())
@@ -91,7 +91,7 @@ def main() -> None:
     for name in sys.argv[1:] or MODELS:
         model, inputs = MODELS[name]()
         if name not in known:
-            known[name] = partitioned_bytes(model, inputs)
+            known[name] = partitioned_bytes(model, **inputs)
             CACHE.write_text(json.dumps(known))
         eager, compiled = (
             fxsum.analyze(model, kwargs=inputs, mode="train", compiled=on).training.saved_bytes

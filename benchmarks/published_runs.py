@@ -40,10 +40,14 @@ def rows_of(path: Path) -> list[dict]:
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
-def traced(model, *inputs, **options) -> list[list[Pass]]:
+def passes_in(report: fxsum.Report) -> list[list[Pass]]:
     """Return the passes of a call, eager and compiled."""
-    both = passes_of(measurements_of(fxsum.analyze(model, *inputs, **options)))
+    both = passes_of(measurements_of(report))
     return [[each for each in passes if each.repeats and each.kernels] for passes in both]
+
+
+def traced(model, *inputs, **options) -> list[list[Pass]]:
+    return passes_in(fxsum.analyze(model, *inputs, **options))
 
 
 def family_of(model: str) -> str:
@@ -199,33 +203,41 @@ def mpt_runs(folder: Path) -> Iterator[Run]:
             yield Run("mpt", row["model"], row["gpu"], seconds, passes, row, is_training=True)
 
 
-def mistral_runs(folder: Path) -> Iterator[Run]:
+def mistral_rows(folder: Path) -> list[dict]:
+    wanted = ["fms", "mistralai/Mistral-7B-v0.1", "stock"]
+    rows = rows_of(folder / "finetune_peaks.csv")
+    return [row for row in rows if [row["source"], row["model"], row["kernels"]] == wanted]
+
+
+def fine_tune(config: Path, row: dict, **options) -> fxsum.Report:
+    """Analyse a row of finetune_peaks.csv."""
     import peft
 
-    wanted = ["fms", "mistralai/Mistral-7B-v0.1", "stock"]
-    for row in rows_of(folder / "finetune_peaks.csv"):
-        if [row["source"], row["model"], row["kernels"]] != wanted:
-            continue
-        changes = {"attn_implementation": "flash_attention_2", "use_cache": False}
-        config = folder / "configs" / "Mistral-7B-v0.1.json"
-        model = fxsum.build(config, config=changes, infer_inputs=False).model
-        if row["lora_r"]:
-            adapters = peft.LoraConfig(
-                r=int(row["lora_r"]),
-                lora_dropout=float(row["lora_dropout"]),
-                target_modules=row["lora_targets"].split(),
-            )
-            with fxsum.empty_weights():
-                model = peft.get_peft_model(model, adapters)
-        gpus, seq, batch = (int(row[name]) for name in ("gpus", "seq", "micro_batch"))
-        options = {"devices": gpus, "sharding": "fsdp"} if gpus > 1 else {}
-        if row["method"] == "qlora-nf4":
-            options |= {"quantize": "nf4", "autocast": "bf16"}
-        passes, _ = traced(
-            model, fxsum.Spec((batch, seq), "long", fill=1), mode="train", checkpointing=True,
-            optimizer="adamw-foreach", framework="transformers", **options,
-        )  # fmt: skip
-        seconds = batch * seq / float(row["tokens_s_gpu"])
+    changes = {"attn_implementation": "flash_attention_2", "use_cache": False}
+    model = fxsum.build(config, config=changes, infer_inputs=False).model
+    if row["lora_r"]:
+        adapters = peft.LoraConfig(
+            r=int(row["lora_r"]),
+            lora_dropout=float(row["lora_dropout"]),
+            target_modules=row["lora_targets"].split(),
+        )
+        with fxsum.empty_weights():
+            model = peft.get_peft_model(model, adapters)
+    gpus, seq, batch = (int(row[name]) for name in ("gpus", "seq", "micro_batch"))
+    if gpus > 1:
+        options |= {"devices": gpus, "sharding": "fsdp"}
+    if row["method"] == "qlora-nf4":
+        options |= {"quantize": "nf4", "autocast": "bf16"}
+    return fxsum.analyze(
+        model, fxsum.Spec((batch, seq), "long", fill=1), mode="train", checkpointing=True,
+        optimizer="adamw-foreach", framework="transformers", **options,
+    )  # fmt: skip
+
+
+def mistral_runs(folder: Path) -> Iterator[Run]:
+    for row in mistral_rows(folder):
+        passes, _ = passes_in(fine_tune(folder / "configs" / "Mistral-7B-v0.1.json", row))
+        seconds = int(row["micro_batch"]) * int(row["seq"]) / float(row["tokens_s_gpu"])
         yield Run("mistral", "mistral", row["gpu"], seconds, passes, row, is_training=True)
 
 

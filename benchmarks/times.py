@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy
 
+from benchmarks import allocator
 from benchmarks.published_kernels import kernels_in
 from benchmarks.published_runs import Run, runs_in
 from benchmarks.time_fit import STAGES, Fit, Predictor, fit_to
@@ -151,6 +152,7 @@ def main() -> None:
     for gpu in "a100", "b200", "h200", "l40s":
         report(f"{gpu} left out", left_out(kernels, gpus, [gpu], STAGES[:-1]))
     report("rtx4090 left out", left_out(runs, [run.gpu for run in runs], ["rtx4090"]))
+    allocator.report(given.folder)
 
 
 if __name__ == "__main__":

@@ -97,8 +97,9 @@ def _compiling_answered(undo: Undo) -> None:
     is_compiling = torch.compiler.is_compiling
 
     def answer() -> bool:
-        is_told = _thread.pretends_compiling and not is_torchs(sys._getframe(1))
-        return is_told or is_compiling()
+        caller = sys._getframe(1)
+        is_told = _thread.pretends_compiling and not is_torchs(caller)
+        return (is_told and not _keeps_the_answer(caller)) or is_compiling()
 
     set_attribute(undo, torch.compiler, "is_compiling", answer)
 
@@ -300,8 +301,13 @@ def is_told_of_a_gpu(caller: FrameType | None) -> bool:
 
 
 def _is_told_for_now(caller: FrameType) -> bool:
-    """As `is_told_of_a_gpu`, but an import or an `lru_cache` would keep the answer for good."""
-    return is_told_of_a_gpu(caller) and not any(
+    """As `is_told_of_a_gpu`, unless the answer would last."""
+    return is_told_of_a_gpu(caller) and not _keeps_the_answer(caller)
+
+
+def _keeps_the_answer(caller: FrameType) -> bool:
+    """Whether an import or an `lru_cache` would keep what a caller is told for good."""
+    return any(
         frame.f_code.co_name == "<module>"
         or hasattr(type(frame.f_globals.get(frame.f_code.co_name)), "cache_clear")
         for frame in models_frames(caller)

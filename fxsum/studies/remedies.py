@@ -137,7 +137,7 @@ class _Search:
         yield from switches
         if self._can_checkpoint or (self._can_fuse and not (plain or switches)):
             lean = recipe | ({"checkpointing": True} if self._can_checkpoint else {})
-            if way := self._confirmed(partial(self._fused_if_better, lean)):
+            if way := self._confirmed(partial(self._fused_if_need_be, lean)):
                 yield way
 
     def _switches(self) -> Iterator[Way]:
@@ -154,14 +154,12 @@ class _Search:
     def _if_it_fits(self, changes: Changes) -> Changes | None:
         return changes if self._fits(changes) else None
 
-    def _fused_if_better(self, changes: Changes) -> Changes | None:
-        """Find the largest batch that fits, with a fused loss if that makes it larger."""
-        plain = self._largest_batch(changes)
-        if not self._can_fuse or (plain is not None and "batch" not in plain):
-            return plain
-        fused = self._largest_batch(changes | {"fused_loss": True})
-        found = (each for each in (plain, fused) if each is not None)
-        return max(found, key=lambda each: each.get("batch", self._batch), default=None)
+    def _fused_if_need_be(self, changes: Changes) -> Changes | None:
+        """Find the largest batch that fits, with a fused loss if none does without."""
+        found = self._largest_batch(changes)
+        if found is None and self._can_fuse:
+            return self._largest_batch(changes | {"fused_loss": True})
+        return found
 
     @property
     def _can_checkpoint(self) -> bool:
@@ -174,7 +172,7 @@ class _Search:
         recomputed = changes | {"checkpointing": True}
         if self._can_checkpoint and self._forecast(recomputed) is not None:
             changes = recomputed
-        return self._largest_batch(changes) or self._fused_if_better(changes)
+        return self._fused_if_need_be(changes)
 
     def _fewest_devices(self, recipe: Changes) -> Changes | None:
         if (alone := self._forecast(recipe)) is None:

@@ -94,8 +94,9 @@ class Trials:
         """Return what the shortened model foretells of memory, if there is one."""
         if (whole := self.lengthened(changes)) is None:
             return None
-        peak = whole.peak_bytes
-        needed = peak + memory_needed(whole.short) - Lengthened(whole.short, {}).peak_bytes
+        # The allocator's gaps come mostly from a few large tensors, which the short model has too.
+        peak, short = whole.peak_bytes, whole.short
+        needed = peak + memory_needed(short) - (short.memory_bytes or short.totals.param_bytes)
         return Forecast(peak, needed, whole.fixed_bytes, _is_in_range(whole.short))
 
     def stop_shortening(self) -> None:

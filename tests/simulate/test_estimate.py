@@ -123,9 +123,11 @@ def test_a_report_of_the_first_release_says_what_it_lacks():
         old.on("a100")
 
 
-def test_the_allowance():
+def test_the_memory_that_is_needed():
     report = fxsum.analyze(linear(1024, 1024), (10240, 1024), gpu=SMALL)
-    assert report.estimate.memory_bytes == (2 + 40 + 4 + 768) * 2**20
+    # The weight of 2 MiB takes a segment of 20, and the input and the output one each.
+    assert report.estimate.reserved_bytes == (20 + 20 + 20) * 2**20
+    assert report.estimate.memory_bytes == report.estimate.reserved_bytes + 768 * 2**20
     assert report.estimate.fits and not report.on(replace(SMALL, memory_gib=0.79)).estimate.fits
 
 
