@@ -10,6 +10,7 @@ if _TYPE_CHECKING:
     from fxsum.fake.weightless import empty_weights
     from fxsum.hardware.gpus import Gpu
     from fxsum.loaders import build
+    from fxsum.measure.profiling import profile
     from fxsum.report import Report, load
     from fxsum.spec import Spec
     from fxsum.studies.diffs import Diff, diff
@@ -17,6 +18,8 @@ if _TYPE_CHECKING:
     from fxsum.studies.growth import Scaling, scaling
     from fxsum.studies.model_table import ModelTable, compare
     from fxsum.studies.planning import Layouts, plan
+    from fxsum.studies.serving.result import Serving
+    from fxsum.studies.serving.study import serving
     from fxsum.studies.ways import Fit
 
 __version__ = "0.2.0"
@@ -32,6 +35,7 @@ __all__ = [
     "ModelTable",
     "Report",
     "Scaling",
+    "Serving",
     "Spec",
     "TraceError",
     "analyze",
@@ -42,8 +46,10 @@ __all__ = [
     "fit",
     "load",
     "plan",
+    "profile",
     "register_cost",
     "scaling",
+    "serving",
     "summary",
     "trace",
 ]
@@ -60,6 +66,7 @@ _HOMES = {
     "ModelTable": "studies.model_table",
     "Report": "report",
     "Scaling": "studies.growth",
+    "Serving": "studies.serving.result",
     "Spec": "spec",
     "TraceError": "errors",
     "analyze": "api",
@@ -70,8 +77,10 @@ _HOMES = {
     "fit": "studies.fitting",
     "load": "report",
     "plan": "studies.planning",
+    "profile": "measure.profiling",
     "register_cost": "costs",
     "scaling": "studies.growth",
+    "serving": "studies.serving.study",
     "summary": "api",
     "trace": "api",
 }

@@ -35,12 +35,16 @@ class Inventory:
         self.parameters: list[Fake] = []
         self.layouts: dict[Resident, Layout] = {}  # of the parameters
         self.shapeless: list[str] = []  # the modules that have lazy weights
-        self.unregistered: list[str] = []  # those that use parameters which no module lists
+        # Those that use parameters which no module lists, and the line of the first use.
+        self.unregistered: dict[str, str] = {}
+        self.unsaved: list[str] = []  # the buffers that are not persistent
         for table in (_torch.PARAMETERS, _torch.BUFFERS):
             for owner, module in subject.modules.items():
                 for key, tensor in module.__dict__[table].items():
                     if tensor is not None:
                         self._add(owner, key, tensor, table is _torch.BUFFERS)
+                        if table is _torch.BUFFERS and key in _torch.unsaved_buffers(module):
+                            self.unsaved.append(f"{owner}.{key}".lstrip("."))
                 if table is _torch.PARAMETERS and subject.copier.has_script_objects:
                     for _, handle in _torch.script_objects(module):
                         for layout, resident in converter.packed(handle).parts:
@@ -57,9 +61,9 @@ class Inventory:
                 usable = usable or dtype
         return usable or torch.get_default_dtype()
 
-    def add_unregistered(self, user: str, parameter: Fake) -> None:
+    def add_unregistered(self, user: str, source: str, parameter: Fake) -> None:
         self._add(user, "<unregistered>", parameter, is_buffer=False)
-        self.unregistered.append(user)
+        self.unregistered.setdefault(user, source)
 
     def _add_packed(self, owner: str, layout: Layout, resident: Resident) -> None:
         name = f"{owner}.{'weight' if len(layout.shape) > 1 else 'bias'}".lstrip(".")
