@@ -13,7 +13,7 @@ from math import ceil, prod
 from fxsum.dag.kernels import Product
 from fxsum.errors import FxsumError, either, named
 from fxsum.rewrites.heads import Head, heads_of
-from fxsum.rewrites.timeline import Edits, ends_of, made_in, retimed
+from fxsum.rewrites.timeline import Edits, ends_of, made_in, retimed, spans_of
 from fxsum.shape_prop.record import BackwardStep, Record
 from fxsum.tracing.trace import Trace
 
@@ -53,7 +53,7 @@ def _has_no_product(step: BackwardStep) -> bool:
 
 def _logits(trace: Trace, head: Head, readers: list[Record], elements: int) -> Iterator[int]:
     """Yield the blocks that hold the logits, what is computed from them, and their gradients."""
-    spans = [(it.start, it.stop) for reader in readers for it in (reader, *reader.backward)]
+    spans = [span for reader in readers for span in spans_of(reader)]
     for product in head.products:
         # A weight's cast or gradient can have the logits' size, so these are told by their order.
         own = made_in(trace, product.start, product.stop)
@@ -90,7 +90,7 @@ def with_fused_loss(trace: Trace) -> Trace:
         elements, chunks = min(prod(tensor.shape) for tensor in taken), _chunks(head)
         readers = _readers(trace, head, elements)
         parts = (*head.products, *readers)
-        end = max(it.stop for operation in parts for it in (operation, *operation.backward))
+        end = max(stop for operation in parts for _, stop in spans_of(operation))
         for block in _logits(trace, head, readers, elements):
             edits.sizes[block] = ceil(trace.timeline[block][1] / chunks)
             if ends.get(block, end) >= end:  # the model returns it

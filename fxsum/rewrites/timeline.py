@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from fxsum.dag.events import Change
 from fxsum.fake.storage import Timeline
+from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Trace
 
 _Value = TypeVar("_Value")
@@ -17,6 +18,11 @@ _Value = TypeVar("_Value")
 def made_in(trace: Trace, start: int, stop: int) -> Iterator[tuple[int, int]]:
     """Yield the block and the bytes of each storage that a part of the timeline makes."""
     return (event for at, event in enumerate(trace.timeline[start:stop], start) if event[0] == at)
+
+
+def spans_of(operation: Record) -> list[tuple[int, int]]:
+    """Return the parts of the timeline in which an operation ran, forward and backward."""
+    return [(operation.start, operation.stop), *((it.start, it.stop) for it in operation.backward)]
 
 
 def ends_of(trace: Trace) -> dict[int, int]:

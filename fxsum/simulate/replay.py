@@ -107,17 +107,17 @@ class Replay:
             reserved = allocator.reserved_bytes
             self._serve(allocator, self.requests + self._left)
 
-    def _least_bytes(self) -> int:
+    def _least_bytes(self, reserved: int) -> int:
         """Raise a limit until two steps pass under it. More room can mean more fragments."""
         limit = 0
         for _ in range(_MOST_LIMITS):
             allocator = Allocator(limit)
             self._start(allocator)
             self._serve(allocator, self.requests)
-            if allocator.limit == limit:
+            has_passed, limit = allocator.limit == limit, int(allocator.limit)
+            if has_passed or limit >= reserved:
                 break
-            limit = int(allocator.limit)
-        return limit
+        return min(limit, reserved)
 
     def footprint(self, is_expandable: bool = False) -> Footprint:
         """Return what a run takes from CUDA, with torch's `expandable_segments` on or off."""
@@ -126,5 +126,4 @@ class Replay:
         if isinstance(allocator, ExpandableAllocator):
             self._serve(allocator, self.requests[: self._peak])
             return Footprint(allocator.reserved_bytes, allocator.pinned_bytes)
-        reserved = allocator.reserved_bytes
-        return Footprint(reserved, min(self._least_bytes(), reserved))
+        return Footprint(allocator.reserved_bytes, self._least_bytes(allocator.reserved_bytes))

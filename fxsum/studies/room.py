@@ -1,4 +1,4 @@
-"""The memory that a report has to fit in: a size, or a GPU's with the allowance for CUDA."""
+"""The memory that a report has to fit in: a size, or a GPU's with what CUDA adds."""
 
 from __future__ import annotations
 

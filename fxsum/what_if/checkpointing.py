@@ -57,7 +57,7 @@ def _selective_contexts() -> Any:
         return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
     # An activation that works in place changes a kept result, and no value is read here.
-    return create_selective_checkpoint_contexts(policy, allow_cache_entry_mutation=True)  # type: ignore[no-untyped-call]
+    return create_selective_checkpoint_contexts(policy, allow_cache_entry_mutation=True)
 
 
 _SELECTIVE: dict[str, Any] = {"use_reentrant": False, "context_fn": _selective_contexts}

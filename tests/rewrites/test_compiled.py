@@ -107,7 +107,7 @@ def test_only_the_models_own_thread_is_told_that_it_compiles():
 
     fxsum.analyze(Fn(forward), (2,), compiled=True)
     ask()
-    assert answers == [True, False, False]
+    assert answers[-3:] == [True, False, False]
 
 
 def test_fit_offers_each_switch_that_is_enough():

@@ -139,9 +139,9 @@ def test_the_environment_turns_on_expandable_segments(variable, monkeypatch):
 def test_near_the_limit_the_verdict_says_how_near():
     report = fxsum.analyze(nn.Linear(8, 8), (1, 8))  # one segment of 2 MiB, and the context
     for mib, words in (
-        (780, "10.0 MiB to spare"),
-        (760, "10.0 MiB too much"),
-        (1024, "of 1.00 GiB\n"),
+        (780, "10 MiB to spare"),
+        (760, "10 MiB too much"),
+        (1024, "of 1 GiB\n"),
     ):
         assert words in str(report.on(fxsum.Gpu("small", mib / 1024, 100, 1)))
 
