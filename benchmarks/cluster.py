@@ -168,14 +168,16 @@ def sweep(folder):
 def published_run(folder, row):
     """Return the share of memory that a run needs, and its speed's error.
 
-    Where recomputation is not stated, it is the least that fits.
+    Where recomputation is not stated, it is the least that fits. Llama 3's own trainer is closest
+    to Megatron, and its paper gives each chunk one layer.
     """
-    is_megatron = row["source"].startswith("megatron") and "fsdp" not in row["sharding"]
+    is_llama3 = row["source"] == "llama3-paper"
+    is_megatron = is_llama3 or ("megatron" in row["source"] and "fsdp" not in row["sharding"])
     gpu = (GPUS | {"h100-96gb-hbm2e-500w": TITANS_H100, "b300": B300})[row["gpu"]]
     batch, options = options_of(row, "megatron" if is_megatron else "torchtitan", gpu)
     options |= {"sharding": "zero1"} if is_megatron else {"compiled": row["compiled"] != "0"}
     if not row["vp"] and options["pipeline_parallel"] > 1:
-        options["virtual_stages"] = 2
+        options["virtual_stages"] = 8 if is_llama3 else 2
     stated = {"none": [False], "full": [True], "selective-op": ["selective"]}
     for checkpointing in stated.get(row["checkpointing"], [False, "selective", True]):
         model, seq = model_named(folder, row["model"]), int(row["seq"])
@@ -183,7 +185,12 @@ def published_run(folder, row):
         if needed <= gpu.memory_bytes:
             break
     rate = int(row["global_batch"]) * seq / seconds / int(row["gpus"])
-    error = rate / float(row["tokens_s_gpu"]) - 1 if row["tokens_s_gpu"] else None
+    measured = float(row["tokens_s_gpu"] or 0)
+    if is_llama3:  # the paper gives TFLOP/s, which are taken as MFU counts them
+        config, weights = model.config, sum(it.numel() for it in model.parameters())
+        attention = 12 * config.num_hidden_layers * config.hidden_size * seq
+        measured = float(row["tflops_gpu"]) * 1e12 / (6 * weights + attention)
+    error = rate / measured - 1 if measured else None
     return needed / gpu.memory_bytes, error if row["precision"].startswith("bf16") else None
 
 

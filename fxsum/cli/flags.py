@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fxsum._utils.units import parse_count
-from fxsum.cli.budgets import BUDGETS
+from fxsum.cli.budgets import BUDGETS, FIGURES, Growth
 from fxsum.cli.values import (
     chart_from,
     input_from,
@@ -190,6 +190,13 @@ _BUDGETS = _group(
     **{name: Flag(budget.help, budget.metavar, budget.read) for name, budget in BUDGETS.items()},
     strict=Flag("fail if the report is not exact"),
 )
+_GROWTH = _group(
+    "budgets",
+    max_growth=Flag(
+        f"the most that a figure may grow, as in memory=5%: {', '.join(FIGURES)}; repeatable",
+        "NAME=N%", Growth.read, repeats=True,
+    ),
+)  # fmt: skip
 _OTHERS = _group(
     "other",
     debug=Flag("show tracebacks, and the libraries' warnings and logs"),
@@ -209,6 +216,7 @@ FLAGS = (
     | _MORE_OUTPUT
     | _VIEWS
     | _BUDGETS
+    | _GROWTH
     | _OTHERS
 )
 MODEL_FLAGS, OPTION_FLAGS, PRINT_FLAGS = tuple(_MODEL), tuple(_OPTIONS), tuple(_PRINTING)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from fxsum.cli import flags
-from fxsum.cli.budgets import BUDGETS, Verdict, judged
+from fxsum.cli.budgets import BUDGETS, Verdict, broken_budgets, judged
 from fxsum.dag.saved import as_path
 from fxsum.errors import FxsumError, flag_of
 from fxsum.report import Report
@@ -58,7 +58,9 @@ def check_destination(path: str, names: Sequence[str]) -> None:
 
 
 def verdict_on(report: Report, given: Namespace) -> Verdict:
-    return judged(report, flags.chosen(given, list(BUDGETS)), bool(given.strict))
+    limits = flags.chosen(given, list(BUDGETS))
+    failures = broken_budgets(report, limits)
+    return judged([report], failures, has_limits=bool(limits), strict=bool(given.strict))
 
 
 def on_screen(view: View) -> View:

@@ -45,6 +45,8 @@ def dtype_of(given: object, kind: Kind) -> torch.dtype:
     """From a dtype, its name, or a tensor type such as `torch.LongTensor`, or that type's name."""
     if isinstance(given, str) and re.fullmatch(r"torch\.(cuda\.)?\w+Tensor", given):
         given = getattr(torch, given.rpartition(".")[2], given)
+    if given is torch.Tensor:
+        return torch.get_default_dtype()
     try:
         return as_dtype(getattr(given, "dtype", given))
     except FxsumError as error:

@@ -91,3 +91,57 @@ def test_the_largest_batch_of_a_model_that_refuses_one_sample(command):
 def test_a_failure_is_not_taken_for_a_full_memory(command, folder):
     (folder / "fixed.py").write_text("def flat(x):\n    return x.view(1, 8)")
     assert "With a batch of" in command("fixed.py:flat -i 1x8 --largest-batch 1GB").error
+
+
+def test_a_budget_on_compute_counts_the_whole_step(command):
+    step = 3 * 2 * (2 * 100 * 50)  # each micro-batch's product, and its weights' gradient
+    line = f"{LINEAR} --train --accumulation 3 --max-macs"
+    assert [command(f"{line} {most}").status for most in (step, step - 1)] == [0, 1]
+
+
+def test_a_budget_on_compute_counts_the_whole_generation(command):
+    sizes = "--set n_layer=1 --set n_embd=8 --set n_head=1"
+    command(f"transformers:gpt2 {sizes} --seq 4 --generate 9 -o r.json")
+    report = fxsum.load("r.json")
+    whole = report.flops + report.generation.flops
+    assert [command(f"r.json --max-flops {n}").status for n in (whole, whole - 1)] == [0, 1]
+
+
+GROWN = "diff base.json models.py:Net --set width=20 --max-growth"  # a quarter wider
+
+
+@pytest.mark.parametrize(
+    ("limits", "broken"),
+    [
+        ("macs=25%", []),
+        ("macs=24.99%", ["macs grew by 25.00%"]),
+        ("params=30%,memory=0%", ["memory grew"]),
+        ("'Params = 1 %' --max-growth flops=1%", ["params grew", "flops grew"]),
+        ("seconds=100% --gpu t4", []),
+    ],
+)
+def test_growth_is_held_to_its_limit(command, limits, broken):
+    command("models.py:Net -i 2x3x32x32 -o base.json")
+    ran = command(f"{GROWN} {limits}")
+    assert (ran.status, ran.err.count("over budget")) == (bool(broken), len(broken))
+    assert all(words in ran.err for words in broken) and "conv" in ran.out
+
+
+def test_a_slower_model_fails_on_the_saved_reports_gpu_and_a_faster_one_passes(command):
+    command("models.py:Net -i 64x3x224x224 --gpu t4 -o base.json")
+    assert "seconds grew" in command(f"{GROWN} seconds=5%").err
+    assert command(GROWN.replace("20", "8") + " seconds=0%").status == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [
+        ("memory=5", "like memory=5%"),
+        ("memory=-5%", "like memory=5%"),
+        ("memry=5%", "Did you mean"),
+        ("seconds=5%", "--gpu"),
+    ],
+)
+def test_a_limit_on_growth_that_cannot_be_checked_is_refused(command, limit, words):
+    command("models.py:Net -i 2x3x32x32 -o base.json")
+    assert words in command(f"{GROWN} {limit}").error

@@ -16,7 +16,7 @@ from tests.cases import CASES
 from tests.compat import models as m
 from tests.compat.models import SHAPES, Net, params_of, printed
 
-COLUMNS = [each.value for each in ColumnSettings]
+COLUMNS = [each.value for each in torchinfo.ColumnSettings]
 BUT_MACS = [each for each in COLUMNS if each != "mult_adds"]
 EVERY_ROW_SETTING = [
     [each.value for each in chosen]
@@ -239,7 +239,7 @@ def test_it_prints_unless_told_not_to_or_at_a_prompt(monkeypatch):
     assert printed(summary, model) == []
 
 
-@pytest.mark.parametrize("units", Units)
+@pytest.mark.parametrize("units", [Units(each.value) for each in torchinfo.Units])
 def test_the_units_are_the_originals(units):
     ours, theirs = both(m.without_bias(), (4, 3, 32, 32))
     their_units = torchinfo.Units(units.value)
@@ -259,7 +259,8 @@ def test_the_names_and_defaults_are_the_originals():
     assert defaults(summary) == defaults(torchinfo.summary)
     assert sorted(compat.__all__) == sorted(torchinfo.__all__)
     for name in ("Mode", "RowSettings", "ColumnSettings", "Units", "Verbosity"):
-        assert getattr(compat, name).__members__ == getattr(torchinfo, name).__members__
+        ours, theirs = (getattr(it, name).__members__.items() for it in (compat, torchinfo))
+        assert theirs <= ours
 
 
 @pytest.mark.parametrize(
@@ -317,3 +318,34 @@ def test_the_shape_of_an_unusual_result(wrap):
     model = m.Net(lambda self, x: wrap(self.layer(x)), layer=nn.Linear(4, 3))
     ours, theirs = (tool(model, (2, 4), verbose=0) for tool in (summary, torchinfo.summary))
     assert ours.summary_list[0].output_size == theirs.summary_list[0].output_size == [2, 3]
+
+
+def test_what_torchinfo_has_added_since_its_last_release():
+    model = nn.Sequential(nn.Conv2d(16, 32, 3, groups=4), nn.ReLU())
+    result = summary(model, (1, 16, 8, 8), col_names=[ColumnSettings.GROUPS], verbose=0)
+    result.formatting.params_units = Units.KILOBYTES
+    lines = [line.split() for line in str(result).splitlines()]
+    assert [line[-1] for line in (lines[1], *lines[3:6])] == ["Groups", "--", "4", "--"]
+    assert "Total params (K): 1.18" in str(result)  # 32 * 4 * 9 + 32
+
+
+@pytest.mark.parametrize("scalar", [[], ()])
+def test_an_empty_shape_among_the_inputs_is_a_scalar(scalar):
+    class Timed(nn.Linear):
+        def forward(self, x, step):
+            assert step.dim() == 0
+            return super().forward(x) * step
+
+    dtypes = [torch.FloatTensor, torch.Tensor]
+    result = summary(Timed(8, 4), [[2, 8], scalar], dtypes=dtypes, verbose=0)
+    assert result.total_input == 4 * (2 * 8 + 1)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_the_mode_same_is_the_models_own(is_training):
+    class Auxiliary(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if self.training else x
+
+    result = summary(Auxiliary(8, 4).train(is_training), (1, 8), mode="same", verbose=0)
+    assert result.total_mult_adds == 32 * is_training

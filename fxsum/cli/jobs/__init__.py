@@ -62,11 +62,11 @@ JOBS = {
     "diff": Job(
         "BEFORE AFTER",
         "what changed between two models",
-        (*_MEASURING, *PRINT_FLAGS, "fold", "rounded", "width", *BUDGET_FLAGS),
-        ("outputs", "markdown", *BUDGET_FLAGS),
+        (*_MEASURING, *PRINT_FLAGS, "fold", "rounded", "width", *BUDGET_FLAGS, "max_growth"),
+        ("outputs", "markdown", "max_growth", *BUDGET_FLAGS),
         (
             "torchvision:resnet18 torchvision:resnet34 --markdown",
-            "base.json models.py:Net --max-memory 24GiB --strict",
+            "base.json models.py:Net --max-growth memory=5% --strict",
         ),
         models=2,
     ),

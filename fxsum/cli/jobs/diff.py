@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from itertools import chain
 
-from fxsum.cli.budgets import Verdict, judged
+from fxsum.cli.budgets import BUDGETS, broken_budgets, judged, outgrown
+from fxsum.cli.flags import chosen
 from fxsum.cli.outputs import (
     Result,
     on_screen,
     print_document,
     printed_format,
-    verdict_on,
     view_options,
 )
 from fxsum.cli.sources import Sources
@@ -28,10 +29,11 @@ _DIFF_OPTIONS = {"txt": ("fold", "rounded", "width"), "md": ("fold", "rounded"),
 def run(given: Namespace, sources: Sources, stage: Backstage) -> Result:
     view = View(**view_options(given, comparison_views.suffix_of, _DIFF_OPTIONS))
     reports = [sources.report(name) for name in given.names]
-    verdict = verdict_on(reports[1], given)
-    if given.strict and reports[1].exact:
-        first = judged(reports[0], {}, strict=True)
-        verdict = Verdict(verdict.passes and first.passes, verdict.remarks + first.remarks)
+    limits, growths = chosen(given, list(BUDGETS)), list(chain(*given.max_growth or ()))
+    failures = chain(broken_budgets(reports[1], limits), outgrown(reports[0], reports[1], growths))
+    relied_on = reports[::-1] if growths or given.strict else reports[1:]
+    has_limits = bool(limits or growths)
+    verdict = judged(relied_on, failures, has_limits=has_limits, strict=bool(given.strict))
     comparison = Comparison(*map(Side, map(measurements_of, reports), given.names))
     for path in given.outputs or ():
         stage.announce_writing(path)

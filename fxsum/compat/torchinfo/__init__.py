@@ -1,4 +1,4 @@
-"""`summary`, its enums and its result, as torchinfo 1.8.0 has them."""
+"""`summary`, its enums and its result, as torchinfo has them."""
 
 from fxsum.compat.torchinfo.enums import ColumnSettings, Mode, RowSettings, Units, Verbosity
 from fxsum.compat.torchinfo.model_statistics import ModelStatistics

@@ -87,8 +87,6 @@ def _spec(size: Any, batch_dim: int | None) -> Spec:
     while is_nested(size) and len(size) == 1:
         size = size[0]
     shape = list(shape_of(size, ValueError))
-    if not shape:
-        raise refusal(ValueError, "input_size is empty. Pass a shape, as in (1, 3, 224, 224).")
     if batch_dim is not None:
         if not -len(shape) - 1 <= whole_number(batch_dim, "batch_dim") <= len(shape):
             message = f"batch_dim={batch_dim} lies outside {size}. Pass 0 to {len(shape)}."
@@ -104,6 +102,8 @@ def inputs_of(input_size: Any, input_data: Any, batch_dim: int | None, dtypes: A
         return _from_data(input_data)
     if input_size is None:
         return Inputs(None, {}, [])
+    if isinstance(input_size, tuple | list) and not input_size:
+        raise refusal(ValueError, "input_size is empty. Pass a shape, as in (1, 3, 224, 224).")
     sizes = list(input_size) if is_nested(input_size) else [input_size]
     specs = [_spec(size, batch_dim) for size in sizes]
     if dtypes is not None:

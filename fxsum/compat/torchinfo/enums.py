@@ -6,6 +6,7 @@ from enum import Enum, IntEnum
 class Mode(str, Enum):
     TRAIN = "train"
     EVAL = "eval"
+    SAME = "same"
 
 
 class RowSettings(str, Enum):
@@ -17,6 +18,7 @@ class RowSettings(str, Enum):
 
 class ColumnSettings(str, Enum):
     KERNEL_SIZE = "kernel_size"
+    GROUPS = "groups"
     INPUT_SIZE = "input_size"
     OUTPUT_SIZE = "output_size"
     NUM_PARAMS = "num_params"
@@ -27,6 +29,7 @@ class ColumnSettings(str, Enum):
 
 class Units(str, Enum):
     AUTO = "auto"
+    KILOBYTES = "K"
     MEGABYTES = "M"
     GIGABYTES = "G"
     TERABYTES = "T"

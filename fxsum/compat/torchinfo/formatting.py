@@ -13,6 +13,7 @@ Cells = Mapping[ColumnSettings, str]
 
 HEADER_TITLES = {
     ColumnSettings.KERNEL_SIZE: "Kernel Shape",
+    ColumnSettings.GROUPS: "Groups",
     ColumnSettings.INPUT_SIZE: "Input Shape",
     ColumnSettings.OUTPUT_SIZE: "Output Shape",
     ColumnSettings.NUM_PARAMS: "Param #",
@@ -40,6 +41,7 @@ class FormattingOptions:
 def _cells(row: LayerInfo, is_deepest: bool, total_params: int) -> Cells:
     return {
         ColumnSettings.KERNEL_SIZE: str(row.kernel_size or BLANK),
+        ColumnSettings.GROUPS: str(row.groups or BLANK),
         ColumnSettings.INPUT_SIZE: str(row.input_size or BLANK),
         ColumnSettings.OUTPUT_SIZE: str(row.output_size or BLANK),
         ColumnSettings.NUM_PARAMS: row.num_params_to_str(is_deepest),

@@ -42,6 +42,11 @@ class LayerInfo:
         return id(self.module)
 
     @property
+    def groups(self) -> int | None:
+        groups = getattr(self.module, "groups", None)
+        return groups if isinstance(groups, int) else None
+
+    @property
     def children(self) -> list[LayerInfo]:
         """The rows of every level below it, in the table's order."""
         return [row for child in self._below for row in (child, *child.children)]

@@ -9,7 +9,7 @@ from fxsum.compat.torchinfo.enums import Units
 from fxsum.compat.torchinfo.formatting import FormattingOptions, Table
 from fxsum.compat.torchinfo.layer_info import LayerInfo
 
-_FACTORS = {Units.TERABYTES: 10**12, Units.GIGABYTES: 10**9, Units.MEGABYTES: 10**6, Units.NONE: 1}
+_FACTORS = {Units(prefix): 1000**power for power, prefix in enumerate(["", *"KMGT"])}
 
 
 @dataclass(eq=False, repr=False)

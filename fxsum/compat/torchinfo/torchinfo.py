@@ -37,12 +37,13 @@ def summary(
 
     Args:
         input_size: a shape with the batch, or a list of them, whose dtypes are in `dtypes`.
+            In a list, an empty shape is a scalar.
         input_data: a tensor, a list of arguments or a dict of keywords. With neither this nor
             `input_size`, nothing runs and the rows are the modules.
         batch_dim: where to add a batch of 1 to each shape of `input_size`.
         col_names, row_settings: values of `ColumnSettings` and of `RowSettings`.
         depth: the levels of modules to show.
-        mode: "eval", the default, or "train".
+        mode: "eval", the default, "train", or "same" for the one that the model is in.
         verbose: 0 prints nothing, and is the default in a notebook; 2 adds each parameter.
         cache_forward_pass, device: ignored.
         kwargs: more keywords for `forward`.
@@ -51,7 +52,8 @@ def summary(
     inputs = inputs_of(input_size, input_data, batch_dim, dtypes)
     has_input = inputs.args is not None
     options = formatting_of(col_names, col_width, depth, row_settings, verbose, has_input=has_input)
-    is_training = mode is not None and choice(Mode, mode, "mode") is Mode.TRAIN
+    chosen = Mode.EVAL if mode is None else choice(Mode, mode, "mode")
+    is_training = getattr(model, "training", False) if chosen is Mode.SAME else chosen is Mode.TRAIN
     found = study(
         model,
         inputs.args,
