@@ -17,11 +17,11 @@ def step_memory(
     trace: Trace, step: Step, resident: tuple[int, int], settings: Settings
 ) -> tuple[Training, tuple[StepPeak, ...], Events]:
     """Work out one device's bytes in a training step, their profile over time, and its events."""
-    mesh, gradients, kept = Mesh.of(settings), [], []
+    mesh, kept = Mesh.of(settings), []
+    gradients = [gradient for own in step.gradients.values() for gradient in own]
     for weight, own in step.gradients.items():
         holders = mesh.holders(weight is not None and weight.is_expert)[0]
         splits = holders.devices if mesh.sharding == "zero2" else 1
-        gradients += own
         kept += [share_of(gradient.nbytes, gradient.shape, splits) for gradient in own]
     shed = {
         gradient.block: gradient.nbytes - share

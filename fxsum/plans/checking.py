@@ -97,7 +97,8 @@ def checked(given: Mapping[str, Any]) -> Plan:
     }
     _check_mode(chosen)
     _check_partners(chosen)
-    options = {name: option.default for name, option in OPTIONS.items()} | _implied(chosen) | chosen
+    options: dict[str, Any] = {name: option.default for name, option in OPTIONS.items()}
+    options |= _implied(chosen) | chosen
     options["sequence_parallel"] &= options["tensor_parallel"] > 1
     _check_layout(options)
     is_always_sharded = "sharding" in FRAMEWORKS[options["framework"]].defaults

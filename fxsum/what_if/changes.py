@@ -90,7 +90,7 @@ class Changes:
         converter: Converter,
         plan: Plan,
         pairs: Sequence[Pair] | None,
-        experts: Collection[nn.Module],
+        experts: Mapping[nn.Module, nn.Module],
     ) -> list[Split]:
         splitter = Splitter(subject.root, converter, plan, pairs, experts)
         self.split, unplanned = splitter.description, splitter.unplanned

@@ -170,3 +170,22 @@ def test_all_at_once():
         )
         assert report.macs == pytest.approx(whole.macs / 4, rel=0.02)
         assert report.params == whole.params and report.estimate.causes.expert_traffic > 0
+
+
+def test_projections_around_spread_experts_take_a_devices_own_tokens():
+    class Latent(Block):
+        def __init__(self):
+            super().__init__()
+            experts = nn.ModuleList(nn.Linear(96, 96) for _ in range(2))
+            self.mixture = Fn(
+                lambda m, x: m.down(sum(each(m.up(x)) for each in m.experts)),
+                up=nn.Linear(32, 96), experts=experts, down=nn.Linear(96, 32),
+            )  # fmt: skip
+
+        def forward(self, x):
+            return super().forward(x) + self.mixture(x)
+
+    layout = {"tensor_parallel": 2, "sequence_parallel": True, "expert_parallel": 2}
+    report = fxsum.analyze(nn.Sequential(Latent(), Latent()), (1, 64, 32), **layout)
+    down = report.modules["0.mixture.down"]
+    assert (down.param_bytes, down.macs) == (4 * 97 * 32, 32 * 96 * 32)

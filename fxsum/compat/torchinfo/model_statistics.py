@@ -9,7 +9,7 @@ from fxsum.compat.torchinfo.enums import Units
 from fxsum.compat.torchinfo.formatting import FormattingOptions, Table
 from fxsum.compat.torchinfo.layer_info import LayerInfo
 
-_FACTORS = {Units(prefix): 1000**power for power, prefix in enumerate(["", *"KMGT"])}
+_FACTORS = {Units(prefix): 1000.0**power for power, prefix in enumerate(["", *"KMGT"])}
 
 
 @dataclass(eq=False, repr=False)

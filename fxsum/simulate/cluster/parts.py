@@ -138,10 +138,17 @@ def parts_of(measurements: Measurements, blocks: Container[str]) -> list[Part]:
         owned[owner].append(place)
         for other in others:
             borrowed[other].append(place)
-    rows = zip(segments, forward, backward, owned, borrowed, strict=True)
     return [
-        Part(*segment, events.kinds, *lists, _sent_bytes(measurements, segment))
-        for segment, *lists in rows
+        Part(
+            *segment,
+            events.kinds,
+            forward[at],
+            backward[at],
+            owned[at],
+            borrowed[at],
+            _sent_bytes(measurements, segment),
+        )
+        for at, segment in enumerate(segments)
     ]
 
 

@@ -115,7 +115,7 @@ class LayoutSearch:
                 self._replicas[key] = None
                 self._replicas[key] = self._trials.replica(options)
             replica = self._replicas[key]
-            return replica and (replica, Layout(replica, plan))
+            return None if replica is None else (replica, Layout(replica, plan))
         except FxsumError as error:
             if self._refusal is None or isinstance(self._refusal, TraceError):
                 self._refusal = error

@@ -95,9 +95,11 @@ class ExpertSpreader:
         tokens, *others = (tensor for _, tensor in tensors_by_path((args, kwargs)))
         choices = next((tensor for tensor in others if not tensor.is_floating_point()), None)
         rows = tokens.numel() // tokens.shape[-1] if choices is None else choices.numel()
-        args, kwargs = replaced(
-            (args, kwargs), Tensor, lambda it: it % own if it is choices else it
-        )
+
+        def among_own(tensor: Tensor) -> Tensor:
+            return tensor.remainder(own) if tensor is choices else tensor
+
+        args, kwargs = replaced((args, kwargs), Tensor, among_own)
         nbytes = rows * tokens.shape[-1] * tokens.element_size()
         return self._after_a_trip(plain(*args, **kwargs), nbytes)
 
@@ -133,4 +135,6 @@ def _move_away(weight: Fake) -> None:
     """Count no bytes for a weight of another device, nor for its gradient."""
     resident_of(weight).nbytes = 0
     if weight.requires_grad:
-        weight.register_post_accumulate_grad_hook(lambda done: done.grad.fx_storage.empty())
+        weight.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
+            lambda done: done.grad.fx_storage.empty()
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from math import ceil, prod
 from typing import Any
@@ -51,8 +51,8 @@ class Splitter:
     """Splits one copy of a model over some devices.
 
     `pairs` come from the graph of an earlier run. If they are None, `unplanned` names the layers to
-    look for pairs among. With no graph to look in, any style gives the same bytes. The experts in
-    `spread` are left whole, for expert parallelism.
+    look for pairs among. With no graph to look in, any style gives the same bytes. `spread` has the
+    experts of expert parallelism, each with the module that routes to them. They are left whole.
     """
 
     def __init__(
@@ -61,13 +61,15 @@ class Splitter:
         converter: Converter,
         whole_plan: Plan,
         pairs: Sequence[Pair] | None,
-        spread: Collection[nn.Module],
+        spread: Mapping[nn.Module, nn.Module],
     ) -> None:
         devices, plan = whole_plan.mesh.tensor, whole_plan.tensor_parallel_plan
         self.splits: list[Split] = []
         self.unplanned: dict[nn.Module, str] = {}  # what the model calls, and its layer's name
         self._converter, self._devices = converter, devices
         whole = {module for experts in spread for module in experts.modules()}
+        # So are routers and latent projections, which take the same tokens as the experts do.
+        whole |= {it for holder in spread.values() for it in holder.children() if features_of(it)}
         self._layers = {it.name: it for it in own_layers(root) if it.module not in whole}
         self._parts: dict[int, Fake] = {}
         self._styles: dict[str, Style] = {}
