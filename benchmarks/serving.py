@@ -8,7 +8,7 @@ The folder has `serving_capacity.csv` (vLLM's start-up logs, from llm-d and othe
 sizes in `models.csv`.
 
 The pool's constants come from the logs of Llama 3.1 8B, so its rows are not counted. The engine's
-overheads are fitted to vLLM's dense rows, each time without the model that is then checked.
+overheads are fitted to a sample of vLLM's rows, each time without the model that is then checked.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import pickle
 import warnings
 from collections import defaultdict
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, median
 
@@ -50,7 +51,8 @@ ARCHITECTURES = {
     "phi-2": ("phi", {}),
     "phi-4": ("llama", {"head_dim": 128}),
 }
-PROBES = Overheads(1e-3, 1e-6, 1e-5, 1e-2)  # about each overhead's size, for its slope
+GUESS = Overheads(step=5e-4, sequence=2e-5, launch=5e-5)
+SAMPLED = 3  # one row in so many is fitted to
 
 
 def rows_of(path: Path) -> list[dict]:
@@ -124,18 +126,23 @@ def capacity_errors(models: Models, rows: list[dict]) -> dict[str, list[float]]:
         )
         if deployment:
             error = deployment.pool.max_concurrency / float(row["max_concurrency"]) - 1
-            errors[models.config_of(row), row["vllm"] == "0.19.0"].append(error)
+            errors[models.config_of(row)].append(error)
     return errors
 
 
 def latency_runs(models: Models, rows: list[dict], cache_dtype: str | None) -> list[tuple]:
-    """Pair vLLM's rows with deployments. `cache_dtype` is that of the quantised models."""
+    """Pair vLLM's rows with deployments. `cache_dtype` is that of the quantised models.
+
+    The rows do not state it. Those on B200s run more requests than a cache of 16 bits has room
+    for, and those on H100s queue just where it is full, so the default follows the GPU.
+    """
 
     @cache
     def deployed(model, gpu, precision, isl, osl, layout):
+        is_fp8 = precision and (cache_dtype == "fp8" if cache_dtype else gpu == "b200")
         return models.deployed(
             {"model": model, "gpu": gpu}, layout, QUANTIZE.get(precision),
-            seq=int(isl), generate=int(osl), cache_dtype=precision and cache_dtype,
+            seq=int(isl), generate=int(osl), cache_dtype="fp8" if is_fp8 else None,
         )  # fmt: skip
 
     runs = []
@@ -164,20 +171,17 @@ def ratios(runs: list[tuple], overheads: Overheads) -> numpy.ndarray:
 
 
 def fitted(runs: list[tuple]) -> Overheads:
-    """Fit a step's overheads to TPOT and then a request's to TTFT. Both are nearly linear."""
+    """Fit the overheads to TPOT, in a few steps. A measured TTFT includes the run's first burst."""
 
-    def fit(start: Overheads, names: tuple[str, ...], column: int) -> Overheads:
-        base = ratios(runs, start)[:, column]
-        probes = (start._replace(**{name: getattr(PROBES, name)}) for name in names)
-        slopes = numpy.array([ratios(runs, probe)[:, column] - base for probe in probes])
-        scales = least_squares(
-            lambda scales: base + scales @ slopes - 1,
-            [1] * len(names), bounds=(0, numpy.inf), loss="soft_l1", f_scale=0.05,
-        ).x  # fmt: skip
-        found = zip(names, scales, strict=True)
-        return start._replace(**{n: float(f"{s * getattr(PROBES, n):.2g}") for n, s in found})
+    def errors(scales: numpy.ndarray) -> numpy.ndarray:
+        overheads = Overheads(*(scales * GUESS).tolist())
+        return numpy.log(ratios(runs, overheads)[:, 0])
 
-    return fit(fit(Overheads(0, 0, 0, 0), ("step", "kernel", "sequence"), 0), ("request",), 1)
+    scales = least_squares(
+        errors, [1] * len(GUESS), bounds=(0, numpy.inf), diff_step=0.2, max_nfev=5,
+        loss="cauchy", f_scale=0.1,
+    ).x  # fmt: skip
+    return Overheads(*(float(f"{value:.2g}") for value in scales * GUESS))
 
 
 def throughput_errors(models: Models, rows: list[dict]) -> dict[str, list[float]]:
@@ -194,39 +198,59 @@ def throughput_errors(models: Models, rows: list[dict]) -> dict[str, list[float]
     return errors
 
 
-def show(title: str, errors: dict[str, list[float]], target: str = "") -> None:
-    def line(name: str, values: list[float], last: str) -> None:
-        sizes = list(map(abs, values))
-        figures = (
-            f"{len(values)} | {median(sizes):.1%} | {fmean(sizes):.1%} | {median(values):+.1%}"
-        )
-        print(f"| {name} | {figures} | {last} |", flush=True)
+def show_line(name: str, errors: list[float], target: str = "") -> None:
+    sizes = list(map(abs, errors))
+    figures = f"{median(sizes):.1%} | {fmean(sizes):.1%} | {median(errors):+.1%}"
+    print(f"| {name} | {len(errors)} | {figures} | {target} |", flush=True)
 
-    line(f"**{title}**", [error for values in errors.values() for error in values], target)
-    for name, values in sorted(errors.items()):
-        line(name.removesuffix(".json"), values, "")
+
+def show(title: str, errors: dict[str, list[float]], target: str = "") -> None:
+    show_line(f"**{title}**", list(chain(*errors.values())), target)
+    for name in sorted(errors):
+        show_line(name.removesuffix(".json"), errors[name])
 
 
 def show_capacity(models: Models, rows: list[dict]) -> None:
-    found = capacity_errors(models, rows)
-    left_out = {key: errors for key, errors in found.items() if "3.1-8B" not in key[0]}
-    for title, is_reference in ("vLLM 0.19", True), ("other versions", False):
-        errors = {name: each for (name, flag), each in left_out.items() if flag == is_reference}
-        show(f"Requests that the pool holds, {title}", errors, "median 2%, mean 6%")
+    rows = [row for row in rows if "3.1-8B" not in row["model"]]
+    show("Requests that the pool holds", capacity_errors(models, rows), "median 2%, mean 6%")
+    newest = capacity_errors(models, [row for row in rows if row["vllm"] == "0.19.0"])
+    show_line("only vLLM 0.19", list(chain(*newest.values())))
+
+
+def is_doubtful(row: dict) -> bool:
+    """Tell the rows that others contradict. They are counted, and then left out of a second sum.
+
+    Llama 8B's rows prefill up to twice as fast as TensorRT-LLM does at most on that GPU, and
+    gpt-oss's with 512 clients have the TPOT of its rows with 4 to 64.
+    """
+    is_crowded = row["model"] == "gpt-oss-120b" and row["concurrency"] == "512"
+    return is_crowded or row["model"] == "Llama-3.1-8B-Instruct-FP8"
 
 
 def show_latency(runs: list[tuple]) -> Overheads:
-    dense = [run for run in runs if not run[1].decoder.experts]
-    overall, errors = fitted(dense), defaultdict(dict)
+    sample = [run for run in runs if not is_doubtful(run[0])][::SAMPLED]
+    overall, tables = fitted(sample), defaultdict(lambda: defaultdict(list))
     for name in sorted({row["model"] for row, _ in runs}):
         own = [run for run in runs if run[0]["model"] == name]
-        others = [run for run in dense if run[0]["model"] != name]
-        is_dense = len(others) < len(dense)
-        tpot, ttft = (ratios(own, fitted(others) if is_dense else overall) - 1).T.tolist()
-        errors[is_dense][name], errors["ttft"][name] = tpot, ttft
-    show("TPOT of dense models under vLLM", errors[True], "mean 11%")
-    show("TPOT of mixtures of experts under vLLM", errors[False], "mean 20%")
-    show("TTFT under vLLM", errors["ttft"])
+        others = [run for run in sample if run[0]["model"] != name]
+        overheads = fitted(others) if len(others) < len(sample) else overall
+        print(name, overheads)
+        for (row, deployment), (tpot, ttft) in zip(own, ratios(own, overheads) - 1, strict=True):
+            kind = "experts" if deployment.decoder.experts else "dense"
+            if int(row["concurrency"]) <= 4:
+                tables["few"][""].append(ttft)
+            for table, error in (kind, tpot), ("ttft", ttft):
+                tables[table][name].append(error)
+                if not is_doubtful(row):
+                    tables[table, "sound"][name].append(error)
+    for table, title, target in (
+        ("dense", "TPOT of dense models under vLLM", "mean 11%"),
+        ("experts", "TPOT of mixtures of experts under vLLM", "mean 20%"),
+        ("ttft", "TTFT under vLLM", ""),
+    ):
+        show(title, tables[table], target)
+        show_line("without the doubtful rows", list(chain(*tables[table, "sound"].values())))
+    show_line("only up to 4 clients", tables["few"][""])
     return overall
 
 
@@ -234,7 +258,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--cache", type=Path, help="a folder that keeps the traced models")
-    parser.add_argument("--cache-dtype", help="of quantised models under vLLM, which is unstated")
+    parser.add_argument("--cache-dtype", choices=("auto", "fp8"), help="of vLLM's quantised rows")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
     models = Models(given.folder, given.cache)
@@ -244,7 +268,7 @@ def main() -> None:
     overheads = show_latency(latency_runs(models, rows, given.cache_dtype))
     rows = rows_of(given.folder / "serving_throughput.csv")
     show("Throughput under TensorRT-LLM", throughput_errors(models, rows))
-    print(f"\nFitted to all dense models: {overheads}\nIn use: {OVERHEADS}")
+    print(f"\nFitted to all models: {overheads}\nIn use: {OVERHEADS}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ ARROWS = 5_000  # in one drawing
 ARROW_LEVELS = 12_000  # that all the arrows of one drawing cross
 DRAWING_SECONDS = 45
 SERVED_TOKENS = 2**24  # of a prompt, an answer or a step
-SERVED_SEQUENCES = 2**14  # in one step
+SERVED_SEQUENCES = 2**17  # in one step, of all the replicas that share their experts
 SERVED_CLIENTS = 10**9
 SERVING_DEVICES = 2**16  # along one axis of a layout
 

@@ -35,6 +35,8 @@ from fxsum.views.text import tables, terminal
 from fxsum.views.text.exports import markdown_table, markdown_text
 from fxsum.views.text.grid import Line, Page
 
+_ENGINES = "These figures are for generate. For an engine such as vLLM, run fxsum serving."
+
 
 def run(given: Namespace, sources: Sources, stage: Backstage) -> Result:
     taken = {suffix: format.options for suffix, format in files.FORMATS.items()}
@@ -111,6 +113,9 @@ def show_report(
             [(words.replace(*WHERE_NOTES_ARE), style) for words, style in line] for line in lines
         ]
         found = answer.text.split("\n") if answer else []
+        if measurements.generation:
+            pointer = Page(view.width).wrapped(_ENGINES.split(), 0, most=3)
+            lines += [[(line, "dim")] for line in pointer]
         terminal.print_lines([*lines, *([(line, "bold")] for line in found)])
 
 

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+from math import ceil
 from typing import NamedTuple
 
 from fxsum.dag.kernels import Kernel
@@ -19,13 +20,13 @@ from fxsum.simulate.kernels.rates import peak_tflops, precision_of
 class Overheads(NamedTuple):
     """The seconds that an engine adds to its kernels. `benchmarks/serving.py` fits them."""
 
-    step: float = 0.0  # to schedule it, prepare its inputs and read its tokens back
-    kernel: float = 0.0  # between one kernel of a CUDA graph and the next
-    sequence: float = 0.0  # for each sequence in a step
-    request: float = 0.0  # to receive and tokenise it
+    step: float  # to prepare its inputs and read its tokens back
+    sequence: float  # more, for each sequence in a step
+    launch: float  # for Python to launch one kernel, in a step too large for a CUDA graph
 
 
-OVERHEADS = Overheads()
+OVERHEADS = Overheads(step=4.6e-4, sequence=1.5e-5, launch=5.3e-5)
+_MOST_GRAPH_TOKENS = 512
 
 
 def _sizes(least: int, most: int, ratio: float) -> list[int]:
@@ -81,35 +82,46 @@ class _Surface:
 
 
 class Clock:
-    """Times the steps of one replica, through all of its stages."""
+    """Times the steps of `replicas` that share their experts, through all of their stages.
 
-    def __init__(self, steps: Steps, settings: Settings) -> None:
-        self._steps, self._gpu = steps, settings.gpu
-        gpu, budget, seq = settings.gpu, settings.max_batched_tokens, settings.seq
+    Requests are spread over them, and each layer of experts waits for the busiest.
+    """
+
+    def __init__(self, steps: Steps, settings: Settings, replicas: int) -> None:
+        self._steps, self._gpu, self._replicas = steps, settings.gpu, replicas
+        gpu, budget, seq = settings.gpu, settings.max_batched_tokens * replicas, settings.seq
         batches, contexts = _sizes(1, settings.max_sequences, 4), _sizes(seq, settings.length, 2)
         chunks, pasts = _sizes(1, min(seq, budget), 1.5), [0, *_sizes(64, seq, 4)]
         self._tokens = _Curve(steps.for_tokens, budget, gpu)
+        self._experts = _Curve(steps.for_experts, budget, gpu)
         self._samples = _Curve(steps.for_samples, settings.max_sequences, gpu)
         self._decoding = _Surface(steps.for_decoding, batches, contexts, gpu)
         self._chunk = _Surface(steps.for_chunk, chunks, pasts, gpu)
-        self._kernels = (steps.for_tokens(1) + steps.for_decoding(1, seq)).total()
+        works = steps.for_tokens(1), steps.for_experts(1), steps.for_decoding(1, seq)
+        self._kernels = sum(work.total() for work in works)
+
+    def _busiest(self, shares: Sequence[float]) -> float:
+        """Return the most that one replica gets, of shares that cannot be divided."""
+        return max(*shares, sum(shares) / self._replicas) if shares else 0
 
     def seconds(
         self, overheads: Overheads, batch: int, context: float, chunks: Sequence[tuple[int, int]]
     ) -> float:
         """Time a step that decodes `batch` sequences, beside chunks of (tokens, earlier tokens)."""
-        tokens, sequences = batch, batch + len(chunks)
-        seconds = overheads.step + self._kernels * overheads.kernel + sequences * overheads.sequence
-        for new, past in chunks:
-            tokens += new
-            seconds += self._chunk(new, past)
+        own, new = ceil(batch / self._replicas), [tokens for tokens, _ in chunks]
+        tokens, sequences = own + self._busiest(new), own + ceil(len(chunks) / self._replicas)
+        seconds = self._tokens(tokens) + self._experts(batch + sum(new))
+        seconds += self._busiest([self._chunk(*chunk) for chunk in chunks])
         if batch:
-            seconds += self._decoding(batch, context)
-        return seconds + self._tokens(tokens) + self._samples(sequences)
+            seconds += self._decoding(own, context)
+        if tokens > _MOST_GRAPH_TOKENS:  # Python runs ahead, so the slower of the two counts
+            seconds = max(seconds, self._kernels * overheads.launch)
+        return seconds + self._samples(sequences) + overheads.step + sequences * overheads.sequence
 
     def decoding_shares(self, overheads: Overheads, batch: int, context: int) -> dict[str, float]:
         """Split the seconds of a step that only decodes by what they are spent on."""
-        work = self._steps.for_tokens(batch) + self._steps.for_samples(batch)
+        steps, own = self._steps, ceil(batch / self._replicas)
+        work = steps.for_tokens(own) + steps.for_experts(batch) + steps.for_samples(own)
         products, links = (
             Counter({kernel: work[kernel] for kernel in work if kernel.family == family})
             for family in ("linear", "collective")
@@ -121,7 +133,7 @@ class Clock:
         )
         traffic = sum(count * kernel.read_bytes for kernel, count in products.items())
         reading = traffic / (self._gpu.bandwidth_gb_s * 1e9)
-        cache = self._decoding(batch, context)
+        cache = self._decoding(own, context)
         return {
             "weights" if reading > arithmetic else "compute": multiplying,
             "cache": cache,

@@ -104,6 +104,10 @@ class Decoder(NamedTuple):
         return [part for layer in self.layers for part in layer.parts]
 
     @property
+    def is_quantised(self) -> bool:
+        return any(part.packing.format for part in self.parts if isinstance(part, Linear | Mixture))
+
+    @property
     def experts(self) -> int:
         """The fewest experts in a layer that has any; 0 for a dense model."""
         return min((part.among for part in self.parts if isinstance(part, Mixture)), default=0)

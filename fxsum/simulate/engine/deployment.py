@@ -45,22 +45,24 @@ class Deployment:
 
     @cached_property
     def _clock(self) -> Clock:
-        return Clock(Steps(self.decoder, self._stages, self.layout, self.settings), self.settings)
+        steps = Steps(self.decoder, self._stages, self.layout, self.settings)
+        return Clock(steps, self.settings, self.layout.coupled)
 
     @cached_property
-    def _room(self) -> int:
+    def room(self) -> int:
+        """The requests of mixed ages that one replica's pool holds."""
         return min(pool.most_running for pool in self._pools)
 
     @property
     def most_running(self) -> int:
         """The requests that all replicas run at once. More have to queue."""
-        return self.layout.devices * min(self._room, self.settings.max_sequences)
+        return self.layout.devices * min(self.room, self.settings.max_sequences)
 
     def _latency(self, clients: int, overheads: Overheads) -> Latency:
         if (key := (clients, overheads)) not in self._latencies:
             timer, settings = partial(self._clock.seconds, overheads), self.settings
-            sizes = settings.seq, settings.generate, settings.max_batched_tokens
-            self._latencies[key] = played(timer, clients, *sizes, overheads.request)
+            budget = settings.max_batched_tokens * self.layout.coupled
+            self._latencies[key] = played(timer, clients, settings.seq, settings.generate, budget)
         return self._latencies[key]
 
     def at(self, concurrency: int, overheads: Overheads = OVERHEADS) -> Load:
@@ -68,9 +70,10 @@ class Deployment:
         settings, layout, further = self.settings, self.layout, self.settings.generate - 1
         running = min(concurrency, self.most_running)
         # A pipeline keeps a batch in each stage, and each batch waits for the longest stage.
-        batches = min(running, layout.devices * layout.pipeline_parallel)
+        engines = layout.devices // layout.coupled
+        batches = min(running, engines * layout.pipeline_parallel)
         longest = max(stage.layers for stage in self._stages) / len(self.decoder.layers)
-        stretch = max(longest * batches / layout.devices, 1)
+        stretch = max(longest * batches / engines, 1)
         fewer, fuller = divmod(running, batches)
         rate = decoding = 0.0  # requests a second, and the mean number past their first token
         for clients, count in (fewer, batches - fuller), (fewer + 1, fuller):
@@ -86,7 +89,7 @@ class Deployment:
         spent["prefill"] = running / rate / stretch - step * further
         bound = max(spent, key=spent.__getitem__)
         if running < concurrency:
-            bound = "pool" if self._room < settings.max_sequences else "max sequences"
+            bound = "pool" if self.room < settings.max_sequences else "max sequences"
 
         # By Little's law, a count of clients over the rate is the time that each spends so.
         ttft = (concurrency - decoding) / rate

@@ -37,10 +37,10 @@ class _Request:
 
 class _Engine:
     def __init__(
-        self, timer: StepTimer, clients: int, seq: int, generate: int, budget: int, delay: float
+        self, timer: StepTimer, clients: int, seq: int, generate: int, budget: int
     ) -> None:
         self._timer, self._seq, self._further = timer, seq, generate - 1
-        self._budget, self._delay = budget, delay
+        self._budget = budget
         self._now = self._scheduled = 0.0
         self._step = self._sent = 0
         self._prompts: deque[_Request] = deque()
@@ -68,7 +68,7 @@ class _Engine:
     def _chunks(self) -> list[tuple[int, int]]:
         chunks, left = [], self._budget - len(self._decoding)
         for request in self._prompts:
-            if left <= 0 or request.sent + self._delay > self._scheduled:
+            if left <= 0 or request.sent > self._scheduled:
                 break
             chunks.append((min(self._seq - request.prefilled, left), request.prefilled))
             left -= chunks[-1][0]
@@ -78,7 +78,7 @@ class _Engine:
         """Run the steps up to the next change of the batch, timed as the middle one."""
         batch = len(self._decoding)
         if not batch:
-            self._scheduled = self._now = max(self._now, self._prompts[0].sent + self._delay)
+            self._scheduled = self._now
         chunks = self._chunks()
         context = self._seq + 1 + self._further + self._step - self._last_steps / max(batch, 1)
         steps = self._decoding[0][0] - self._step if batch else self._seq
@@ -87,8 +87,7 @@ class _Engine:
             steps = max(min(steps, (self._seq - past - 1) // tokens), 1)
             chunks[0] = tokens, past + tokens * (steps - 1) // 2
         elif self._prompts:
-            wait = self._prompts[0].sent + self._delay - self._now
-            steps = min(steps, 1 + max(ceil(wait / self._timer(batch, context, ())), 0))
+            steps = 1
         seconds = self._timer(batch, context + (steps - 1) / 2, chunks)
         self._step += steps
         # The next step is scheduled as this one starts, so it misses what comes in meanwhile.
@@ -106,15 +105,9 @@ class _Engine:
         self._finish()
 
 
-def played(
-    timer: StepTimer, clients: int, seq: int, generate: int, budget: int, delay: float = 0.0
-) -> Latency:
-    """Return the settled latency of clients that all have room in the pool.
-
-    `budget` is the most tokens in a step, and `delay` the time in which a request reaches the
-    scheduler.
-    """
-    engine = _Engine(timer, clients, seq, generate, budget, delay)
+def played(timer: StepTimer, clients: int, seq: int, generate: int, budget: int) -> Latency:
+    """Return the settled latency of clients that all have room, with `budget` tokens a step."""
+    engine = _Engine(timer, clients, seq, generate, budget)
     while len(engine.measured) < clients:
         engine.advance()
     return Latency(*map(fmean, zip(*engine.measured, strict=True)))

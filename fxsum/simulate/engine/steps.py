@@ -1,7 +1,7 @@
 """The kernels of one GPU in an engine's step, each with how often it runs.
 
-A step's work has four terms. One follows its tokens, one the sequences that it samples for, one
-the caches that it decodes over, and one each chunk of a prompt.
+A step's work is a sum of terms, which follow its tokens, the tokens that its experts get, the
+sequences that it samples for, the caches that it decodes over, and each chunk of a prompt.
 """
 
 from __future__ import annotations
@@ -28,7 +28,20 @@ from fxsum.simulate.engine.layout import Layout, Stage, share_of
 from fxsum.simulate.engine.settings import Settings
 
 _SCAN_TOKENS = 64  # a recurrent layer's prefill writes its state once for so many tokens
+_MOST_ROWS_IN_A_SMALL_TILE = 64
 _SAMPLER_PASSES = 5  # over float32 logits: the cast, the temperature, softmax, noise and argmax
+
+
+def _with_small_tiles(kernel: Kernel) -> Kernel:
+    """Time experts that are unpacked as they are read like dense products, if they have few rows.
+
+    Such kernels, as Marlin's, shrink their tiles to the rows, where others pad each expert's.
+    """
+    detail = kernel.detail
+    if not isinstance(detail, kernels.Product) or detail.rows > _MOST_ROWS_IN_A_SMALL_TILE:
+        return kernel
+    unpacks = detail.weight_format and not detail.compute_format
+    return kernel._replace(detail=detail._replace(is_grouped=False)) if unpacks else kernel
 
 
 class Steps:
@@ -58,17 +71,24 @@ class Steps:
             return []
         return [kernels.collective(kind, elements * self._size, devices, is_direct=True)]
 
-    def _experts(self, tokens: int, part: Mixture) -> Iterator[Kernel]:
-        spread, tokens = self._layout.expert_parallel, tokens * self._layout.coupled
+    def _experts(self, tokens: int, part: Part) -> Iterator[Kernel]:
+        if not isinstance(part, Mixture):
+            return
+        spread = self._layout.expert_parallel
         yield elementwise(4 * tokens * part.among, 8 * tokens * part.picks)  # the router's top-k
-        yield from kernels.expert_layer(
+        layer = kernels.expert_layer(
             tokens, part.hidden, part.ffn, self._dtype,
             experts=part.among, top_k=part.picks, devices=spread, packing=part.packing,
         )  # fmt: skip
+        yield from map(_with_small_tiles, layer)
         if self._layout.coupled > 1:  # each replica gets the others' tokens, and sums its own
             nbytes = tokens * part.hidden * self._size
             yield kernels.collective("all_gather", nbytes, self._layout.coupled, spread)
             yield kernels.collective("reduce_scatter", nbytes, self._layout.coupled, spread)
+
+    def for_experts(self, tokens: int) -> Counter[Kernel]:
+        """Return the kernels of routed experts, for the tokens of all replicas that share them."""
+        return self._of_each_part(partial(self._experts, tokens))
 
     def _for_tokens(self, tokens: int, part: Part) -> Iterator[Kernel]:
         stream = tokens * self._decoder.hidden
@@ -79,8 +99,6 @@ class Steps:
         elif isinstance(part, AllReduce):
             yield from self._among_tensor("all_reduce", stream)
             yield self._pass(2 * stream, 2 * stream)  # the residual's sum, fused with the norm
-        elif isinstance(part, Mixture):
-            yield from self._experts(tokens, part)
         elif isinstance(part, Attention):  # the rotary embedding, and the write to the cache
             rotated = tokens * (part.heads + part.kv_heads) * part.key_width
             yield self._pass(rotated, rotated)
@@ -91,7 +109,7 @@ class Steps:
             yield self._pass(2 * tokens * part.width, tokens * part.width)
 
     def for_tokens(self, tokens: int) -> Counter[Kernel]:
-        """Return the kernels that all of a step's tokens pass through together."""
+        """Return the kernels that a replica's tokens pass through together, less the experts'."""
         found = self._of_each_part(partial(self._for_tokens, tokens))
         stream, layout = tokens * self._decoder.hidden, self._layout
         found.update([self._pass(stream, stream), *self._among_tensor("all_reduce", stream)])
@@ -142,8 +160,8 @@ class Steps:
             yield from self._attention(batch, queries, keys, part)
         elif isinstance(part, Indexer):
             yield kernels.attention(
-                batch, queries, keys, self._dtype,
-                heads=part.heads, kv_heads=1, key_width=part.width, value_width=1, cache_dtype="fp8",
+                batch, queries, keys, self._dtype, cache_dtype="fp8",
+                heads=part.heads, kv_heads=1, key_width=part.width, value_width=1,
             )  # fmt: skip
             yield elementwise(4 * batch * queries * keys, 0)  # the top-k of the scores
         elif isinstance(part, Scan):

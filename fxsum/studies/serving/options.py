@@ -112,6 +112,13 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
             f"{named('max_batched_tokens', tokens)}, and each sequence needs a token of a step.",
             option="max_sequences",
         )
+    layout = layout_of(options) or Layout()
+    if sequences * layout.coupled > limits.SERVED_SEQUENCES:
+        raise FxsumError(
+            f"{layout.coupled:,} replicas that share their experts would run more sequences in a "
+            f"step than the limit of {limits.SERVED_SEQUENCES:,}. Lower {named('max_sequences')}.",
+            option="max_sequences",
+        )
     return Settings(
         options["gpu"],
         options["seq"],

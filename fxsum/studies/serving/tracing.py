@@ -16,7 +16,7 @@ from fxsum.hardware.gpus import Gpu
 from fxsum.model.inputs import Arguments
 from fxsum.model.subject import runnable
 from fxsum.pipeline import Analyst
-from fxsum.plans.options import checked
+from fxsum.plans.checking import checked
 from fxsum.report import measurements_of
 from fxsum.simulate.engine.decoder import Decoder, Indexer
 from fxsum.simulate.engine.reading import decoder_of, no_decoder

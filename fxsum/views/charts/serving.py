@@ -31,7 +31,16 @@ def draw(answer: Answer) -> Figure:
         }
         speeds, rates = zip(*points.values(), strict=True)
         label = layout_name(deployment.layout)
-        axes.plot(speeds, rates, "o-", color=colour, markersize=2.5, linewidth=1, label=label)
+        axes.plot(
+            speeds,
+            rates,
+            "o-",
+            color=colour,
+            markersize=2.5,
+            linewidth=1,
+            label=label,
+            zorder=9 - len(curves),
+        )
         curves.append(points)
     if answer.limits.tpot_seconds:
         speed = 1 / answer.limits.tpot_seconds

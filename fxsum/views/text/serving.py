@@ -88,9 +88,9 @@ def command_of(answer: Answer, width: int | None = None) -> str:
 def shortfall_of(deployment: Deployment) -> str:
     """Say why a request does not fit, and what might make it."""
     pool, settings = deployment.pool, deployment.settings
-    remedies = ["more GPUs", named("quantize", "fp8")]
+    remedies = ["more GPUs"]
     if pool.nbytes:
-        remedies[1:] = [f"a shorter {named('seq')}"]
+        remedies.append(f"a shorter {named('seq')}")
         if settings.cache_dtype != "fp8":
             remedies.append(named("cache_dtype", "fp8"))
         cause = (
@@ -98,6 +98,8 @@ def shortfall_of(deployment: Deployment) -> str:
             f"{format_bytes(pool.nbytes)}"
         )
     else:
+        if not deployment.decoder.is_quantised:
+            remedies.append(named("quantize", "fp8"))
         cause = (
             f"the weights and a step take {format_bytes(pool.taken_bytes)} of each GPU, and the "
             f"engine may use {format_bytes(pool.allowed_bytes)}"
@@ -111,19 +113,24 @@ def shortfall_of(deployment: Deployment) -> str:
 def _heading(deployment: Deployment) -> str:
     layout, settings = deployment.layout, deployment.settings
     axes = f" ({layout_name(layout)})" if layout.gpus > 1 else ""
-    return (
-        f"{deployment.decoder.name} on {layout.gpus} × {settings.gpu.name}{axes}: prompts of "
-        f"{settings.seq:,} tokens, answers of {settings.generate:,}"
-    )
+    return f"{deployment.decoder.name} on {layout.gpus} × {settings.gpu.name}{axes}"
 
 
 def _facts(answer: Answer) -> Iterator[tuple[str, str]]:
-    pool, settings = answer.deployment.pool, answer.deployment.settings
-    sizes = pool.weight_bytes, pool.activation_bytes, pool.outside_bytes, pool.nbytes
-    each = "{} of weights, {} for a step, {} outside torch, and a pool of {}"
+    deployment = answer.deployment
+    pool, settings = deployment.pool, deployment.settings
+    cache = f"{format_bytes(pool.request_bytes)} of {settings.cache_dtype} cache"
+    yield "Request", f"{settings.seq:,} tokens in and {settings.generate:,} out; up to {cache}"
+    sizes = pool.weight_bytes, pool.activation_bytes, pool.outside_bytes
+    each = "{} of weights, {} for a step, {} outside torch"
     yield "Each GPU", each.format(*map(format_bytes, sizes))
-    held = f"; the pool holds {format_rate(pool.max_concurrency)}" if pool.nbytes else ""
-    yield "Request", f"{format_bytes(pool.request_bytes)} of {settings.cache_dtype} cache{held}"
+    if pool.nbytes:
+        held = (
+            f"{format_bytes(pool.nbytes)}, for {format_rate(pool.max_concurrency)} whole requests"
+        )
+        if deployment.room > pool.max_concurrency:
+            held += f", or {deployment.room:,} of mixed ages"
+        yield "Pool", held
     if answer.quantize and answer.quantize not in _ON_LOADING:
         yield "Note", f"vLLM needs a checkpoint that is in {answer.quantize} already."
     for note in answer.notes:
@@ -177,8 +184,10 @@ def as_text(answer: Answer) -> str:
 
     def wrapped(text: str, label: str = "") -> str:
         start = label.ljust(_LABEL_WIDTH) if label else ""
-        indents = {"initial_indent": start, "subsequent_indent": " " * len(start)}
-        return textwrap.TextWrapper(_WIDTH, break_on_hyphens=False, **indents).fill(printable(text))  # type: ignore[arg-type]
+        return textwrap.fill(
+            printable(text), _WIDTH, break_on_hyphens=False,
+            initial_indent=start, subsequent_indent=" " * len(start),
+        )  # fmt: skip
 
     blocks = [wrapped(_heading(answer.deployment))]
     blocks.append("\n".join(wrapped(text, label) for label, text in _facts(answer)))
