@@ -10,6 +10,7 @@ if _TYPE_CHECKING:
     from fxsum.fake.weightless import empty_weights
     from fxsum.hardware.gpus import Gpu
     from fxsum.loaders import build
+    from fxsum.measure.profiling import profile
     from fxsum.report import Report, load
     from fxsum.spec import Spec
     from fxsum.studies.diffs import Diff, diff
@@ -45,6 +46,7 @@ __all__ = [
     "fit",
     "load",
     "plan",
+    "profile",
     "register_cost",
     "scaling",
     "serving",
@@ -75,6 +77,7 @@ _HOMES = {
     "fit": "studies.fitting",
     "load": "report",
     "plan": "studies.planning",
+    "profile": "measure.profiling",
     "register_cost": "costs",
     "scaling": "studies.growth",
     "serving": "studies.serving.study",

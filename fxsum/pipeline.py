@@ -79,7 +79,7 @@ class Analyst:
         if trace.failure is not None and arguments is not None:
             raise _error_of(trace, trace.failure, entry, arguments, conditions)
         self._corrected[kind_of_call] = corrected
-        return rewritten(trace, plan)
+        return rewritten(trace, plan, prices)
 
     def _measured(self, model: object, arguments: Arguments | None, plan: Plan) -> Measurements:
         trace = self.trace(model, arguments, plan)

@@ -35,15 +35,18 @@ _FILES_THAT_KNOW_THE_DEVICE = (
 class _Thread(threading.local):
     """What fxsum is doing in the current thread."""
 
-    is_quiet = pretends_gpu = False
+    is_quiet = pretends_gpu = pretends_compiling = False
     launch: Callable[..., Any] | None = None
     on_autocast_left: Callable[[], None] | None = None
     was_meant_on: Callable[[Any, FrameType], bool]
     optimizer_hooks: tuple[Callable[..., Any], ...] = ()
     on_module_call: Callable[[Any], None] | None = None
+    on_warning: Callable[[str, FrameType], None] | None = None
 
     def match(self, message: str) -> bool:
         """As the pattern of a warnings filter: match all that a quiet thread says."""
+        if self.on_warning is not None:
+            self.on_warning(message, sys._getframe(1))
         return self.is_quiet
 
 
@@ -82,12 +85,47 @@ def warnings_ignored(undo: Undo) -> None:
 
 
 @shared
+def _warnings_repeated(undo: Undo) -> None:
+    """Make torch and Python give the warnings that they have given before, too."""
+    import torch
+
+    undo.append(partial(torch.set_warn_always, torch.is_warn_always_enabled()))
+    torch.set_warn_always(True)
+    warnings._filters_mutated()  # type: ignore[attr-defined]
+
+
+def warnings_watched(hook: Callable[[str, FrameType], None] | None, undo: Undo) -> None:
+    """Call `hook` with each warning that `warnings_ignored` drops, and the frame that gave it."""
+    set_attribute(undo, _thread, "on_warning", hook)
+    _warnings_repeated(undo)
+
+
+@shared
 def compiler_off(undo: Undo) -> None:
     """Make `torch.compile` run its functions as they are."""
     from fxsum import _torch
 
     if _torch.compiler_is_loaded():
         set_attribute(undo, *_torch.eager_stance())
+
+
+@shared
+def _compiling_answered(undo: Undo) -> None:
+    import torch
+
+    is_compiling = torch.compiler.is_compiling
+
+    def answer() -> bool:
+        is_told = _thread.pretends_compiling and not is_torchs(sys._getframe(1))
+        return is_told or is_compiling()
+
+    set_attribute(undo, torch.compiler, "is_compiling", answer)
+
+
+def compiling_pretended(undo: Undo) -> None:
+    """Tell the model's code in this thread that it is being compiled, as it may branch on that."""
+    set_attribute(undo, _thread, "pretends_compiling", True)
+    _compiling_answered(undo)
 
 
 @shared

@@ -74,7 +74,8 @@ def _from_version_2(data: dict[str, Any]) -> dict[str, Any]:
     unknown["stages"] = []
     changed = {"version": 3, "settings": settings, "kernels": kernels, "modules": modules}
     changed["training"] = data["training"] and {"recomputed_macs": None} | data["training"]
-    later = dict.fromkeys(("mfu", "bubble", "causes"))
+    later: dict[str, Any] = dict.fromkeys(("mfu", "bubble", "causes", "reserved_bytes"))
+    later["expandable_segments"] = False
     changed["estimate"] = data["estimate"] and later | data["estimate"]
     return data | unknown | changed
 

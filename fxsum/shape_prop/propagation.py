@@ -76,6 +76,7 @@ class Propagator(ShapeProp):
         super().__init__(module)
         self.node_count = 0
         self.weight_nodes: dict[Resident | None, fx.Node] = {}
+        self.trails: dict[fx.Node, Step] = {}
         # A remembered effect makes no true view and counts no write, which autograd would miss.
         self.needs_true_views = False
         self.missed_views = False  # autograd was turned on after one had been looked up
@@ -101,7 +102,7 @@ class Propagator(ShapeProp):
         # Autograd, autocast and a dispatch mode of the model's have to see each operator.
         if (has_autograd and True in needs_grad) or _torch.any_autocast_enabled():
             return None, None
-        if _torch.count_dispatch_modes() > 1:
+        if _torch.count_dispatch_modes() > 1 or self.kernels.on_effect:
             return None, None
         key: tuple[Any, ...] = function, arguments, needs_grad, torch.get_default_dtype()
         if function.label == "attention":
@@ -297,6 +298,7 @@ class Propagator(ShapeProp):
 
     def _add_attribute(self, fake: Fake) -> fx.Node:
         fake.fx_node = self.add_weight(fake.fx_layout, fake.fx_storage.resident)
+        self.trails[fake.fx_node] = fake.fx_storage.contents[0]
         return fake.fx_node
 
     def add_weight(self, layout: Layout, resident: Resident | None) -> fx.Node:

@@ -32,6 +32,7 @@ JOBS = {
             *_MEASURING,
             "largest_batch",
             "fit",
+            "watch",
             *PRINT_FLAGS,
             "plot",
             "table",
@@ -43,6 +44,20 @@ JOBS = {
             "models.py:Net -i 1x3x224x224 -o net.svg --style paper",
             "timm:convnext_tiny --batch 32 --train --optimizer adamw --gpu t4 --fit",
         ),
+    ),
+    "check": Job(
+        "MODEL",
+        "its mistakes, and what it wastes",
+        (*_MEASURING, "ignore", "watch", "json", *BUDGET_FLAGS),
+        ("inputs", "batch", "mode", "gpu", "ignore", "watch"),
+        ("models.py:Net -i 8x3x224x224 --train --gpu a100 --ignore discarded",),
+    ),
+    "profile": Job(
+        "MODEL",
+        "the times of a real run",
+        (*_MEASURING, "watch", *PRINT_FLAGS, "plot", "table", *VIEW_OPTIONS),
+        ("inputs", "batch", "dtype", "mode", "gpu", "outputs", "sort"),
+        ("torchvision:resnet18 --batch 8 --sort measured_seconds",),
     ),
     "diff": Job(
         "BEFORE AFTER",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -21,6 +22,7 @@ from fxsum.simulate.cluster.parts import Part
 from fxsum.simulate.cluster.schedules import Schedule
 from fxsum.simulate.cluster.sharding import Load, Sharding, total_of
 from fxsum.simulate.cluster.timing import Timer
+from fxsum.simulate.memory import memory_needed
 from fxsum.simulate.segments import changes_by_span
 
 _MOST_EVENTS = 200_000  # that a report keeps of a stage; past it, each block has a few
@@ -48,6 +50,11 @@ class Replica:
         for _, nbytes in chain(*(changes for phase, _, changes in spans if phase == "optimizer")):
             level += nbytes
             self.update_bytes = max(self.update_bytes, level)
+
+    @cached_property
+    def overhead_bytes(self) -> int:
+        """What CUDA and the allocator add to the traced step, as a guess for any layout of it."""
+        return memory_needed(self.measurements) - (self.measurements.memory_bytes or 0)
 
     def seconds_of(self, part: Part) -> float:
         return sum(self.timer.passes((part.nodes.start, part.nodes.stop)))

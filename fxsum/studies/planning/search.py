@@ -15,7 +15,6 @@ from fxsum.plans.checking import checked
 from fxsum.plans.frameworks import FRAMEWORKS
 from fxsum.report import measurements_of
 from fxsum.simulate.cluster.layouts import Layout, Replica
-from fxsum.simulate.memory import with_allowance
 from fxsum.studies.trials import Changes, Trials
 from fxsum.studies.ways import Way
 
@@ -141,16 +140,13 @@ class LayoutSearch:
             return
         self.considered += 1
         self._announce(f"Considered {self.considered:,} layouts")
-        (replica, layout), usable = found, self._gpu.memory_bytes
+        replica, layout = found
+        usable = self._gpu.memory_bytes - replica.overhead_bytes
         stages = range(options["pipeline_parallel"])
         fullest = max(stages, key=layout.fixed_bytes)
-        if with_allowance(fixed := layout.fixed_bytes(fullest), fixed) > usable:
+        if layout.fixed_bytes(fullest) > usable:
             return
-        needs = (
-            with_allowance(layout.peak_bytes(stage), layout.load(stage).stored)
-            for stage in dict.fromkeys((0, fullest, stages[-1]))
-        )
-        if all(needed <= usable for needed in needs):
+        if all(layout.peak_bytes(stage) <= usable for stage in (0, fullest, stages[-1])):
             seconds = layout.seconds()
             self._found.append(_Forecast(seconds, options))
             larger = [size for size in _divisors(each) if size >= 2 * options["batch"]]
@@ -179,8 +175,12 @@ class LayoutSearch:
 
     def fewest_gpus(self, gpus: int) -> tuple[int, Way] | None:
         """Double a number of GPUs until a layout fits. Raise an error if none can even run."""
-        if not self.considered and self._refusal is not None:
-            raise self._refusal
+        if not self.considered:
+            raise self._refusal or FxsumError(
+                f"The {gpus:,} GPUs do not divide into a layout with the options that are given, "
+                f"and replicas that share {self._global_batch:,} sequences evenly.",
+                option="gpus",
+            )
         while (gpus := 2 * gpus) <= MOST_GPUS:
             for way in self.ways(gpus, most=1):
                 return gpus, way
