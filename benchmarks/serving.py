@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving FOLDER [--cache FOLDER]
 
-The folder has `serving_capacity.csv` (vLLM's start-up logs, from llm-d and others),
+It takes 4 minutes, and needs scipy. The folder has `serving_capacity.csv` (vLLM's start-up logs, from llm-d and others),
 `serving_latency.csv` (aiconfigurator's sample of real runs), `serving_throughput.csv`
 (TensorRT-LLM's performance overview), and `model_index.csv`, which leads to `configs/` or to the
 sizes in `models.csv`.
@@ -52,6 +52,7 @@ ARCHITECTURES = {
     "phi-4": ("llama", {"head_dim": 128}),
 }
 GUESS = Overheads(step=5e-4, sequence=2e-5, launch=5e-5)
+ROUNDS = 10  # of each client's requests in a run: a guess, as the rows do not say
 SAMPLED = 3  # one row in so many is fitted to
 
 
@@ -227,18 +228,30 @@ def is_doubtful(row: dict) -> bool:
     return is_crowded or row["model"] == "Llama-3.1-8B-Instruct-FP8"
 
 
+@cache
+def prefilling(deployment: Deployment) -> Deployment:
+    settings = deployment.settings._replace(generate=1)
+    return Deployment(deployment.decoder, deployment.layout, settings)
+
+
+def burst_seconds(deployment: Deployment, row: dict) -> float:
+    """Return the mean TTFT of a run's first round, in which all the clients send together."""
+    clients = int(row["concurrency"])
+    return (clients + 1) / 2 / prefilling(deployment).at(clients).tokens_per_second
+
+
 def show_latency(runs: list[tuple]) -> Overheads:
     sample = [run for run in runs if not is_doubtful(run[0])][::SAMPLED]
     overall, tables = fitted(sample), defaultdict(lambda: defaultdict(list))
+    with_burst = []
     for name in sorted({row["model"] for row, _ in runs}):
         own = [run for run in runs if run[0]["model"] == name]
         others = [run for run in sample if run[0]["model"] != name]
         overheads = fitted(others) if len(others) < len(sample) else overall
-        print(name, overheads)
         for (row, deployment), (tpot, ttft) in zip(own, ratios(own, overheads) - 1, strict=True):
             kind = "experts" if deployment.decoder.experts else "dense"
-            if int(row["concurrency"]) <= 4:
-                tables["few"][""].append(ttft)
+            burst = 1000 * burst_seconds(deployment, row) / float(row["ttft_ms"])
+            with_burst.append((ttft + 1) * (1 - 1 / ROUNDS) + burst / ROUNDS - 1)
             for table, error in (kind, tpot), ("ttft", ttft):
                 tables[table][name].append(error)
                 if not is_doubtful(row):
@@ -250,7 +263,7 @@ def show_latency(runs: list[tuple]) -> Overheads:
     ):
         show(title, tables[table], target)
         show_line("without the doubtful rows", list(chain(*tables[table, "sound"].values())))
-    show_line("only up to 4 clients", tables["few"][""])
+    show_line(f"if one round in {ROUNDS} were a burst", with_burst)
     return overall
 
 

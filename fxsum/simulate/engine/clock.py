@@ -25,7 +25,7 @@ class Overheads(NamedTuple):
     launch: float  # for Python to launch one kernel, in a step too large for a CUDA graph
 
 
-OVERHEADS = Overheads(step=4.6e-4, sequence=1.5e-5, launch=5.3e-5)
+OVERHEADS = Overheads(step=2.4e-4, sequence=9.6e-6, launch=4.1e-5)
 _MOST_GRAPH_TOKENS = 512
 
 
