@@ -2,7 +2,9 @@
 
     python -m benchmarks.serving FOLDER [--cache FOLDER]
 
-It takes 4 minutes, and needs scipy. The folder has `serving_capacity.csv` (vLLM's start-up logs, from llm-d and others),
+It takes 4 minutes, and needs scipy.
+
+The folder has `serving_capacity.csv` (vLLM's start-up logs, from llm-d and others),
 `serving_latency.csv` (aiconfigurator's sample of real runs), `serving_throughput.csv`
 (TensorRT-LLM's performance overview), and `model_index.csv`, which leads to `configs/` or to the
 sizes in `models.csv`.

@@ -1,16 +1,21 @@
-"""How many requests to Llama 2 7B can one card serve, and how fast? Needs transformers."""
-
-import torch
+"""How many requests to Llama 2 7B can one card serve, and at what cost? Needs transformers."""
 
 import fxsum
 
-PROMPT, NEW_TOKENS, GPU = 1024, 256, "l40s"
-
-model, _, _ = fxsum.build("transformers:llama")
-for quantize in None, "int4":
-    options = {"dtype": "bf16", "quantize": quantize, "generate": NEW_TOKENS}
-    sizes = fxsum.scaling(model, fxsum.Spec(("batch", PROMPT), torch.long), **options)
-    batch = sizes.largest("batch", memory=GPU)
-    estimate = fxsum.analyze(model, (batch, PROMPT), **options, gpu=GPU).estimate
-    rate = batch * NEW_TOKENS / estimate.compiled_seconds
-    print(f"{quantize or 'bf16'}: {batch} requests at once, about {rate:,.0f} new tokens a second")
+model = fxsum.build("transformers:llama", infer_inputs=False).model
+for quantize, cache_dtype in (None, None), ("fp8", "fp8"):
+    served = fxsum.serving(
+        model,
+        gpu="l40s",
+        seq=1024,
+        generate=256,
+        quantize=quantize,
+        cache_dtype=cache_dtype,
+        price=1,
+    )
+    load = served.at(int(served.max_concurrency))
+    print(
+        f"{quantize or 'bf16'}: {load.concurrency} requests at once, a TPOT of "
+        f"{1000 * load.tpot_seconds:.0f} ms, {load.cost_per_million_tokens:.2f} a million tokens"
+    )
+print(served.command)

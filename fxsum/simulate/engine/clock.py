@@ -105,7 +105,7 @@ class Clock:
         return max(*shares, sum(shares) / self._replicas) if shares else 0
 
     def seconds(
-        self, overheads: Overheads, batch: int, context: float, chunks: Sequence[tuple[int, int]]
+        self, overheads: Overheads, batch: int, context: float, chunks: Sequence[tuple[int, float]]
     ) -> float:
         """Time a step that decodes `batch` sequences, beside chunks of (tokens, earlier tokens)."""
         own, new = ceil(batch / self._replicas), [tokens for tokens, _ in chunks]

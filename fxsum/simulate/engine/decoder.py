@@ -50,6 +50,7 @@ class Attention(NamedTuple):
     limit: int | None = None  # the tokens in a window or a chunk, or those that an indexer selects
     latent_width: int = 0  # what a latent cache stores for a token
     latent_values: int = 0  # the part of that which is read as values
+    stride: int = 1  # the tokens that a compressed cache keeps one entry for
 
 
 class Indexer(NamedTuple):
@@ -57,6 +58,7 @@ class Indexer(NamedTuple):
 
     heads: int
     width: int
+    stride: int = 1
 
 
 class Scan(NamedTuple):
@@ -81,6 +83,7 @@ class Cache(NamedTuple):
     heads: int = 1  # among which tensor parallelism splits it
     limit: int | None = None
     fixed_bytes: int = 0  # a recurrent state, or for each token an indexer's keys
+    stride: int = 1
 
 
 class Layer(NamedTuple):
@@ -98,6 +101,7 @@ class Decoder(NamedTuple):
     is_tied: bool  # the head's weight is among those
     tower_bytes: int  # of matrices that text does not pass through, such as a vision tower's
     other_bytes: int  # of norms and biases, which every device holds
+    distinct_share: float  # of the parts' bytes; below 1 where layers share their weights
 
     @property
     def parts(self) -> list[Part]:
@@ -106,6 +110,12 @@ class Decoder(NamedTuple):
     @property
     def is_quantised(self) -> bool:
         return any(part.packing.format for part in self.parts if isinstance(part, Linear | Mixture))
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether attention selects among the cached tokens, or reads a compressed cache."""
+        strided = (part for part in self.parts if isinstance(part, Attention) and part.stride > 1)
+        return any(strided) or any(isinstance(part, Indexer) for part in self.parts)
 
     @property
     def experts(self) -> int:

@@ -35,7 +35,10 @@ class Flow:
             for number, node in enumerate(self._nodes)
             if node["weights"] and (product := product_of(node))
         }
-        sides = Counter(side for p in self.products.values() for side in {p.inner, p.columns})
+        sides = Counter[int]()  # the stream's width is the side that most weights have
+        for product in self.products.values():
+            area = product.inner * product.columns
+            sides.update(dict.fromkeys((product.inner, product.columns), area))
         self.hidden = max(sides, key=sides.__getitem__, default=0)
         # Each attention's node, and that of its scores: the same one unless it is written out.
         self.attentions = dict(filter(None, map(self._attention_at, range(len(self._nodes)))))

@@ -132,6 +132,7 @@ def stages_of(decoder: Decoder, layout: Layout) -> list[Stage]:
         layers = decoder.layers[start:stop]
         parts = Counter(_own_part(part, layout) for layer in layers for part in layer.parts)
         nbytes = sum(count * _bytes_of(part, layout) for part, count in parts.items())
+        nbytes = round(nbytes * decoder.distinct_share)
         nbytes += decoder.other_bytes * len(layers) // total
         if start == 0:
             nbytes += (decoder.table_bytes + decoder.tower_bytes) // tensor

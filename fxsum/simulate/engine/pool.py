@@ -38,7 +38,7 @@ _AGES = 16  # at which a request's pages are sampled for their mean
 
 
 class _Group(NamedTuple):
-    """Layers that share a table of pages."""
+    """A kind of layer. All of its layers take their pages together."""
 
     kind: CacheKind
     limit: int | None
@@ -56,26 +56,30 @@ class _Group(NamedTuple):
         return ceil(min(self.limit - 1 + new_tokens, length) / self.page_tokens) + 1
 
 
-def _paging(caches: tuple[Cache, ...], element_bytes: int) -> tuple[Counter[_Group], int]:
-    """Return the groups of layers, and the bytes of a page over all the layers of one group."""
+def _paging(caches: tuple[Cache, ...], element_bytes: int) -> dict[_Group, int]:
+    """Return each kind of layer, and the bytes of one page for all such layers with any padding."""
 
-    def token_bytes(cache: Cache) -> int:
+    def entry_bytes(cache: Cache) -> int:
         return cache.elements * element_bytes + cache.fixed_bytes
 
-    paged = [cache for cache in caches if cache.kind != "recurrent"]
-    if len({(cache.kind, cache.limit) for cache in caches}) == 1:
-        tokens = _PAGE_TOKENS if paged else 1
-        group = _Group(caches[0].kind, caches[0].limit, tokens)
-        return Counter([group]), tokens * sum(map(token_bytes, caches))
+    kinds = {(cache.kind, cache.limit) for cache in caches}
+    # vLLM 0.19 has no compressed cache, so how one would be padded is not known.
+    if len(kinds) < 2 or any(cache.stride > 1 for cache in caches):
+        unpadded = Counter[_Group]()
+        for cache in caches:
+            entries = 1 if cache.kind == "recurrent" else _PAGE_TOKENS
+            group = _Group(cache.kind, cache.limit, entries * cache.stride)
+            unpadded[group] += entries * entry_bytes(cache)
+        return unpadded
     # Every layer's page has one size, which also holds a recurrent state.
-    page = _PAGE_TOKENS * max(map(token_bytes, paged))
-    page *= max((ceil(c.fixed_bytes / page) for c in caches if c.kind == "recurrent"), default=1)
-    layers = Counter(
-        _Group(cache.kind, cache.limit, page // token_bytes(cache)) for cache in caches
-    )
+    page = _PAGE_TOKENS * max(entry_bytes(cache) for cache in caches if cache.kind != "recurrent")
+    states = (cache.fixed_bytes for cache in caches if cache.kind == "recurrent")
+    page *= ceil(max(states, default=page) / page)
+    layers = Counter(_Group(each.kind, each.limit, page // entry_bytes(each)) for each in caches)
+    # And each kind is padded to whole groups, all of one count of layers.
     fewest, most = min(layers.values()), max(layers.values())
     size = most if most < _NEARLY_AS_MANY * fewest else fewest
-    return Counter({group: ceil(count / size) for group, count in layers.items()}), page * size
+    return {group: ceil(count / size) * size * page for group, count in layers.items()}
 
 
 def _expert_workspace(part: Mixture, tokens: int) -> int:
@@ -92,7 +96,7 @@ def _activation_bytes(decoder: Decoder, stage: Stage, layout: Layout, settings: 
             return tokens * part.columns * 3 // 2
         if isinstance(part, Mixture) and part.packing.format == "mxfp4":
             return _expert_workspace(part, tokens * layout.coupled)
-        if isinstance(part, Attention) and part.kind == "latent":
+        if isinstance(part, Attention) and part.kind == "latent" and part.stride == 1:
             expanded = max(8 * settings.length, 4 * _PAGE_TOKENS * settings.max_sequences)
             widths = part.key_width + part.value_width - (part.latent_width - part.latent_values)
             return min(expanded, _LATENT_WORKSPACE_TOKENS) * part.heads * widths
@@ -127,20 +131,17 @@ class Pool:
         self.allowed_bytes = int(settings.gpu.memory_bytes * settings.memory_utilization)
         self.taken_bytes = self.weight_bytes + self.activation_bytes + self.outside_bytes
         self.nbytes = max(self.allowed_bytes - self.taken_bytes, 0)
-        self._groups, self._page_bytes = Counter[_Group](), 1
-        if stage.caches:
-            element_bytes = ELEMENT_BYTES[settings.cache_dtype]
-            self._groups, self._page_bytes = _paging(stage.caches, element_bytes)
+        self._page_bytes = _paging(stage.caches, ELEMENT_BYTES[settings.cache_dtype])
         self.request_bytes = self._held_bytes(settings.length, settings.max_batched_tokens)
 
     def _held_bytes(self, length: int, new_tokens: int) -> int:
-        pages = (count * group.pages(length, new_tokens) for group, count in self._groups.items())
-        return sum(pages) * self._page_bytes
+        pages = self._page_bytes.items()
+        return sum(nbytes * group.pages(length, new_tokens) for group, nbytes in pages)
 
     @property
     def max_concurrency(self) -> float:
         """The whole requests that the pool holds, as vLLM logs it."""
-        return (self.nbytes - self.nbytes % self._page_bytes) / max(self.request_bytes, 1)
+        return self.nbytes / max(self.request_bytes, 1)
 
     @property
     def most_running(self) -> int:

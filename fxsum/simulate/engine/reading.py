@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from math import prod
 
 from fxsum.dag import kernels
 from fxsum.dag.blocks import outermost_blocks
-from fxsum.dag.caches import LayerCache, caches_of
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Experts, Weight
 from fxsum.errors import FxsumError
 from fxsum.simulate.engine.decoder import (
     AllReduce,
-    Attention,
     Cache,
     Decoder,
-    Indexer,
     Layer,
     Linear,
     Mixture,
     Part,
-    Scan,
 )
-from fxsum.simulate.engine.flow import Flow, product_of, width_of
-
-_INDEX_SCALE_BYTES = 4  # vLLM keeps an indexer's keys in FP8, with a float32 scale
-
-
-def no_decoder(name: str, reason: str) -> FxsumError:
-    return FxsumError(
-        f"{name} cannot be served, as {reason}. Pass a decoder-only language model with its head, "
-        "which takes tokens and returns logits and a cache."
-    )
+from fxsum.simulate.engine.flow import Flow
+from fxsum.simulate.engine.mixers import Mixers, no_decoder
 
 
 def _bytes_of(weights: Iterable[Weight]) -> int:
@@ -42,10 +29,10 @@ def _bytes_of(weights: Iterable[Weight]) -> int:
 
 class _Reader:
     def __init__(self, measurements: Measurements, tokens: int) -> None:
-        self._measurements, self._nodes, self._tokens = measurements, measurements.nodes, tokens
+        self._measurements, self._nodes = measurements, measurements.nodes
         self._flow = Flow(measurements)
         self._weights = {w.name: w for w in measurements.weights if not w.is_buffer}
-        self._caches = caches_of(measurements)
+        self._mixers = Mixers(measurements, self._flow, tokens)
         self._placed: set[str] = set()  # the weights that a part accounts for
         self._parts: list[tuple[int, Part | Cache]] = []  # each with its node
 
@@ -62,96 +49,6 @@ class _Reader:
         product, numel = self._flow.products[number], sum(weight.numel for weight in weights)
         size = _bytes_of(weights) / numel
         return kernels.Packing(product.weight_format, size, product.compute_format)
-
-    def _heads_of(self, cache: LayerCache) -> int:
-        return max(self._widths_of(cache)[0] // width_of(self._nodes[cache.outputs[0]]), 1)
-
-    def _widths_of(self, cache: LayerCache) -> list[int]:
-        """Return the elements for a token in each of a cache's tensors."""
-        held = cache.nbytes // cache.bytes_per_token  # a window may have dropped some tokens
-        return [prod(self._nodes[at]["outputs"][0].shape) // held for at in cache.outputs]
-
-    def _makers_of(self, cache: LayerCache) -> set[int]:
-        return {maker for output in cache.outputs for maker in self._flow.sources[output]}
-
-    def _sizes_of(self, number: int) -> tuple[int, Attention]:
-        """Return an attention's count of keys, and its sizes as the model's code has them."""
-        node, first = self._nodes[number], self._nodes[self._flow.attentions[number]]
-        for fused in (kernel.detail for kernel in node["kernels"]):
-            if isinstance(fused, kernels.Attention):
-                widths = fused.key_width, fused.value_width
-                return fused.keys, Attention(fused.heads, fused.kv_heads, *widths)
-        scores, values = product_of(first), product_of(node)
-        if scores is None or values is None:
-            raise self._refusal(f"the attention in {node['module']} has unknown sizes")
-        pairs = self._tokens * values.inner
-        heads = max(first["macs"] // (pairs * scores.inner), 1)
-        return values.inner, Attention(heads, heads, scores.inner, node["macs"] // (pairs * heads))
-
-    def _read_attentions(self) -> None:
-        flow, unread = self._flow, [each for each in self._caches if each.kind != "recurrent"]
-        makers = {cache: self._makers_of(cache) for cache in unread}
-        for number in flow.attentions:
-            node, (keys, part) = self._nodes[number], self._sizes_of(number)
-            if keys != self._tokens:
-                raise FxsumError(
-                    f"{self._measurements.name} cannot be served: {node['module']} attends to "
-                    f"{keys} keys for {self._tokens} tokens, and fxsum models no cache that is "
-                    "compressed along the sequence, nor cross-attention."
-                )
-            behind = flow.sources[number].union(*map(flow.inputs_of, flow.sources[number]))
-            read = [cache for cache in makers if makers[cache] & behind]
-            if not read and (self._caches or not node["arguments"].get("is_causal")):
-                raise self._refusal(f"it returns no cache for the attention in {node['module']}")
-            if not read:  # an engine would give it one
-                elements = part.kv_heads * (part.key_width + part.value_width)
-                self._parts += (number, part), (number, Cache("full", elements, part.kv_heads))
-                continue
-            cache = max(read, key=lambda each: each.bytes_per_token)
-            widths, heads = self._widths_of(cache), self._heads_of(cache)
-            part = part._replace(kv_heads=heads, kind=cache.kind, limit=cache.limit)
-            if cache.kind == "latent":
-                part = part._replace(latent_width=sum(widths), latent_values=max(widths))
-            kept = Cache(cache.kind, sum(widths), heads, cache.limit)
-            for keys_of_index in (each for each in read if each is not cache):
-                indexer, selected = self._indexer(keys_of_index)
-                self._parts.append((number, indexer))
-                unread.remove(keys_of_index)
-                part = part._replace(limit=selected)
-                kept = kept._replace(fixed_bytes=indexer.width + _INDEX_SCALE_BYTES)
-            self._parts.append((number, part))
-            if cache in unread:  # later layers may share it
-                unread.remove(cache)
-                self._parts.append((number, kept))
-        if unread:
-            raise self._refusal(f"no attention is found to read the cache of {unread[0].module}")
-
-    def _indexer(self, cache: LayerCache) -> tuple[Indexer, int]:
-        """Return the indexer that a cache belongs to, and the count of tokens that it selects."""
-        own = [
-            (number, node)
-            for number, node in enumerate(self._nodes)
-            if node["module"].startswith(cache.module)
-        ]
-        selected = next((width_of(node) for _, node in own if node["name"] == "topk"), 0)
-        macs = max((node["macs"] for _, node in own if not node["weights"]), default=0)
-        if not (selected and macs):
-            raise self._refusal(f"the use of the cache in {cache.module} is unknown")
-        self._flow.unsplit.update(number for number, _ in own)
-        width = sum(self._widths_of(cache))
-        return Indexer(macs // (self._tokens**2 * width), width), selected
-
-    def _read_states(self) -> None:
-        flow = self._flow
-        for cache in self._caches:
-            if cache.kind != "recurrent":
-                continue
-            makers = self._makers_of(cache)
-            first = min(makers, default=min(flow.products))
-            ender = min((at for at in flow.enders if at > first), default=None)
-            width = flow.hidden if ender is None else flow.products[ender].inner
-            kept = Cache("recurrent", 0, fixed_bytes=cache.nbytes)
-            self._parts += (first, Scan(cache.nbytes, width)), (first, kept)
 
     def _read_mixture(self, experts: Experts, users: dict[str, list[int]]) -> set[int]:
         """Add a layer's experts, and return the nodes that run them."""
@@ -170,11 +67,7 @@ class _Reader:
 
     def _read_linears(self, numbers: Iterable[int]) -> None:
         flow, joined = self._flow, dict[Hashable, tuple[int, Linear]]()
-        cached: dict[int, tuple[int, int]] = {}  # a product's columns that are cached, and heads
-        for cache in self._caches:
-            if cache.kind not in ("recurrent", "latent") and (makers := self._makers_of(cache)):
-                share = sum(self._widths_of(cache)) // len(makers)
-                cached |= dict.fromkeys(makers, (share, self._heads_of(cache)))
+        cached = self._mixers.cached_columns()
         for number in numbers:
             product, module = flow.products[number], self._nodes[number]["module"]
             columns = product.columns * product.matrices
@@ -231,6 +124,14 @@ class _Reader:
             if group
         )
 
+    def _dtype(self) -> str:
+        """Return the dtype in which most MACs are done."""
+        macs = Counter[str]()
+        for number in self._flow.products:
+            for kernel in self._nodes[number]["kernels"]:
+                macs[kernel.dtype] += kernel.macs
+        return macs.most_common(1)[0][0]
+
     def decoder(self) -> Decoder:
         flow, nodes = self._flow, self._nodes
         lookups = (at for at, node in enumerate(nodes) if node["family"] == "embedding")
@@ -238,11 +139,11 @@ class _Reader:
         last = max(flow.products, default=None)
         if last is None or not tables:
             raise self._refusal("it looks up no tokens" if last else "it has no linear layer")
-        vocabulary, logits = max(table.shape[0] for table in tables), flow.products[last]
-        if 2 * logits.columns < vocabulary or last in flow.enders:
+        logits = flow.products[last]  # whose count may be padded, or lack some special tokens
+        has_vocabulary = any(0.5 < logits.columns / table.shape[0] < 2 for table in tables)
+        if last in flow.enders or not has_vocabulary:
             raise self._refusal("it has no head that gives logits for the vocabulary")
-        self._read_attentions()
-        self._read_states()
+        self._parts += self._mixers.read()
         if not self._parts:
             raise self._refusal("it has neither attention nor a recurrent state")
         users = defaultdict(list)
@@ -250,6 +151,8 @@ class _Reader:
             users[self._matrix(number).name].append(number)
         routed = [self._read_mixture(experts, users) for experts in self._measurements.experts]
         self._read_linears(sorted(flow.products.keys() - set().union(*routed, [last])))
+        held = _bytes_of(map(self._weights.__getitem__, self._placed))
+        used = sum(part.nbytes for _, part in self._parts if isinstance(part, Linear | Mixture))
         matrix = self._matrix(last)
         head = Linear(logits.inner, logits.columns, self._packing(last, [matrix]), "columns")
         self._placed.update(table.name for table in tables)
@@ -257,7 +160,7 @@ class _Reader:
         towers = _bytes_of(weight for weight in rest if len(weight.shape) > 1)
         return Decoder(
             self._measurements.name,
-            next(kernel.dtype for kernel in nodes[min(flow.products)]["kernels"] if kernel.macs),
+            self._dtype(),
             flow.hidden,
             self._layers(),
             head,
@@ -265,6 +168,7 @@ class _Reader:
             matrix in tables,
             towers,
             _bytes_of(rest) - towers,
+            held / used if used else 1,
         )
 
 

@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 # From a step's decoding sequences, their mean context, and its chunks, to its seconds.
-StepTimer = Callable[[int, float, Sequence[tuple[int, int]]], float]
+StepTimer = Callable[[int, float, Sequence[tuple[int, float]]], float]
 
 _SETTLING_ROUNDS = 2  # of each client's requests, before the one that is measured
 
@@ -42,7 +42,7 @@ class _Engine:
         self._timer, self._seq, self._further = timer, seq, generate - 1
         self._budget = budget
         self._now = self._scheduled = 0.0
-        self._step = self._sent = 0
+        self._step = self._started = 0
         self._prompts: deque[_Request] = deque()
         # Clients are evenly spread over a request's life, as they are once a server has settled.
         # Each entry has the step after which it is done, and a number that breaks ties.
@@ -65,8 +65,9 @@ class _Engine:
                 self.measured.append(Latency(waited, rest))
             self._prompts.append(_Request(done.round + 1, self._now))
 
-    def _chunks(self) -> list[tuple[int, int]]:
-        chunks, left = [], self._budget - len(self._decoding)
+    def _chunks(self) -> list[tuple[int, float]]:
+        chunks: list[tuple[int, float]] = []
+        left = self._budget - len(self._decoding)
         for request in self._prompts:
             if left <= 0 or request.sent > self._scheduled:
                 break
@@ -83,9 +84,9 @@ class _Engine:
         context = self._seq + 1 + self._further + self._step - self._last_steps / max(batch, 1)
         steps = self._decoding[0][0] - self._step if batch else self._seq
         if chunks:  # only those of a long prompt repeat, up to its last
-            tokens, past = chunks[0]
+            tokens, past = chunks[0][0], self._prompts[0].prefilled
             steps = max(min(steps, (self._seq - past - 1) // tokens), 1)
-            chunks[0] = tokens, past + tokens * (steps - 1) // 2
+            chunks[0] = tokens, past + tokens * (steps - 1) / 2
         elif self._prompts:
             steps = 1
         seconds = self._timer(batch, context + (steps - 1) / 2, chunks)
@@ -98,9 +99,9 @@ class _Engine:
             request.prefilled += tokens * steps
             if request.prefilled == self._seq:
                 request.first_token = self._now
-                self._sent += 1
+                self._started += 1
                 self._last_steps += self._step + self._further
-                entry = self._step + self._further, self._sent, self._prompts.popleft()
+                entry = self._step + self._further, self._started, self._prompts.popleft()
                 heappush(self._decoding, entry)
         self._finish()
 

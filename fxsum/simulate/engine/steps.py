@@ -128,28 +128,33 @@ class Steps:
         found.update(self._among_tensor("all_gather", logits))
         return found
 
+    def _over_entries(self, batch: int, queries: int, keys: int, part: Attention) -> Kernel:
+        """Attend to a latent cache as it is stored: the values are a part of the keys."""
+        cache_dtype, entries = self._settings.cache_dtype, ceil(keys / part.stride)
+        seen = min(ceil((keys - queries // 2) / part.stride), part.limit or keys)  # on average
+        kernel = kernels.attention(
+            batch, queries, seen, self._dtype, is_causal=False, cache_dtype=cache_dtype,
+            heads=part.heads, kv_heads=1,
+            key_width=part.latent_width, value_width=part.latent_values,
+        )  # fmt: skip
+        cached = min(entries, queries * seen) * ELEMENT_BYTES[cache_dtype]
+        read = batch * part.latent_width * (cached + part.heads * queries * self._size)
+        return kernel._replace(read_bytes=read)
+
     def _attention(self, batch: int, queries: int, keys: int, part: Attention) -> Iterator[Kernel]:
-        window, cache_dtype = part.limit, self._settings.cache_dtype
-        if part.kind == "chunk" and window and self._settings.length > window:
-            window = ceil(window / 2)  # what a token sees of its chunk, on average
         attend = partial(
-            kernels.attention, batch, queries, keys, self._dtype, heads=part.heads, window=window
-        )
-        widths = {"key_width": part.key_width, "value_width": part.value_width}
+            kernels.attention, batch, queries, keys, self._dtype,
+            heads=part.heads, key_width=part.key_width, value_width=part.value_width,
+        )  # fmt: skip
         if part.kind != "latent":
-            yield attend(kv_heads=part.kv_heads, cache_dtype=cache_dtype, **widths)
-        elif queries == 1 or window:  # the values are a part of the keys, and are read with them
-            kernel = attend(
-                kv_heads=1,
-                key_width=part.latent_width,
-                value_width=part.latent_values,
-                cache_dtype=cache_dtype,
-            )
-            seen = min(keys, queries + window - 1) if window else keys
-            values = batch * seen * part.latent_values * ELEMENT_BYTES[cache_dtype]
-            yield kernel._replace(read_bytes=kernel.read_bytes - values)
-        else:  # a prefill expands the earlier tokens' cache again
-            yield attend(kv_heads=part.heads, **widths)
+            window, cache_dtype = part.limit, self._settings.cache_dtype
+            if part.kind == "chunk" and window and self._settings.length > window:
+                window = ceil(window / 2)  # what a token sees of its chunk, on average
+            yield attend(kv_heads=part.kv_heads, window=window, cache_dtype=cache_dtype)
+        elif queries == 1 or part.limit or part.stride > 1:
+            yield self._over_entries(batch, queries, keys, part)
+        else:  # a prefill expands the cache, that of earlier tokens once more
+            yield attend(kv_heads=part.heads)
             if keys > queries:
                 rotary = part.latent_width - part.latent_values
                 columns = part.heads * (part.key_width - rotary + part.value_width)
@@ -159,11 +164,12 @@ class Steps:
         if isinstance(part, Attention):
             yield from self._attention(batch, queries, keys, part)
         elif isinstance(part, Indexer):
+            seen = ceil((keys - queries // 2) / part.stride)
             yield kernels.attention(
-                batch, queries, keys, self._dtype, cache_dtype="fp8",
+                batch, queries, seen, self._dtype, is_causal=False, cache_dtype="fp8",
                 heads=part.heads, kv_heads=1, key_width=part.width, value_width=1,
             )  # fmt: skip
-            yield elementwise(4 * batch * queries * keys, 0)  # the top-k of the scores
+            yield elementwise(4 * batch * queries * seen, 0)  # the top-k of the scores
         elif isinstance(part, Scan):
             nbytes = batch * ceil(queries / _SCAN_TOKENS) * part.state_bytes
             yield elementwise(nbytes, nbytes)

@@ -27,6 +27,8 @@ def _notes(found: Traced, deployment: Deployment) -> Iterator[str]:
     length, layout = deployment.settings.length, deployment.layout
     for doubt in found.doubts[:_DOUBTS_LISTED]:
         yield f"Not exact: {doubt}"
+    if found.decoder.is_sparse:
+        yield "Its attention is sparse or compressed, for which no published run was checked."
     if found.positions and length > found.positions:
         yield (
             f"A request has {length:,} tokens, and the config allows {found.positions:,}. vLLM "

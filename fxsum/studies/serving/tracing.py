@@ -18,7 +18,7 @@ from fxsum.model.subject import runnable
 from fxsum.pipeline import Analyst
 from fxsum.plans.checking import checked
 from fxsum.report import measurements_of
-from fxsum.simulate.engine.decoder import Decoder, Indexer
+from fxsum.simulate.engine.decoder import Decoder
 from fxsum.simulate.engine.reading import decoder_of, no_decoder
 from fxsum.spec import Spec, dtype_name
 from fxsum.tracing.generating.calls import calls_of
@@ -26,7 +26,7 @@ from fxsum.tracing.generating.encoders import DECODERS_TOKENS
 from fxsum.what_if.quantisation.recipes import stated_in
 
 # Primes, which no other size of a model is likely to equal.
-_TOKENS, _TOKENS_FOR_AN_INDEXER = 13, 4099
+_TOKENS, _TOKENS_IF_SPARSE = 13, 8191
 _POSITIONS = ("max_position_embeddings", "n_positions")
 
 
@@ -80,11 +80,14 @@ def traced(model: object, gpu: Gpu, dtype: torch.dtype | None, quantize: str | N
         except TraceError as error:
             cause = str(error).partition("\n")[0].rstrip(".")
             raise no_decoder(name, f"a prompt of {tokens} tokens fails in it ({cause})") from error
-        return decoder_of(found, tokens), tuple(str(note) for note in found.notes if note.inexact)
+        doubts = [str(note) for note in found.notes if note.inexact]
+        if not found.cache_bytes:
+            doubts.insert(0, "it returns no cache, so each attention is taken to keep every token.")
+        return decoder_of(found, tokens), tuple(doubts)
 
     decoder, doubts = read(_TOKENS)
-    if any(isinstance(part, Indexer) for part in decoder.parts):
-        decoder, doubts = read(_TOKENS_FOR_AN_INDEXER)  # of a short prompt it selects every token
+    if decoder.is_sparse:  # a short prompt is selected whole, and shows no ratio of compression
+        decoder, doubts = read(_TOKENS_IF_SPARSE)
     configs = list(_configs(entry))
     stated = (config.get(key) for config in configs for key in _POSITIONS)
     return Traced(

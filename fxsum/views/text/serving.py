@@ -254,7 +254,7 @@ def as_json(answer: Answer) -> str:
         "loads": list(map(asdict, loads_of(answer))),
         "ranking": ranking_records(answer),
         "command": command_of(answer),
-        "notes": list(answer.notes),
+        "notes": [*answer.notes] if deployment.fits else [*answer.notes, shortfall_of(deployment)],
     }
     return json.dumps(data) + "\n"
 
