@@ -60,7 +60,7 @@ def candidates(decoder: Decoder, settings: Settings) -> list[Deployment]:
     fitting = [each.layout for each in _growing(decoder, settings) if each.fits]
     depths = sorted({layout.pipeline_parallel for layout in fitting})
     depths = depths[: 1 if 1 in depths else _RANKED_DEPTHS]
-    layouts = []
+    layouts: list[Layout] = []
     for layout in (each for each in fitting if each.pipeline_parallel in depths):
         tensor, stages = layout.tensor_parallel, layout.pipeline_parallel
         layouts += layout, layout._replace(expert_parallel=tensor)

@@ -19,7 +19,8 @@ from fxsum.pipeline import Analyst
 from fxsum.plans.checking import checked
 from fxsum.report import measurements_of
 from fxsum.simulate.engine.decoder import Decoder
-from fxsum.simulate.engine.reading import decoder_of, no_decoder
+from fxsum.simulate.engine.mixers import no_decoder
+from fxsum.simulate.engine.reading import decoder_of
 from fxsum.spec import Spec, dtype_name
 from fxsum.tracing.generating.calls import calls_of
 from fxsum.tracing.generating.encoders import DECODERS_TOKENS

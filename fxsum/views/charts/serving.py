@@ -18,7 +18,7 @@ def draw(answer: Answer) -> Figure:
     title = f"{literal(decoder.name[:32])}: serving on {literal(settings.gpu.name)}"
     figure, axes = titled_chart(title, 2.7)
     deployments = [each.deployment for each in answer.ranking[:_MOST_LAYOUTS]]
-    curves = []
+    curves: list[dict[int, tuple[float, float]]] = []
     for deployment, colour in zip(deployments or [answer.deployment], _COLOURS, strict=False):
         loads = loads_of(answer._replace(deployment=deployment, ranking=()))
         points = {
