@@ -16,6 +16,10 @@ from fxsum.shape_prop.record import Operand, Record
 from fxsum.tracing.trace import Trace
 
 Shape: TypeAlias = tuple[int, ...]
+_RESHAPES = frozenset("view reshape flatten unflatten squeeze unsqueeze contiguous".split())
+# With the rank of one sample.
+_LAYERS = {"conv1d": 2, "conv2d": 3, "conv3d": 4, "max_pool2d": 3, "adaptive_avg_pool2d": 3}
+_LAYERS |= dict.fromkeys(("linear", "batch_norm", "layer_norm", "group_norm", "rms_norm"), 1)
 
 
 class Fate(Enum):
@@ -60,6 +64,7 @@ class Axis:
         tensor = trace.inputs[port].operand.tensor
         self.size, self._is_training = tensor.shape[dim], is_training
         self.is_features = dim == len(tensor.shape) - 1 and "float" in tensor.dtype
+        self.is_folded = False  # a layer got rows that a reshape had cut across the samples
         # Rows of features may be one sequence or set, and attention over them is then meant.
         self._has_sequences = len(tensor.shape) > 1 + ("float" in tensor.dtype)
         self._states: dict[int, State | dict[Shape, State]] = {port: prod(tensor.shape[dim + 1 :])}
@@ -85,13 +90,30 @@ class Axis:
         return state
 
     def _after(self, operation: Record, given: list[State]) -> State | dict[Shape, State]:
-        if not operation.outputs or all(state is None for state in given):
+        if not operation.outputs or given.count(None) == len(given):
             return None
+        if step := self._usual_step(operation, given):
+            return step
         by_shape: dict[Shape, State] = {}
         for place, output in enumerate(operation.outputs):
             state = self._in_output(operation, given, place)
             by_shape[output.shape] = _merged([by_shape.get(output.shape), state])
         return by_shape if len(by_shape) > 1 else state
+
+    def _usual_step(self, operation: Record, given: list[State]) -> int | None:
+        """Answer quickly for a reshape, and for a layer whose first dimension is the axis."""
+        first, shape = given[0], operation.outputs[0].shape
+        if type(first) is not int or not shape or len(operation.outputs) > 1:
+            return None
+        before, label = operation.operands[0].tensor.shape, operation.label
+        if label in _RESHAPES:
+            return first if prod(shape) == prod(before) else None
+        if label not in _LAYERS and (operation.family != "elementwise" or label == "einsum"):
+            return None
+        is_first = before[:1] == shape[:1] == (self.size,) and first * self.size == prod(before)
+        is_alone = given.count(None) == len(given) - 1 or (shape == before and {*given} == {first})
+        has_batch = len(before) == len(shape) > _LAYERS.get(label, 0)
+        return prod(shape[1:]) if is_first and is_alone and has_batch else None
 
     def _in_output(self, operation: Record, given: list[State], place: int) -> State:
         shape = operation.outputs[place].shape
@@ -102,6 +124,9 @@ class Axis:
                 self._moved(state, operand.tensor.shape, dims, shape)
                 for state, operand, dims in zip(given, operation.operands, each, strict=False)
             )
+            is_product = operation.family == "linear" and shape == (self.size, self.size)
+            if is_product and not any(operand.resident for operand in operation.operands):
+                return Fate.PAIRED  # with another input's samples, perhaps
             is_weighting = operation.family == "linear" and int in map(type, given)
             if is_weighting and Fate.PAIRED in given and self._has_sequences and len(shape) > 2:
                 return Fate.MIXED if prod(shape[:-2]) > 1 else Fate.PAIRED
@@ -119,6 +144,9 @@ class Axis:
             return Fate.POOLED  # as in attention over a set
         if not isinstance(state, int):
             return state
+        is_first = before[:1] == after[:1] == (self.size,) and state * self.size == prod(before)
+        if is_first and dims[0] == 0:
+            return prod(after[1:])
         covered = covered_dims(before, state, self.size)
         targets = [dims[dim] for dim in covered]
         if uses := [target for target in targets if isinstance(target, Use)]:
@@ -143,8 +171,13 @@ class Axis:
                 for size, dim in zip(shape[:2], dims, strict=False)
             )
             is_packed = use in (Use.ATTENDED, Use.NORMALISED) and len(covered) == 1
+            if use is Use.WEIGHTED and len(covered) > 1 and dims[covered[0]] == 0:
+                self.is_folded |= self._has_sequences or _is_torn(shape, step, self.size)
+                has_decoy |= self.is_folded
             is_wrong = _is_torn(shape, step, self.size) or (has_decoy and not is_packed)
-            return Fate.MIXED if is_wrong and use is not Use.PICKED else Fate.UNKNOWN
+            if is_wrong and use is not Use.PICKED:
+                return Fate.MIXED
+            return Fate.FEATURES if use is Use.WEIGHTED and len(covered) == 1 else Fate.UNKNOWN
         if use in (Use.ATTENDED, Use.STEPPED):
             batch = shape[0] if use is Use.ATTENDED and covered[0] else prod(shape[:2]) // self.size
             return Fate.MIXED if self._has_sequences and batch > 1 else Fate.FEATURES
