@@ -57,7 +57,7 @@ def test_links(page):
         ("paper_figure", "86.6     17.6"),
         ("huge_model", "12.9 G active"),
         ("finetuning_plan", "GiB, does not fit\nLoRA, checkpointed   15.3 GiB, fits"),
-        ("serving_plan", "int4: 57 requests"),
+        ("serving_plan", "bf16: 43 requests"),
         ("cluster_plan", "does not fit\n32 devices"),
         ("shape_bug", "head (Linear) expects 4096 features and got 8×3600"),
         ("own_pass", "stage 2: 3"),

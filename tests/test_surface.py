@@ -16,7 +16,9 @@ from fxsum import api, loaders
 from fxsum.cli.flags import FLAGS
 from fxsum.dag import records
 from fxsum.plans import options
+from fxsum.simulate.engine.deployment import Load
 from fxsum.studies import comparison, formulas, ways
+from fxsum.studies.serving.options import ServingOptions
 from fxsum.views import options as view_options
 
 RETURNED = [
@@ -35,6 +37,7 @@ RETURNED = [
     records.Totals,
     records.Training,
     ways.Way,
+    Load,
 ]
 KEYWORDS = [
     options.AnalysisOptions,
@@ -44,6 +47,7 @@ KEYWORDS = [
     view_options.DiagramOptions,
     view_options.SaveOptions,
     records.Node,
+    ServingOptions,
 ]
 MADE_BY_USERS = (fxsum.Spec, fxsum.Cost, fxsum.Gpu)
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from fxsum.dag.caches import CacheKind
 from fxsum.dag.kernels import Packing
 
+Split = Literal["columns", "rows", "whole"]
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
 
 
@@ -16,7 +17,7 @@ class Linear(NamedTuple):
     inner: int
     columns: int
     packing: Packing
-    split: Literal["columns", "rows", "whole"]  # by tensor parallelism
+    split: Split  # by tensor parallelism
     kv_columns: int = 0  # those of `columns` that are keys or values, which are split by head
     kv_heads: int = 1
 

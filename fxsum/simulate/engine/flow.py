@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from fxsum.dag.kernels import Product
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node
+from fxsum.simulate.engine.decoder import Split
 
 _MOST_STEPS = 32  # of scaling, masking and casting between a softmax and a product
 
@@ -102,6 +103,12 @@ class Flow:
 
     def _narrows(self, number: int) -> bool:
         return self.products[number].columns < self.products[number].inner
+
+    def split_of(self, number: int) -> Split:
+        """Return how tensor parallelism splits a product."""
+        if number in self.enders:
+            return "rows"
+        return "whole" if number in self.unsplit else "columns"
 
     def inputs_of(self, number: int) -> frozenset[int]:
         """Return the nearest products behind a node's operands; none if it reads the stream."""

@@ -76,11 +76,7 @@ class _Reader:
                 product.inner,
                 columns,
                 self._packing(number, [self._matrix(number)]),
-                "rows"
-                if number in flow.enders
-                else "whole"
-                if number in flow.unsplit
-                else "columns",
+                flow.split_of(number),
                 min(kv_columns, columns),
                 kv_heads,
             )

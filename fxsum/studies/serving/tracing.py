@@ -82,6 +82,8 @@ def traced(model: object, gpu: Gpu, dtype: torch.dtype | None, quantize: str | N
             cause = str(error).partition("\n")[0].rstrip(".")
             raise no_decoder(name, f"a prompt of {tokens} tokens fails in it ({cause})") from error
         doubts = [str(note) for note in found.notes if note.inexact]
+        if found.buffer_bytes > found.totals.param_bytes:
+            doubts.insert(0, "most of its bytes are buffers, and only parameters are counted.")
         if not found.cache_bytes:
             doubts.insert(0, "it returns no cache, so each attention is taken to keep every token.")
         return decoder_of(found, tokens), tuple(doubts)

@@ -20,6 +20,7 @@ from fxsum.views.text.exports import markdown_table, markdown_text
 from fxsum.views.text.grid import Column, Page, plain
 
 _WIDTH, _LABEL_WIDTH = 80, 10
+_CAVEAT = "Estimates for evenly spread clients; bursts lengthen TTFT. To run it:"
 _AXES = {
     "tensor_parallel": "TP",
     "expert_parallel": "EP",
@@ -196,7 +197,7 @@ def as_text(answer: Answer) -> str:
         table = plain(page.grid(columns, page.widths(columns)))
         blocks.append(f"{wrapped(caption)}\n{table}" if caption else table)
     if answer.deployment.fits:
-        blocks.append(f"Times are estimates, for:\n{command_of(answer, _WIDTH)}")
+        blocks.append(f"{_CAVEAT}\n{command_of(answer, _WIDTH)}")
     else:
         blocks.append(wrapped(shortfall_of(answer.deployment)))
     return page.safe("\n\n".join(blocks)) + "\n"
@@ -210,7 +211,7 @@ def as_markdown(answer: Answer) -> str:
     for caption, rows in _tables(answer):
         blocks += caption, markdown_table(rows, list(map(_is_number, rows[0])))
     if answer.deployment.fits:
-        blocks += "Times are estimates, for:", textwrap.indent(command_of(answer, _WIDTH), "    ")
+        blocks += _CAVEAT, textwrap.indent(command_of(answer, _WIDTH), "    ")
     else:
         blocks.append(markdown_text(shortfall_of(answer.deployment)))
     return "\n\n".join(filter(None, blocks)) + "\n"

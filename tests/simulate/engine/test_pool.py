@@ -130,3 +130,13 @@ def test_what_each_gpu_holds_of_a_mixture():
         ({"devices": 4}, tables + attention + experts),
     ]:
         assert serving(model, **layout).weight_bytes == 2 * (numel + whole)
+
+
+def test_a_compressed_cache_keeps_an_entry_for_several_tokens():
+    layers = ["compressed_sparse_attention", "heavily_compressed_attention"]
+    sizes = {"num_hidden_layers": 2, "layer_types": layers, "mlp_layer_types": ["moe"] * 2}
+    sizes |= {"head_dim": 64, "num_key_value_heads": 1, "index_head_dim": 32, "sliding_window": 17}
+    sizes |= {"qk_rope_head_dim": 16, "o_groups": 2, "n_routed_experts": 8, "hidden_size": 96}
+    found = serving(language_model("deepseek_v4", **sizes))
+    windows, entries = 2 * (16 + 64 + 16), 4096 // 4 + 4096 // 128
+    assert found.request_bytes == (windows + entries) * 64 * 2 + 4096 // 4 * (32 + 4)
