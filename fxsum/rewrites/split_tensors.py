@@ -6,7 +6,7 @@ from math import prod
 
 from fxsum.dag.kernels import Collective, Kernel, collective
 from fxsum.rewrites.heads import heads_of
-from fxsum.rewrites.timeline import Edits, made_in, retimed
+from fxsum.rewrites.timeline import Edits, made_in, retimed, spans_of
 from fxsum.shape_prop.record import Record
 from fxsum.tracing.trace import Trace
 
@@ -46,8 +46,8 @@ def with_split_loss(trace: Trace, devices: int) -> Trace:
     for gather in (it for head in heads_of(trace) for it in head.between if _is_gather(it)):
         *rows, classes = gather.outputs[0].shape
         for operation in _after(trace, gather):
-            for part in (operation, *operation.backward):
-                made = made_in(trace, part.start, part.stop)
+            for span in spans_of(operation):
+                made = made_in(trace, *span)
                 sizes |= {it: size // devices for it, size in made if size > prod(rows) * classes}
             operation.saved_bytes //= devices
             operation.activation_bytes //= devices

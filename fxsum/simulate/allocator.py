@@ -11,7 +11,7 @@ _MOST_SMALL = _MIB  # the largest request that goes to the small pool
 _SMALL_SEGMENT, _LARGE_SEGMENT = 2 * _MIB, 20 * _MIB
 _LEAST_ALONE = 10 * _MIB  # a request from here on gets a segment of its own size
 _ADDRESS_BITS = 96
-_ADDRESS_MASK = 2**_ADDRESS_BITS - 1
+_ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
 
 
 def _rounded_up(nbytes: int, unit: int) -> int:

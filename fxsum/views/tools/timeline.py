@@ -30,7 +30,7 @@ def _durations(measurements: Measurements, estimate: Estimate) -> list[list[floa
     each_weight = updating / (measurements.totals.trainable_params or 1)
     durations = []
     for node in measurements.nodes:
-        passes = [_roofline(node[name], estimate) for name in ("kernels", "backward_kernels")]  # type: ignore[literal-required]
+        passes = [_roofline(it, estimate) for it in (node["kernels"], node["backward_kernels"])]
         update = each_weight * node["trainable_params"]
         if whole := repeats * sum(passes) + update:
             durations.append([node["seconds"] * part / whole for part in (*passes, update)])
