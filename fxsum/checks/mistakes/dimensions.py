@@ -167,11 +167,15 @@ def dims_of(operation: Record, place: int) -> list[Dims] | None:
     """
     ranks = [len(operand.tensor.shape) for operand in operation.operands]
     label, rank, calls = operation.label, len(operation.outputs[place].shape), operation.operators
+    if operation.family == "view":
+        return None
     unknown: list[Dims] = [(Use.UNKNOWN,) * each for each in ranks]
     if label.endswith("_like") or label.startswith("new_"):
         return []
     if label == "linear":
         return [_using(ranks[0], [-1], Use.WEIGHTED), *unknown[1:]]
+    if label == "normalize" and calls[0].name == "aten::linalg_vector_norm":
+        return [_using(rank, calls[0].argument("dim") or range(rank), Use.NORMALISED)]
     if label in _PRODUCTS:
         return _of_product(ranks, rank) or unknown
     if label == "einsum":
