@@ -133,6 +133,8 @@ class JointGraph:
     def _add(self, access: Access) -> None:
         name, sort = _short_name(access.call), self._sort_of(access.call)
         inputs = self._inputs(name, access)
+        if name == "cat" and len(set(inputs)) == 1:  # Inductor makes that a broadcast
+            sort = "cheap"
         outputs = [Value(*made) for made in made_in(self._trace, access.start, access.stop)]
         blocks = [value.block for value in outputs]
         is_private = not any(it in self._written or it in self._lasting for it in blocks)
