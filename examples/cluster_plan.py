@@ -1,25 +1,12 @@
-"""How many H100s does it take to train a Llama of 70 billion parameters? Needs transformers."""
-
-import torch
+"""How to train a Llama of 8 billion parameters on 32 H100s. Needs transformers."""
 
 import fxsum
 
-SIZES = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-model, _, _ = fxsum.build("transformers:llama", config=SIZES)
-tokens = fxsum.Spec((1, 8192), torch.long)
-inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-step = {"mode": "train", "optimizer": "adamw", "autocast": "bf16", "checkpointing": True}
-for devices in 16, 32, 64:
-    report = fxsum.analyze(
-        model, kwargs=inputs, **step, devices=devices, sharding="fsdp", gpu="h100"
-    )
-    estimate = report.estimate
-    verdict = f"fits, about {estimate.seconds:.1f} s a step" if estimate.fits else "does not fit"
-    print(f"{devices} devices: {estimate.memory_bytes / 2**30:5.1f} GiB each, {verdict}")
+SIZES = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+model, _, inputs = fxsum.build("transformers:llama", config=SIZES, seq=4096, train=True)
+cluster = {"gpu": "h100", "gpus": 32, "global_batch": 256, "framework": "torchtitan"}
+layouts = fxsum.plan(model, kwargs=inputs, **cluster, tokens="1T", price=2.5)
+print(layouts)
+
+best = layouts.ways[0].report
+print(f"\nThe best computes for {best.estimate.causes.compute / best.estimate.seconds:.0%} of a step.")
