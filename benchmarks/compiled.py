@@ -33,7 +33,8 @@ def language(kind, head="AutoModelForCausalLM", dtype=torch.bfloat16, **changes)
 
 
 def vision(kind, **sizes):
-    return getattr(timm.models, kind)(num_classes=10, **sizes), {"x": torch.ones(4, 3, 64, 64)}
+    make = partial(getattr(timm.models, kind), num_classes=10) if sizes else timm.create_model
+    return make(**sizes or {"model_name": kind}), {"x": torch.ones(4, 3, 64, 64)}
 
 
 # The CPU has no fused attention with dropout, so that is off or attention is written out.
@@ -52,7 +53,6 @@ MODELS = {
     ),
     "resnet": partial(vision, "ResNet", block=timm.models.resnet.Bottleneck, layers=(1, 1, 1, 1)),
     "convnext": partial(vision, "ConvNeXt", depths=(1, 1, 2, 1), dims=(16, 32, 64, 128)),
-    # These were added after the rules were written.
     "t5": partial(
         language, "t5", "AutoModelForSeq2SeqLM", d_ff=256, d_kv=32, head_dim=None,
         decoder_start_token_id=0, num_decoder_layers=1, attn_implementation="eager",
@@ -63,12 +63,12 @@ MODELS = {
         window_size=4,
     ),
     "mixer": partial(vision, "MlpMixer", img_size=64, patch_size=8, num_blocks=2, embed_dim=64),
-    "efficientnet": lambda: (timm.create_model("test_efficientnet"), {"x": torch.ones(4, 3, 64, 64)}),
+    "efficientnet": partial(vision, "test_efficientnet"),
     "densenet": partial(vision, "DenseNet", growth_rate=8, block_config=(3, 2)),
 }  # fmt: skip
 
 
-def partitioned_bytes(model, inputs) -> int:
+def partitioned_bytes(model, *args, **kwargs) -> int:
     """Return what autograd keeps of a compiled call, weights aside."""
     saved = {}
 
@@ -79,7 +79,7 @@ def partitioned_bytes(model, inputs) -> int:
     torch.compiler.reset()
     compiled = torch.compile(model.train(), backend="aot_eager_decomp_partition")
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        _outputs = compiled(**inputs)
+        _outputs = compiled(*args, **kwargs)
     for weight in (*model.parameters(), *model.buffers()):
         saved.pop(weight.untyped_storage().data_ptr(), None)
     return sum(saved.values())
@@ -91,7 +91,7 @@ def main() -> None:
     for name in sys.argv[1:] or MODELS:
         model, inputs = MODELS[name]()
         if name not in known:
-            known[name] = partitioned_bytes(model, inputs)
+            known[name] = partitioned_bytes(model, **inputs)
             CACHE.write_text(json.dumps(known))
         eager, compiled = (
             fxsum.analyze(model, kwargs=inputs, mode="train", compiled=on).training.saved_bytes
