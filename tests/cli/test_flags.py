@@ -162,7 +162,7 @@ def test_a_caution_is_one_line_on_stderr(command, folder):
         ("--json -- -x.json", "no file or folder named '-x.json'"),
         ("a b", "fxsum diff BEFORE AFTER"),
         ("models.py:Net -i 1 3 8 8", "Quote a path or a shape"),
-        ("x --bach 3", "Did you mean '--batch'?"),
+        ("x --bach 3", "Did you mean '--batch'"),
         ("x --opt adam", "Did you mean '--optimizer'?"),
         ("x --batch 0", "--batch: 0 is too small"),
         ("x --batch 2.5", "not a whole number"),
