@@ -36,6 +36,8 @@ from fxsum.views.text import tables, terminal
 from fxsum.views.text.exports import markdown_table, markdown_text
 from fxsum.views.text.grid import Line, Page
 
+_ENGINES = "These figures are for generate. For an engine such as vLLM, run fxsum serving."
+
 
 def run(
     given: Namespace,
@@ -117,6 +119,9 @@ def show_report(
             [(words.replace(*WHERE_NOTES_ARE), style) for words, style in line] for line in lines
         ]
         found = answer.text.split("\n") if answer else []
+        if measurements.generation:
+            pointer = Page(view.width).wrapped(_ENGINES.split(), 0, most=3)
+            lines += [[(line, "dim")] for line in pointer]
         terminal.print_lines([*lines, *([(line, "bold")] for line in found)])
 
 

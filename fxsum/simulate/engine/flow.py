@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from fxsum.dag.kernels import Product
 from fxsum.dag.measurements import Measurements
 from fxsum.dag.records import Node
+from fxsum.simulate.engine.decoder import Split
 
 _MOST_STEPS = 32  # of scaling, masking and casting between a softmax and a product
 
@@ -35,7 +36,10 @@ class Flow:
             for number, node in enumerate(self._nodes)
             if node["weights"] and (product := product_of(node))
         }
-        sides = Counter(side for p in self.products.values() for side in {p.inner, p.columns})
+        sides = Counter[int]()  # the stream's width is the side that most weights have
+        for product in self.products.values():
+            area = product.inner * product.columns
+            sides.update(dict.fromkeys((product.inner, product.columns), area))
         self.hidden = max(sides, key=sides.__getitem__, default=0)
         # Each attention's node, and that of its scores: the same one unless it is written out.
         self.attentions = dict(filter(None, map(self._attention_at, range(len(self._nodes)))))
@@ -99,6 +103,12 @@ class Flow:
 
     def _narrows(self, number: int) -> bool:
         return self.products[number].columns < self.products[number].inner
+
+    def split_of(self, number: int) -> Split:
+        """Return how tensor parallelism splits a product."""
+        if number in self.enders:
+            return "rows"
+        return "whole" if number in self.unsplit else "columns"
 
     def inputs_of(self, number: int) -> frozenset[int]:
         """Return the nearest products behind a node's operands; none if it reads the stream."""

@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 # From a step's decoding sequences, their mean context, and its chunks, to its seconds.
-StepTimer = Callable[[int, float, Sequence[tuple[int, int]]], float]
+StepTimer = Callable[[int, float, Sequence[tuple[int, float]]], float]
 
 _SETTLING_ROUNDS = 2  # of each client's requests, before the one that is measured
 
@@ -37,12 +37,12 @@ class _Request:
 
 class _Engine:
     def __init__(
-        self, timer: StepTimer, clients: int, seq: int, generate: int, budget: int, delay: float
+        self, timer: StepTimer, clients: int, seq: int, generate: int, budget: int
     ) -> None:
         self._timer, self._seq, self._further = timer, seq, generate - 1
-        self._budget, self._delay = budget, delay
+        self._budget = budget
         self._now = self._scheduled = 0.0
-        self._step = self._sent = 0
+        self._step = self._started = 0
         self._prompts: deque[_Request] = deque()
         # Clients are evenly spread over a request's life, as they are once a server has settled.
         # Each entry has the step after which it is done, and a number that breaks ties.
@@ -65,10 +65,11 @@ class _Engine:
                 self.measured.append(Latency(waited, rest))
             self._prompts.append(_Request(done.round + 1, self._now))
 
-    def _chunks(self) -> list[tuple[int, int]]:
-        chunks, left = [], self._budget - len(self._decoding)
+    def _chunks(self) -> list[tuple[int, float]]:
+        chunks: list[tuple[int, float]] = []
+        left = self._budget - len(self._decoding)
         for request in self._prompts:
-            if left <= 0 or request.sent + self._delay > self._scheduled:
+            if left <= 0 or request.sent > self._scheduled:
                 break
             chunks.append((min(self._seq - request.prefilled, left), request.prefilled))
             left -= chunks[-1][0]
@@ -78,17 +79,16 @@ class _Engine:
         """Run the steps up to the next change of the batch, timed as the middle one."""
         batch = len(self._decoding)
         if not batch:
-            self._scheduled = self._now = max(self._now, self._prompts[0].sent + self._delay)
+            self._scheduled = self._now
         chunks = self._chunks()
         context = self._seq + 1 + self._further + self._step - self._last_steps / max(batch, 1)
         steps = self._decoding[0][0] - self._step if batch else self._seq
         if chunks:  # only those of a long prompt repeat, up to its last
-            tokens, past = chunks[0]
+            tokens, past = chunks[0][0], self._prompts[0].prefilled
             steps = max(min(steps, (self._seq - past - 1) // tokens), 1)
-            chunks[0] = tokens, past + tokens * (steps - 1) // 2
+            chunks[0] = tokens, past + tokens * (steps - 1) / 2
         elif self._prompts:
-            wait = self._prompts[0].sent + self._delay - self._now
-            steps = min(steps, 1 + max(ceil(wait / self._timer(batch, context, ())), 0))
+            steps = 1
         seconds = self._timer(batch, context + (steps - 1) / 2, chunks)
         self._step += steps
         # The next step is scheduled as this one starts, so it misses what comes in meanwhile.
@@ -99,22 +99,16 @@ class _Engine:
             request.prefilled += tokens * steps
             if request.prefilled == self._seq:
                 request.first_token = self._now
-                self._sent += 1
+                self._started += 1
                 self._last_steps += self._step + self._further
-                entry = self._step + self._further, self._sent, self._prompts.popleft()
+                entry = self._step + self._further, self._started, self._prompts.popleft()
                 heappush(self._decoding, entry)
         self._finish()
 
 
-def played(
-    timer: StepTimer, clients: int, seq: int, generate: int, budget: int, delay: float = 0.0
-) -> Latency:
-    """Return the settled latency of clients that all have room in the pool.
-
-    `budget` is the most tokens in a step, and `delay` the time in which a request reaches the
-    scheduler.
-    """
-    engine = _Engine(timer, clients, seq, generate, budget, delay)
+def played(timer: StepTimer, clients: int, seq: int, generate: int, budget: int) -> Latency:
+    """Return the settled latency of clients that all have room, with `budget` tokens a step."""
+    engine = _Engine(timer, clients, seq, generate, budget)
     while len(engine.measured) < clients:
         engine.advance()
     return Latency(*map(fmean, zip(*engine.measured, strict=True)))
