@@ -9,4 +9,6 @@ layouts = fxsum.plan(model, kwargs=inputs, **cluster, tokens="1T", price=2.5)
 print(layouts)
 
 best = layouts.ways[0].report
-print(f"\nThe best computes for {best.estimate.causes.compute / best.estimate.seconds:.0%} of a step.")
+print(
+    f"\nThe best computes for {best.estimate.causes.compute / best.estimate.seconds:.0%} of a step."
+)

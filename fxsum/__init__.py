@@ -22,7 +22,7 @@ if _TYPE_CHECKING:
     from fxsum.studies.serving.study import serving
     from fxsum.studies.ways import Fit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Call",

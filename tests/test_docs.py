@@ -14,6 +14,19 @@ from fxsum.cli import main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
+MODELS = """\
+from torch import nn
+
+
+def Net():
+    return nn.Sequential(nn.Conv2d(3, 8, 16, 16), nn.ReLU(), nn.Flatten(), nn.Linear(1568, 10))
+
+
+def Decoder():
+    block = nn.TransformerEncoderLayer(4096, 32, 16384, batch_first=True)
+    blocks = nn.TransformerEncoder(block, 24)
+    return nn.Sequential(nn.Embedding(32000, 4096), blocks, nn.Linear(4096, 32000))
+"""
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -34,10 +47,20 @@ def test_code_prints_what_is_shown(page, capsys, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/how-to/*.md")), ids=lambda page: page.name)
 def test_the_commands_of_a_how_to(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    lines = re.findall(r"^fxsum (.*)", page.read_text("utf-8").replace("\\\n", ""), re.MULTILINE)
+    (tmp_path / "models.py").write_text(MODELS)
+    text = page.read_text("utf-8").replace("\\\n", "")
+    lines = re.findall(r"^fxsum (.*)", text, re.MULTILINE)
     assert lines
+    for own in re.findall(r"`(models\.py:[^`]*)`", text):  # which may stand in for the library's
+        lines += [line.replace("transformers:llama", own) for line in lines]
     for line in lines:
         assert main(shlex.split(line, comments=True)) == 0, capsys.readouterr().err
+
+
+def test_every_example_is_linked():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    names = [path.name for path in (ROOT / "examples").glob("*.*")]
+    assert [name for name in names if f"examples/{name})" not in text] == []
 
 
 @each_page
@@ -58,7 +81,7 @@ def test_links(page):
         ("huge_model", "12.9 G active"),
         ("finetuning_plan", "GiB, does not fit\nLoRA, checkpointed   15.3 GiB, fits"),
         ("serving_plan", "bf16: 43 requests"),
-        ("cluster_plan", "does not fit\n32 devices"),
+        ("cluster_plan", "layouts on 32 × h100, by estimate"),
         ("shape_bug", "head (Linear) expects 4096 features and got 8×3600"),
         ("own_pass", "stage 2: 3"),
         ("custom_operation", "1.05 M MACs"),

@@ -1,4 +1,4 @@
-"""The public surface, which later releases may add to and never change.
+"""The names and flags that the docs show, which later releases may add to and never change.
 
 `python -m tests.test_surface` prints it, for adding new lines to tests/surface.txt.
 """
@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import fxsum
@@ -26,6 +27,7 @@ RETURNED = [
     formulas.Formula,
     loaders.Built,
     records.Advice,
+    records.Causes,
     records.Estimate,
     records.Generation,
     records.Measured,
@@ -68,7 +70,7 @@ def members(kind):
             yield f"{kind.__name__}.{name}{signature(member) if inspect.isfunction(member) else ''}"
 
 
-def surface():
+def public_lines():
     for name in fxsum.__all__:
         public = getattr(fxsum, name)
         is_called = not inspect.isclass(public) or public in MADE_BY_USERS
@@ -89,6 +91,18 @@ def surface():
                 public = getattr(module, name)
                 taken = signature(public) if inspect.isfunction(public) else ""
                 yield f"{found.name}.{name}{taken}"
+
+
+def surface():
+    """Yield the lines whose last name is in the docs' code. An option's flag goes by its name."""
+    root = Path(__file__).parents[1]
+    pages = [root / "README.md", *root.glob("docs/**/*.md")]
+    code = (re.findall(r"```.*?```|`[^`]*`", page.read_text("utf-8"), re.DOTALL) for page in pages)
+    words = re.findall(r"\w[\w-]*", " ".join(map(" ".join, code)))
+    shown = {word.replace("-", "_") for word in words}
+    for line in public_lines():
+        if re.findall(r"\w[\w-]*", line.partition("(")[0])[-1].replace("-", "_") in shown:
+            yield line
 
 
 def test_the_surface_is_as_pinned():

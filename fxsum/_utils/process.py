@@ -1,7 +1,26 @@
 """The changes that fxsum makes to the whole process, besides those in `random_state.py`.
 
-Each is a `Change`, and lasts as long as the call that needs it. docs/api.md lists them for users.
-torch is imported only on use.
+Each is a `Change`, and lasts as long as the call that needs it. torch is imported only on use.
+
+While tracing:
+- The garbage collector is paused, as it is while rendering, and the recursion limit is raised.
+- `torch.compile` runs eagerly. With `compiled=True` the model's code is told that it is compiling.
+- A filter drops the tracing thread's warnings, and torch repeats those that it gives only once.
+- In the tracing thread only, `torch.autocast` sets the flags of both the CPU and CUDA, hooks see
+  each optimizer's step and each module's call, and unseeded generators are counted.
+- transformers is told of no MPS, XPU or NPU device.
+- After a run has failed for want of them, stand-ins replace `CausalBias`, `autograd.Function.apply`
+  and Triton's launcher. oneDNN is off while a recurrent layer is written out.
+
+While tracing or building:
+- With other threads about, the functions of `random`, `numpy.random` and `torch.random` give the
+  calling thread a generator of its own. With none, `Thread.start` is watched for the first.
+- A hook sees each new module and parameter of the calling thread.
+- On a machine with no GPU, stand-ins replace some of `torch.cuda`'s functions.
+
+In `build`, warnings and log records are dropped, and for transformers what is printed. While the
+user's code is imported, its folder is on `sys.path`, `sys.argv` holds only its name, and no
+bytecode is written.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Fake tensors, which have a shape, a dtype and strides, and no data."""
+"""Fake tensors, which have a shape, a dtype and strides, and no data.
+
+A fake is a wrapper subclass that reports the CPU. A bare meta tensor would take other paths than a
+real one, and libraries take tracing branches for torch's `FakeTensor`. Views share a `Storage`,
+whose death is the real one's.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """The structural copy: new objects around storage-free tensors, so that the user's stay as is.
 
 `copy.deepcopy` would allocate, recurse too deeply, and fail on weight-normed and pruned models.
+Swapping weights in a mode would let `forward` write to the user's modules, and autograd to their
+gradients.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Learning what a call does to its tensors, and doing that again without running it."""
+"""Learning what a call does to its tensors, and doing that again without running it.
+
+Effects are remembered for whole calls where autograd is not involved, and for operators always. A
+looked-up view is none to autograd, so views and writes always run once autograd is on. Both memos
+are bounded and end with the run; `tests/shape_prop/programs.py` holds them to real runs.
+"""
 
 from __future__ import annotations
 

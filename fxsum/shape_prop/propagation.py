@@ -1,4 +1,8 @@
-"""Shape propagation, one node at a time, so that Python's control flow sees true shapes."""
+"""Shape propagation, one node at a time, so that Python's control flow sees true shapes.
+
+Operands are in `env` for one call only. Stock ShapeProp as a second pass would be several times
+slower, and would free a value at its last use, which is not when Python does.
+"""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 Torch's own meta kernels for these are written in Python, take up to a millisecond each and import
 dynamo. They also skip checks and lose memory formats that real kernels keep. A rule takes layouts.
 It returns NotImplemented to leave a call to the meta kernel, or else each output as a `New` tensor,
-a `Alias` of the first operand, or `IN_PLACE` for that operand itself.
+an `Alias` of the first operand, or `IN_PLACE` for that operand itself.
 """
 
 from __future__ import annotations

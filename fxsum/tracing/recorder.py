@@ -1,4 +1,8 @@
-"""The two modes that turn a run of `forward` into an fx graph."""
+"""The two modes that turn a run of `forward` into an fx graph.
+
+A function mode appends a node for each torch call. A dispatch mode sees the operators under it, so
+one rule for `mm` serves every layer.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""One run of a model's copy, from its arguments to a `Trace`."""
+"""One run of a model's copy, from its arguments to a `Trace`.
+
+A `Run` owns one call's state, under fixed `Conditions`. Its `Progress` is the phase, and whether
+that is recorded.
+"""
 
 from __future__ import annotations
 

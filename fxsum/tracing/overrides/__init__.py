@@ -1,1 +1,4 @@
-"""What runs in place of torch's own functions."""
+"""What runs in place of torch's own functions.
+
+Attention, recurrent layers and CUDA's autocast are fxsum's, so that no number depends on a device.
+"""
