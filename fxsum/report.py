@@ -323,7 +323,7 @@ class Report:
 
 def _peak_of(measurements: Measurements) -> Peak | None:
     peak = measurements.peak
-    return peak and replace(peak, tensors=tensors_at_peak(measurements, is_forward=True))
+    return peak and peak._with_tensors(tensors_at_peak(measurements, is_forward=True))
 
 
 def _training_of(measurements: Measurements) -> Training | None:
@@ -331,7 +331,7 @@ def _training_of(measurements: Measurements) -> Training | None:
     if step is None or step.peak is None:
         return step
     tensors = tensors_at_peak(measurements, is_forward=False)
-    return replace(step, peak=replace(step.peak, tensors=tensors))
+    return replace(step, peak=step.peak._with_tensors(tensors))
 
 
 def _modules_of(measurements: Measurements) -> dict[str, ModuleTotals]:

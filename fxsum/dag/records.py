@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from fxsum._utils.units import format_shape
 from fxsum.dag.kernels import Family, Kernel
@@ -228,8 +229,22 @@ class Measured:
     peak_bytes: int
 
 
-@dataclass(frozen=True, slots=True)
-class Peak:
+_Listed = TypeVar("_Listed", bound="_HasTensors")
+
+
+class _HasTensors:
+    """A peak's largest tensors follow from the events, so they are not among its fields."""
+
+    tensors: tuple[PeakTensor, ...] = ()
+
+    def _with_tensors(self: _Listed, tensors: tuple[PeakTensor, ...]) -> _Listed:
+        listed = copy(self)
+        vars(listed)["tensors"] = tensors
+        return listed
+
+
+@dataclass(frozen=True)
+class Peak(_HasTensors):
     """Where the forward pass holds the most memory, and the bytes that make it up."""
 
     module: str
@@ -238,7 +253,6 @@ class Peak:
     inputs: int
     activations: int
     cache: int
-    tensors: tuple[PeakTensor, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def total(self) -> int:
@@ -248,8 +262,8 @@ class Peak:
 Phase = Literal["forward", "backward", "optimizer"]
 
 
-@dataclass(frozen=True, slots=True)
-class StepPeak:
+@dataclass(frozen=True)
+class StepPeak(_HasTensors):
     """A high point of a training step's memory, and the bytes that are alive then."""
 
     phase: Phase
@@ -259,7 +273,6 @@ class StepPeak:
     optimizer_state: int
     activations: int  # what the forward pass made or was given, and what is recomputed
     temporaries: int  # all else of the backward pass and of the optimizer
-    tensors: tuple[PeakTensor, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def total(self) -> int:

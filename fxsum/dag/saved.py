@@ -108,15 +108,15 @@ def to_data(measurements: Measurements) -> Json:
         "experts": [layer._asdict() for layer in measurements.experts],
         "tokens": measurements.tokens,
         "split": measurements.split,
-        "peak": _peak_data(measurements.peak),
-        "training": step and asdict(step) | {"peak": _peak_data(step.peak)},
+        "peak": measurements.peak and asdict(measurements.peak),
+        "training": step and asdict(step),
         "generation": measurements.generation and asdict(measurements.generation),
         "estimate": measurements.estimate and asdict(measurements.estimate),
         "measured": measurements.measured and asdict(measurements.measured),
         "steps": steps,
         "update": update,
         "stages": stages,
-        "profile": list(map(_peak_data, measurements.profile)),
+        "profile": list(map(asdict, measurements.profile)),
         "notes": [asdict(note) for note in measurements.notes],
         "modules": list(map(_module_data, measurements.modules.values())),
         "weights": [weight._asdict() for weight in measurements.weights],
@@ -128,13 +128,6 @@ def to_data(measurements: Measurements) -> Json:
         "edges": edges,
         "events": measurements.events and events_data(measurements.events),
     }
-
-
-def _peak_data(peak: Peak | StepPeak | None) -> Json | None:
-    """Leave out a peak's tensors, which follow from the events."""
-    if peak is None:
-        return None
-    return {name: value for name, value in asdict(peak).items() if name != "tensors"}
 
 
 def _module_data(module: ModuleInfo) -> Json:

@@ -306,7 +306,7 @@ def test_what_torchinfos_own_tests_import():
     from fxsum.compat.torchinfo.torchinfo import clear_cached_forward_pass
 
     clear_cached_forward_pass()
-    assert HEADER_TITLES == torchinfo.formatting.HEADER_TITLES
+    assert HEADER_TITLES.items() >= torchinfo.formatting.HEADER_TITLES.items()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
-"""Reports that commit 24f1539 saved open whole, in every view."""
+"""Reports that commits 24f1539 and 55d4211 saved open whole, in every view."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from fxsum.cli import main
 from fxsum.dag.kernels import Attention, Collective, Convolution, Product, Recurrence, Rows
 from fxsum.views.files import FORMATS
 
-OLD = sorted(Path(__file__).with_name("saved").glob("version1*.json"))
+SAVED = Path(__file__).with_name("saved")
+OLD = sorted(SAVED.glob("version1*.json"))
 
 
 @pytest.mark.parametrize("path", OLD, ids=lambda path: path.stem)
@@ -35,8 +37,22 @@ def test_every_view(path, tmp_path):
             report.on("h100")
 
 
+@pytest.mark.parametrize("path", sorted(SAVED.glob("version2*.json")), ids=lambda path: path.stem)
+def test_version_2_keeps_every_figure(path, tmp_path):
+    report, saved = fxsum.load(path), json.loads(path.read_text())
+    assert saved["version"] == 2
+    assert {name: getattr(report, name) for name in saved["totals"]} == saved["totals"]
+    for part in filter(saved.get, ("peak", "training", "generation", "estimate")):
+        assert asdict(getattr(report, part)).items() >= saved[part].items()
+    for suffix in FORMATS.keys() - {"pickle", "trace.json", "png", "pdf"}:
+        report.save(tmp_path / f"report.{suffix}")
+    assert fxsum.load(tmp_path / "report.json") == report
+    assert report.diagram(style="paper").source and isinstance(report.advice, list)
+    assert report.plot("memory")._repr_png_() and report.on("h100").estimate.seconds > 0
+
+
 def test_the_kernels_of_version_2_get_their_details(tmp_path):
-    data = json.loads(OLD[0].with_name("version2.json").read_text())
+    data = json.loads((SAVED / "version2.json").read_text())
     window = {"window": 9, "layout": "flat", "weight_format": ""}
     common = {"dtype": "float16", "macs": 512, "flops": 0, "read_bytes": 64, "written_bytes": 8}
     old = {

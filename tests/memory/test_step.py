@@ -173,7 +173,7 @@ def test_a_given_loss_counts_and_keeps_the_names():
         ({"loss": "los"}, "names no output"),
         ({"loss": 3}, "is no loss"),
         ({"checkpointing": True}, "repeated blocks"),
-        ({"checkpointing": 1}, "not a flag"),
+        ({"checkpointing": 1}, "True, False or"),
         ({"lora": 4}, "nn.Linear"),
         ({"accumulation": 0}, "accumulation"),
     ],

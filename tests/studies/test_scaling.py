@@ -102,7 +102,10 @@ def test_no_named_dimension():
     st.sampled_from([1, 2, 3, 8, 14, 16, 32, 160]), st.integers(1, 10**5), st.integers(640, 10**5)
 )
 def test_the_search_keeps_to_sizes_that_run(step, budget, longest):
-    found = largest_within(lambda n: None if n % step or n > longest else n, budget, "n")
+    def peak(size):
+        return None if size % step or size > longest else size
+
+    found = largest_within(peak, lambda size: size * 0.9, budget, "n")  # a forecast that is off
     assert found == min(budget, longest) // step * step
 
 

@@ -59,7 +59,7 @@ def _using(rank: int, used: Iterable[int], use: Use, keeps_rank: bool = True) ->
 
 
 def _short_name(call: Call) -> str:
-    return call.name.rpartition("::")[2]
+    return call.name.removeprefix("aten::")
 
 
 def _is_elementwise(call: Call) -> bool:
