@@ -250,7 +250,7 @@ def _reader(hint: Any, special: dict[Any, _Reader]) -> _Reader:
         present = _reader(arguments[0], special)
         return lambda value: None if value is None else present(value)
     fields = {name: _reader(field, special) for name, field in get_type_hints(hint).items()}
-    fields.pop("tensors", None)
+    fields.pop("tensors", None)  # a peak's, which follow from the events
     return lambda value: hint(**{name: read(_a_dict(value)[name]) for name, read in fields.items()})
 
 

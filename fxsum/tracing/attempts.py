@@ -175,11 +175,18 @@ def _on_either_device(
     model: Model, arguments: Arguments, conditions: Conditions, backward: bool = False
 ) -> tuple[Trace, Conditions]:
     """Take CUDA's side of a branch on the device, or the CPU's if only that one runs."""
-    on_gpu = _corrected(model, arguments, conditions, backward)
+    told_the_truth = replace(conditions, pretends_gpu=False)
+    try:
+        on_gpu = _corrected(model, arguments, conditions, backward)
+    except FxsumError as error:
+        if error.option != "optimizer" or not conditions.pretends_gpu:
+            raise
+        # One whose state is a tensor subclass makes that on the device that it is told of.
+        return _corrected(model, arguments, told_the_truth, backward)
     failure = on_gpu[0].failure
     if failure is None or isinstance(failure.error, LimitReached | Overwritten):
         return on_gpu
-    on_cpu = _corrected(model, arguments, replace(conditions, pretends_gpu=False), backward)
+    on_cpu = _corrected(model, arguments, told_the_truth, backward)
     is_better = on_cpu[0].failure is None or _progress(on_cpu[0]) > _progress(on_gpu[0])
     return on_cpu if is_better else on_gpu
 
