@@ -18,33 +18,27 @@ from fxsum.hardware.gpus import Gpu
 from fxsum.report import Report, load, measurements_of
 from fxsum.views.files import suffix_among, write_whole
 from fxsum.views.outline import facts
-from fxsum.views.outline.cells import format_figure, is_inference
+from fxsum.views.outline.cells import HEADINGS, format_figure, is_inference
 from fxsum.views.text import exports
 from fxsum.views.text.grid import Column, Page, plain
 
 Source: TypeAlias = "Report | str | os.PathLike[str]"
 
-_HEADINGS = {
+COLUMNS = (
+    *("model", "input", "setting", "params", "trainable_params", "active_params", "param_bytes"),
+    *("macs", "flops", "activation_bytes", "backward_macs", "backward_flops", "saved_bytes"),
+    *("decoding_flops", "peak_bytes", "seconds", "compiled_seconds", "fits"),
+)
+_HEADINGS = HEADINGS | {
     "model": "Model",
-    "input": "Input",
     "setting": "Setting",
-    "params": "Params",
-    "trainable_params": "Trainable",
     "active_params": "Active",
-    "param_bytes": "Weight bytes",
-    "macs": "MACs",
-    "flops": "FLOPs",
-    "activation_bytes": "Activations",
-    "backward_macs": "Backward MACs",
-    "backward_flops": "Backward FLOPs",
-    "saved_bytes": "Saved",
     "decoding_flops": "Decoding FLOPs",
     "peak_bytes": "Peak",
     "seconds": "Eager",
     "compiled_seconds": "Compiled",
     "fits": "Fits",
 }
-COLUMNS = tuple(_HEADINGS)
 _ON_REQUEST = ("param_bytes", "activation_bytes", "backward_macs", "saved_bytes")
 _WORDS = ("model", "input", "setting", "fits")
 _NEEDS = {

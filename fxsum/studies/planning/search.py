@@ -43,6 +43,13 @@ def _doublings(most: int) -> list[int]:
     return [2**power for power in range(max(most, 1).bit_length())]
 
 
+def _least_seconds(replica: Replica, options: Changes) -> float:
+    """Return a step's time if its stages were equal, and sending took none."""
+    stages: int = options["pipeline_parallel"]
+    turns: float = options["accumulation"] + (stages - 1) / options["virtual_stages"]
+    return turns * sum(map(replica.seconds_of, replica.parts)) / stages
+
+
 class LayoutSearch:
     """Ranks layouts by arithmetic. `options` hold for all of them, and may fix some axes."""
 
@@ -68,14 +75,17 @@ class LayoutSearch:
         return list(usual) if fixed is None else [fixed]
 
     def _layouts(self, gpus: int) -> Iterator[Changes]:
-        """Yield each way to lay out the devices, with the smallest micro-batch."""
+        """Yield each way to lay out the devices, with the smallest micro-batch.
+
+        Those that need the fewest stages come first, so that long pipelines need not be played.
+        """
         whole, blocks = self._model.measurements, sum(bool(it.block) for it in self._model.parts)
         experts = min((layer.among for layer in whole.experts), default=1)
         framework = FRAMEWORKS[self._options.get("framework") or "torch"]
         may_interleave = self._options.get("schedule") in (None, "interleaved")
         shardings = self._choices("sharding", framework.shardings)
         for tensor, context, expert, stages, chunks, sharding in product(
-            self._choices("tensor_parallel", _divisors(self._gpu.gpus_per_machine)),
+            self._choices("tensor_parallel", _divisors(self._gpu.gpus_per_machine)[::-1]),
             self._choices("context_parallel", _doublings((whole.tokens or 0) // _FEWEST_TOKENS)),
             self._choices("expert_parallel", _doublings(min(experts, _MOST_EXPERT_DEVICES))),
             self._choices(
@@ -146,16 +156,17 @@ class LayoutSearch:
         fullest = max(stages, key=layout.fixed_bytes)
         if layout.fixed_bytes(fullest) > usable:
             return
+        least = _least_seconds(replica, options)
+        is_promising = least < self._slowest_worth_finding()
         if all(layout.peak_bytes(stage) <= usable for stage in (0, fullest, stages[-1])):
-            seconds = layout.seconds()
-            self._found.append(_Forecast(seconds, options))
+            if is_promising:  # playing a schedule is slow
+                self._found.append(_Forecast(layout.seconds(), options))
+            seconds = self._found[-1].seconds if is_promising else least
             larger = [size for size in _divisors(each) if size >= 2 * options["batch"]]
             if larger and seconds < _LEAST_GAIN * seconds_before and "batch" not in self._options:
                 self._try(options | {"batch": larger[0]}, seconds)
-            return
-        ladder = self._choices("checkpointing", _RECOMPUTATION)
-        busy = options["accumulation"] * sum(map(replica.seconds_of, replica.parts)) / len(stages)
-        if busy < min(self._slowest_worth_finding(), seconds_before):
+        elif is_promising and least < seconds_before:
+            ladder = self._choices("checkpointing", _RECOMPUTATION)
             for more in ladder[ladder.index(options["checkpointing"]) + 1 :][:1]:
                 self._try(options | {"checkpointing": more}, seconds_before)
 
