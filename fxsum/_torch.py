@@ -583,7 +583,10 @@ WANTS_INTEGERS = re.compile(r"\b(indices|index|Long|long|int64|integers?)\b")
 WANTS_BOOLEANS = re.compile(r"\b[Bb]ool(ean)?\b")
 ABOUT_DTYPES = re.compile(r"dtype|[Tt]ype|[Ff]loat|not implemented for|not supported")
 WANTS_AUTOGRAD = re.compile("does not require grad")
-WANTS_STAND_INS = re.compile("cuda|nvidia|gpu|triton|dummy base class|CausalBias", re.IGNORECASE)
+WANTS_STAND_INS = re.compile(
+    "cuda|nvidia|gpu|triton|dummy base class|CausalBias|backward on CPU", re.IGNORECASE
+)
+FLEX_DEVICE_CHECK = "_validate_device"  # in flex attention's module; it refuses to train on the CPU
 WANTS_NO_SAVED_HOOKS = re.compile("saved tensor hooks")
 WANTS_FORWARD_DERIVATIVE = re.compile("jvp function|forward mode AD")
 ABOUT_META = re.compile("meta", re.IGNORECASE)

@@ -9,8 +9,9 @@ While tracing:
 - In the tracing thread only, `torch.autocast` sets the flags of both the CPU and CUDA, hooks see
   each optimizer's step and each module's call, and unseeded generators are counted.
 - transformers is told of no MPS, XPU or NPU device.
-- After a run has failed for want of them, stand-ins replace `CausalBias`, `autograd.Function.apply`
-  and Triton's launcher. oneDNN is off while a recurrent layer is written out.
+- After a run has failed for want of them, stand-ins replace `CausalBias`,
+  `autograd.Function.apply`, flex attention's check of the device and Triton's launcher.
+- oneDNN is off while a recurrent layer is written out.
 
 While tracing or building:
 - With other threads about, the functions of `random`, `numpy.random` and `torch.random` give the
@@ -166,6 +167,7 @@ def stand_ins(undo: Undo) -> None:
     They are put in only after a run has failed on one.
     """
     import torch
+    from torch.nn.attention import flex_attention
     from torch.nn.attention.bias import CausalBias
 
     from fxsum import _torch
@@ -181,6 +183,13 @@ def stand_ins(undo: Undo) -> None:
         args = tuple(arg.to(arg.dtype) if torch.is_tensor(arg) else arg for arg in args)
         return apply.__get__(None, function)(*args, **kwargs)
 
+    check = getattr(flex_attention, _torch.FLEX_DEVICE_CHECK)
+
+    def check_unless_traced(*tensors: Any) -> None:
+        if not _thread.launch:
+            check(*tensors)
+
+    set_attribute(undo, flex_attention, _torch.FLEX_DEVICE_CHECK, check_unless_traced)
     set_attribute(undo, CausalBias, "__new__", staticmethod(new_mask))
     set_attribute(undo, torch.autograd.Function, "apply", classmethod(apply_to_fakes))
     triton = sys.modules.get("triton.runtime.jit")

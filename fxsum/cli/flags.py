@@ -145,8 +145,7 @@ _ENGINE = _group(
 _PRINTING = _group(
     "output",
     outputs=Flag(
-        "also save it, by the suffix: json, csv, md, tex or txt; for one model also html, dot, "
-        "svg, png, pdf, graphml, pickle (memory) or trace.json (time); repeatable",
+        "also save it, as SUFFIXES; repeatable",
         "PATH", repeats=True, spelt="-o --output",
     ),
     json=Flag("print only json"),
@@ -194,7 +193,7 @@ _GROWTH = _group(
     "budgets",
     max_growth=Flag(
         f"the most that a figure may grow, as in memory=5%: {', '.join(FIGURES)}; repeatable",
-        "NAME=N%", Growth.read, repeats=True,
+        "LIMIT", Growth.read, repeats=True,
     ),
 )  # fmt: skip
 _OTHERS = _group(

@@ -41,7 +41,8 @@ def _flag_lines(name: str, explains_all: bool) -> Iterator[str]:
     for key in explained:
         flag = FLAGS[key]
         value = f"[{flag.word}]" if flag.word else flag.metavar
-        yield _entry(f"{', '.join(flag.spellings(key))} {value}".rstrip(), flag.help)
+        term = f"{', '.join(flag.spellings(key))} {value}".rstrip()
+        yield _entry(term, flag.help.replace("SUFFIXES", job.saves))
     if listed := [key for key in keys if key not in explained]:
         yield f"\nMore flags, which `{_command(name)} --help all` explains:"
     for group, members in groupby(listed, lambda key: FLAGS[key].group):

@@ -115,10 +115,12 @@ def _check_names(name: str, names: list[str]) -> None:
         raise FxsumError(
             f"Name {wanted}, as in: {command} {example}. For more, run: {command} --help"
         )
+    if name == "summary" and names[1:] and (hint := did_you_mean(names[0], list(JOBS)[1:])):
+        raise FxsumError(f"There is no job {names[0]!r}.{hint}")
     if job.models and (extra := names[job.models :]):
         raise FxsumError(
             f"{extra[0]!r} is one argument too many. Quote a path or a shape that has spaces, and "
-            "repeat -i, -o or --set for each value."
+            "repeat a flag such as -i, -o or --set for each value."
             + (" To compare two models, run: fxsum diff BEFORE AFTER" if name == "summary" else "")
         )
 

@@ -10,13 +10,15 @@ Role = Literal["tokens", "mask", "labels", "positions", "cache", "data"]
 
 # Under these names, models take and return a key-value cache or a recurrent state.
 _CACHE = re.compile(r"(?<![a-z])((kv)?caches?|past|presents?|kvs?|mems|states?)(?![a-z])")
+# Models of time series call their data the past.
+_NO_CACHE = re.compile(r"(hidden|encoder)_states?|^past_(values|time_features|observed|target)")
 _POSITIONS = re.compile(r"(^|_)pos(ition)?s?(_ids)?$")
 _LABELS = re.compile(r"(^|_)(labels?|targets?|(start|end)_positions)$")
 
 
 @lru_cache(maxsize=4096)
 def is_cache_path(path: str) -> bool:
-    return bool(_CACHE.search(re.sub(r"hidden_states?|encoder_states?", "", path.lower())))
+    return bool(_CACHE.search(_NO_CACHE.sub("", path.lower())))
 
 
 def is_mask(name: str) -> bool:

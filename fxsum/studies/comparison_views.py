@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fxsum._utils.units import format_shape
 from fxsum.errors import printable
@@ -182,6 +182,13 @@ def _totals_table(comparison: Comparison, view: View) -> list[list[str]]:
             sides = ["n/a" if n is None else format_figure(name, n, view.rounded) for n in total]
             change = "" if total.change is None else _signed(name, total.change, view.rounded)
             table.append([label, *sides, change, _percent(total)])
+    old, new = (side.measurements.estimate for side in (comparison.before, comparison.after))
+    if old and new and old.gpu == new.gpu and old.seconds and new.seconds:
+        times = Change(*cast(tuple[int, int], (old.seconds, new.seconds)))
+        sides = [format_figure("seconds", seconds or 0, view.rounded) for seconds in times]
+        size = format_figure("seconds", abs(times.change or 0), view.rounded)
+        change = ("+" if new.seconds > old.seconds else "-") + size if times.change else ZERO
+        table.append([HEADINGS["seconds"], *sides, change, _percent(times)])
     return table
 
 

@@ -77,12 +77,13 @@ def _record(name: str, report: Report) -> dict[str, Any]:
     }
 
 
-def _with_units(column: str, figures: Sequence[Any]) -> list[str]:
+def _with_units(column: str, figures: Sequence[Any], beside: Sequence[Any]) -> list[str]:
     """Return a heading and cells of three digits, in the unit of the largest figure.
 
+    Figures that stand `beside` them count too, so that two columns of times have one unit.
     If that unit is much too large for another figure, each cell has its own.
     """
-    sizes = [figure for figure in figures if figure] or [0]
+    sizes = [figure for figure in (*figures, *beside) if figure] or [0]
     factor, unit = unit_for(column, max(sizes))
     is_shared = unit not in ("", "B") and min(sizes) >= _LEAST_IN_A_UNIT * factor
 
@@ -154,7 +155,9 @@ class ModelTable:
         elif column == "model":
             values = [record["model"] + "*" * (not record["exact"]) for record in self._records]
         elif column not in _WORDS:
-            return _with_units(column, values)
+            times = filter(self._records[0].__contains__, ("seconds", "compiled_seconds"))
+            beside = [record[time] for time in times for record in self._records]
+            return _with_units(column, values, beside if column.endswith("seconds") else ())
         return [_HEADINGS[column], *map(printable, values)]
 
     def _sheet(

@@ -129,7 +129,8 @@ def test_growth_is_held_to_its_limit(command, limits, broken):
 
 def test_a_slower_model_fails_on_the_saved_reports_gpu_and_a_faster_one_passes(command):
     command("models.py:Net -i 64x3x224x224 --gpu t4 -o base.json")
-    assert "seconds grew" in command(f"{GROWN} seconds=5%").err
+    slower = command(f"{GROWN} seconds=5%")
+    assert "seconds grew" in slower.err and "Est. time" in slower.out
     assert command(GROWN.replace("20", "8") + " seconds=0%").status == 0
 
 

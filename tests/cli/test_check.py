@@ -79,3 +79,16 @@ def test_watch_outlives_an_error_and_sees_a_neighbour(monkeypatch, capsys):
     printed, said = capsys.readouterr()
     assert "SyntaxError" in said and said.count("watching net.py") == 3
     assert printed.index("8×4 ") < printed.index("8×32 ")
+
+
+def test_every_format_has_the_findings(capsys):
+    status = main(["check", *NET, "--markdown", "-o", "found.txt", "-o", "found.json"])
+    table, found = capsys.readouterr().out, json.loads(Path("found.json").read_text())
+    codes = [each["code"] for each in found["notes"] + found["advice"]]
+    assert status == 1 and codes
+    assert all(f"| {code} |" in table and code in Path("found.txt").read_text() for code in codes)
+
+
+def test_a_misspelt_job(capsys):
+    assert main(["serve", "net.py:Net"]) == 2
+    assert "Did you mean 'serving'" in capsys.readouterr().err

@@ -231,3 +231,11 @@ def test_the_first_peak_of_a_process_is_as_the_later_ones():
     """)
     first, second = printed.split()
     assert first == second
+
+
+def test_a_time_series_past_is_no_cache():
+    def forecast(past_values):
+        return past_values * 2
+
+    peak = fxsum.analyze(forecast, (4, 8)).peak
+    assert (peak.inputs, peak.cache) == (4 * 4 * 8, 0)

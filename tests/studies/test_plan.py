@@ -73,3 +73,10 @@ def test_the_commands_flags_give_its_figures(capsys, tmp_path):
     assert best["cost"] == pytest.approx(best["days"] * 24 * 4 * 2)
     assert main([*model, *f"--{flags}".split(), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["estimate"]["seconds"] == best["seconds"]
+
+
+def test_a_small_convolutional_net_is_only_replicated(capsys):
+    line = "plan torchvision:resnet18 --gpu a100 --gpus 2 --global-batch 128 --json"
+    assert main(line.split()) == 0
+    best = json.loads(capsys.readouterr().out)["ways"][0]["options"]
+    assert (best["devices"], best["batch"], best["pipeline_parallel"]) == (2, 64, 1)

@@ -20,9 +20,11 @@ class Job(NamedTuple):
     flags: tuple[str, ...]  # the keys in `FLAGS` of those that it takes
     explained: tuple[str, ...]  # those that its help explains; it only lists the others
     examples: tuple[str, ...]
+    saves: str = "txt, md or json"  # the suffixes of -o
     models: int | None = 1  # None for two or more
 
 
+_REPORTS = "json, csv, md, tex, txt, html, dot, svg, png, pdf, graphml, pickle or trace.json"
 _MEASURING = (*MODEL_FLAGS, *OPTION_FLAGS)
 JOBS = {
     "summary": Job(
@@ -44,12 +46,13 @@ JOBS = {
             "models.py:Net -i 1x3x224x224 -o net.svg --style paper",
             "timm:convnext_tiny --batch 32 --train --optimizer adamw --gpu t4 --fit",
         ),
+        _REPORTS,
     ),
     "check": Job(
         "MODEL",
         "its mistakes, and what it wastes",
-        (*_MEASURING, "ignore", "watch", "json", *BUDGET_FLAGS),
-        ("inputs", "batch", "mode", "gpu", "ignore", "watch"),
+        (*_MEASURING, "ignore", "watch", *PRINT_FLAGS, *BUDGET_FLAGS),
+        ("inputs", "batch", "mode", "gpu", "ignore", "watch", "outputs"),
         ("models.py:Net -i 8x3x224x224 --train --gpu a100 --ignore discarded",),
     ),
     "profile": Job(
@@ -58,6 +61,7 @@ JOBS = {
         (*_MEASURING, "watch", *PRINT_FLAGS, "plot", "table", *VIEW_OPTIONS),
         ("inputs", "batch", "dtype", "mode", "gpu", "outputs", "sort"),
         ("torchvision:resnet18 --batch 8 --sort measured_seconds",),
+        _REPORTS,
     ),
     "diff": Job(
         "BEFORE AFTER",
@@ -76,6 +80,7 @@ JOBS = {
         (*_MEASURING, *PRINT_FLAGS, "columns", *BUDGET_FLAGS),
         ("gpu", "columns", "outputs", "markdown"),
         ("torchvision:resnet50 timm:convnext_tiny --gpu a100 -o table.tex",),
+        "txt, md, tex, csv or json",
         models=None,
     ),
     "plan": Job(
@@ -84,6 +89,7 @@ JOBS = {
         (*_MEASURING, "gpus", "global_batch", "tokens", "price", *PRINT_FLAGS),
         ("gpu", "gpus", "seq", "global_batch", "tokens", "price", "framework", "outputs"),
         ("transformers:llama --gpu h100 --gpus 64 --seq 4k --global-batch 512 --tokens 2T",),
+        "txt, md, csv or json",
     ),
     "serving": Job(
         "MODEL",
@@ -100,5 +106,6 @@ JOBS = {
             "hf:Qwen/Qwen3-32B --gpu h100 --seq 8k --generate 1k --price 2.5",
             "hf:openai/gpt-oss-120b --gpu b200 --seq 2k --generate 512 --max-tpot 20ms -o plot.png",
         ),
+        "txt, md, csv or json, or the plot as pdf, svg or png",
     ),
 }

@@ -8,6 +8,8 @@ import json
 from argparse import Namespace
 from collections.abc import Callable
 
+from torch import nn
+
 from fxsum.cli import flags
 from fxsum.cli.budgets import Verdict
 from fxsum.cli.outputs import Result, print_document, printed_format, view_options
@@ -51,12 +53,19 @@ def _suffix_of(path: str) -> str:
     return suffix_among(path, _FORMATS, "A plan")
 
 
+def _has_tokens(model: object) -> bool:
+    """Whether it looks like a language model, which is what torchtitan trains."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return any(isinstance(module, nn.Embedding) for module in modules)
+
+
 def run(given: Namespace, sources: Sources, stage: Backstage) -> Result:
     view_options(given, _suffix_of, dict.fromkeys(_FORMATS, ()))
     options = flags.chosen(given, (*flags.OPTION_FLAGS, "batch"))
     asked = given.gpus, given.global_batch, given.tokens, given.price
     with sources.searching(given.names[0]) as job_of:
-        layouts = layouts_of(job_of, options, asked, stage.announce, {"framework": "torchtitan"})
+        defaults = {"framework": "torchtitan"} if _has_tokens(job_of({}).model) else {}
+        layouts = layouts_of(job_of, options, asked, stage.announce, defaults)
     for path in given.outputs or ():
         stage.announce_writing(path)
         write_whole(path, _FORMATS[_suffix_of(path)](layouts))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from math import isqrt
@@ -176,10 +175,14 @@ class LayoutSearch:
         for options in self._layouts(gpus):
             self._try(options)
         for _, options in self._best_of_each_mesh()[:_MOST_CONFIRMATIONS]:
-            with suppress(FxsumError):
+            try:
                 report = self._trials.report(options)
-                if report.estimate and report.estimate.fits:
-                    ways.append(Way(options, report))
+            except FxsumError:
+                if options["devices"] == gpus:  # nothing is split, so the others would fail too
+                    raise
+                continue
+            if report.estimate and report.estimate.fits:
+                ways.append(Way(options, report))
             if len(ways) == most:
                 break
         return sorted(ways, key=lambda way: measurements_of(way.report).totals.seconds)

@@ -83,7 +83,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
             raise FxsumError(f"{name}= is not an option of serving.{hint}", option=name)
     for name, example in needed.items():
         if given.get(name) is None:
-            message = f"Serving needs {named(name)}. Pass one such as {named(name, example)}."
+            message = f"serving needs {named(name)}. Pass one such as {named(name, example)}."
             raise FxsumError(message, option=name)
     values = {name: _value_of(name, value) for name, value in given.items() if value is not None}
     return {name: value for name, value in values.items() if value is not None}
