@@ -79,7 +79,7 @@ class Events:
                     high, most = alive.copy(), rise
             position = max(position, stop)
             module = "" if node == NO_NODE else module_of(node)
-            yield StepPeak(phase, module, *high)  # type: ignore[arg-type]
+            yield StepPeak(phase, module, *high)
 
     def profile(self, module_of: Callable[[int], str]) -> tuple[StepPeak, ...]:
         """Return the highest of every few `highs` in a phase, so that a chart has the peak."""

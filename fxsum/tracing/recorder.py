@@ -394,6 +394,8 @@ class Recorder(_torch.FunctionMode):
 
     def note_warning(self, text: str, caller: FrameType) -> None:
         """Note a warning of torch's functions and layers. Its others are about this machine."""
+        if "torch.compile" in text:  # which runs eagerly here, whether the model uses it or not
+            return
         if self.inside is not None or caller.f_globals.get("__name__", "").startswith("torch.nn."):
             self.note_here("warning", " ".join(text.partition(" (Triggered internally")[0].split()))
 

@@ -144,8 +144,8 @@ def test_flex_attention(compiled):
     report = fxsum.analyze(Fn(forward), (2, 4, 256, 16))
     assert (report.macs, report.exact) == (2 * 2 * 4 * 256 * 256 * 16, True)
     trained = Fn(lambda m, x: forward(x * m.scale), scale=nn.Parameter(torch.ones(16)))
-    step = fxsum.analyze(trained, (2, 4, 256, 16), mode="train").training
-    assert step.backward_macs == 2 * report.macs
+    step = fxsum.analyze(trained, (2, 4, 256, 16), mode="train")
+    assert (step.training.backward_macs, step.notes) == (2 * report.macs, ())
 
 
 @pytest.mark.parametrize(("sign", "width"), [(1, 8), (-1, 2)])
