@@ -117,3 +117,11 @@ def test_qlora_is_bitsandbytes():
     options = {"mode": "train", "framework": "transformers", "lora": 8, "quantize": "nf4"}
     step = fxsum.analyze(model, kwargs=given, optimizer="adamw", **options).training
     assert step.peak_bytes == pytest.approx(tracker.high[0], rel=0.02)
+
+
+def test_qlora_leaves_torchs_attention_alone():
+    layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True)
+    step = {"mode": "train", "dtype": "bf16", "quantize": "nf4", "lora": 4}
+    report = fxsum.analyze(layer, (2, 8, 64), **step)
+    assert report.modules["self_attn"].param_bytes >= 4 * 4 * 64 * 65  # all in float32
+    assert report.modules["linear1"].param_bytes < 64 * 256

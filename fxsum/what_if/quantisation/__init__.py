@@ -114,6 +114,8 @@ def _left_alone(root: Any, recipe: Recipe) -> set[nn.Module]:
     if recipe.is_bitsandbytes:
         skipped = Patterns(recipe.skipped or ())
         alone |= {module for name, module in modules.items() if skipped.match(name)}
+        # bitsandbytes replaces layers, and this one is never called.
+        alone |= {it.out_proj for it in modules.values() if isinstance(it, nn.MultiheadAttention)}
         for model in pretrained_models(root):
             alone = alone - set(model.modules()) | _skipped_by_transformers(model, recipe.skipped)
     tables = {id(table.weight) for table in modules.values() if isinstance(table, nn.Embedding)}
