@@ -131,6 +131,7 @@ def prepare_for_qlora(root: nn.Module, converter: Converter) -> None:
             new = new_weight(converter, tuple(weight.shape), torch.float32, weight.requires_grad)
             resident_of(new).shape, wider[id(weight)] = resident.shape, new
     replace_weights(root, wider)
+    converter.dtype = torch.float32  # floating inputs follow
 
 
 def add_adapters(root: nn.Module, rank: int, converter: Converter, is_function: bool) -> bool:
