@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -216,8 +217,7 @@ def snapshot(model):
 
 
 def small_llama(**config):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     sizes = {
         "vocab_size": 500,
         "hidden_size": 64,

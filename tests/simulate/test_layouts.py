@@ -15,7 +15,6 @@ from tests.reference import small_llama
 from tests.what_if import gloo_worker
 from tests.what_if.test_distributed import first_ranks_result
 
-pytest.importorskip("transformers")
 SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
 
 

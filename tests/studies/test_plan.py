@@ -76,6 +76,7 @@ def test_the_commands_flags_give_its_figures(capsys, tmp_path):
 
 
 def test_a_small_convolutional_net_is_only_replicated(capsys):
+    pytest.importorskip("torchvision")
     line = "plan torchvision:resnet18 --gpu a100 --gpus 2 --global-batch 128 --json"
     assert main(line.split()) == 0
     best = json.loads(capsys.readouterr().out)["ways"][0]["options"]

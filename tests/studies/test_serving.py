@@ -154,6 +154,7 @@ def test_bad_options(options, words):
     ],
 )
 def test_a_model_that_is_no_decoder(make, words):
+    pytest.importorskip("transformers")
     with pytest.raises(fxsum.FxsumError, match=f"cannot be served, as .*{words}"):
         fxsum.serving(make(), gpu="h100", seq=8, generate=8)
 
@@ -166,6 +167,7 @@ def test_a_name_stays_text():
 
 
 def test_the_command_and_its_files(tmp_path, capsys):
+    pytest.importorskip("transformers")
     paths = {suffix: tmp_path / f"out.{suffix}" for suffix in ("csv", "md", "svg", "txt")}
     outputs = [word for path in paths.values() for word in ("-o", str(path))]
     assert main(["serving", *SMALL, *REQUEST, "--price", "2", "--json", *outputs]) == 0
@@ -198,5 +200,6 @@ def test_the_command_and_its_files(tmp_path, capsys):
     ],
 )
 def test_the_commands_status(words, status, said, capsys):
+    pytest.importorskip("transformers")
     assert main(words) == status
     assert said in " ".join("".join(capsys.readouterr()).split())

@@ -65,8 +65,9 @@ def test_buffers_are_copies():
     torch.testing.assert_close(result, model(torch.arange(5)))
 
 
-@pytest.mark.parametrize("model", [Busy(), small_llama()], ids=["busy", "llama"])
-def test_a_dag_node_has_its_fx_name(model):
+@pytest.mark.parametrize("make", [Busy, small_llama])
+def test_a_dag_node_has_its_fx_name(make):
+    model = make()
     tokens = torch.arange(5).view((5,) if isinstance(model, Busy) else (1, 5))
     by_name = {node.name: node.meta["fxsum"] for node in fxsum.trace(model, tokens).graph.nodes}
     for _, node in fxsum.analyze(model, tokens).graph.nodes(data=True):

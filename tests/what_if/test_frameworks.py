@@ -67,6 +67,7 @@ def test_gradients_are_sent_once_a_step():
 
 
 def test_the_framework_and_build_give_the_same_labels():
+    pytest.importorskip("transformers")
     sizes = {"n_layer": 1, "n_embd": 16, "n_head": 2}
     model, _, plain = fxsum.build("transformers:gpt2", config=sizes)
     labelled = fxsum.build("transformers:gpt2", config=sizes, train=True).kwargs
