@@ -58,6 +58,7 @@ def test_arithmetic_matches_the_traced_sharding(options, seq):
         assert layout.seconds() == pytest.approx(traced.estimate.seconds, rel=0.05)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its real pipeline aborts under gloo")
 def test_two_stages_are_as_in_a_real_pipeline(tmp_path):
     real = first_ranks_result("pipeline", tmp_path, ranks=2)
     for name, ranks in zip(("gpipe", "1f1b"), real, strict=True):

@@ -64,6 +64,7 @@ def test_bad_input(model, changes, words):
 
 
 def test_the_commands_flags_give_its_figures(capsys, tmp_path):
+    pytest.importorskip("transformers")
     model = ["transformers:llama", "--set", "num_hidden_layers=4", "--seq", "1k", "--gpu", "a100"]
     run = "--gpus 4 --global-batch 4 --tensor-parallel 1 --tokens 1B --price $2".split()
     assert main(["plan", *model, *run, "-o", str(tmp_path / "plan.json")]) == 0

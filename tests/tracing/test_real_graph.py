@@ -31,11 +31,11 @@ class Busy(nn.Module):
 
 
 def loaded(model, *args):
-    traced = copy.deepcopy(fxsum.trace(model, *args))
+    traced = fxsum.trace(model, *args)
     traced.graph.eliminate_dead_code()
     traced.recompile()
     traced.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
-    return traced
+    return copy.deepcopy(traced)  # only now, as torch 2.9's copy makes every buffer persistent
 
 
 @pytest.mark.parametrize(
